@@ -1,0 +1,44 @@
+"""Stepkeel's public surface. Names load on first use, so that `--help` does not wait for torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engines.config import Config
+    from engines.config_files import load_config
+    from engines.engine import Engine
+    from engines.errors import Interrupted, UserError, run_command
+    from engines.eval_func import Confusion, EvalFunc, Metrics, Table, Totals
+    from engines.infer_io import InferInput, Outputs
+    from engines.objective import Losses, Objective, Step, Summed
+    from engines.predictor import Predictor, load
+    from engines.streams import Mix, Stream
+    from engines.task import EvalSet, Task
+    from engines.weights import save_weights
+
+_HOMES = {
+    "config": ["Config"],
+    "config_files": ["load_config"],
+    "engine": ["Engine"],
+    "errors": ["Interrupted", "UserError", "run_command"],
+    "eval_func": ["Confusion", "EvalFunc", "Metrics", "Table", "Totals"],
+    "infer_io": ["InferInput", "Outputs"],
+    "objective": ["Losses", "Objective", "Step", "Summed"],
+    "predictor": ["Predictor", "load"],
+    "streams": ["Mix", "Stream"],
+    "task": ["EvalSet", "Task"],
+    "weights": ["save_weights"],
+}
+
+__all__ = [
+    "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Losses", "Metrics", "Mix",
+    "Objective", "Outputs", "Predictor", "Step", "Stream", "Summed", "Table", "Task", "Totals", "UserError", "load",
+    "load_config", "run_command", "save_weights",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"engines.{module}"), name)
+    raise AttributeError(f"module 'engines' has no attribute {name!r}")

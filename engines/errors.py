@@ -1,0 +1,72 @@
+"""How a run ends when it does not finish, and the exit code of each way."""
+
+import difflib
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from importlib import metadata
+
+
+class UserError(Exception):
+    """A mistake the user can fix: shown as one message, without a traceback. Name the file or key, and the fix.
+
+    Code that must not import the engine gets the same treatment by giving its exception an `exit_code`.
+    """
+
+    exit_code = 2
+
+
+class RunFailed(Exception):
+    """The run cannot go on (a full disk, too many non-finite updates). Raised on every rank."""
+
+    exit_code = 1
+
+
+class Interrupted(Exception):
+    """A signal stopped the run after its last finished step was saved. Raised on every rank."""
+
+    def __init__(self, signal_number: int, advice: str) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}. {advice}")
+        self.exit_code = 128 + signal_number
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error: its message, led by its type unless the message was written for users."""
+    return str(error) if hasattr(error, "exit_code") else f"{type(error).__name__}: {error}"
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    choices = sorted(options)
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices) or '(none)'}."
+
+
+def install_advice(error: ModuleNotFoundError) -> str | None:
+    """The install command for a missing package that one of our extras provides."""
+    try:
+        requirements = metadata.requires("stepkeel") or []
+    except metadata.PackageNotFoundError:
+        return None
+    package = (error.name or "").partition(".")[0].lower()
+    for requirement in requirements:
+        wanted = re.fullmatch(r"(([\w.-]+)[^;]*); extra == .(\w+).", requirement)
+        if wanted and wanted[2].lower() == package:
+            return (
+                f"This needs the package '{package}', from Stepkeel's '{wanted[3]}' extra. "
+                f"Install it with: pip install '{wanted[1].strip()}'"
+            )
+    return None
+
+
+def run_command(command: Callable[[], int | None], quiet: Callable[[], bool] = lambda: False) -> int:
+    """Run a command-line entry point and return its exit code. Only bugs get a traceback."""
+    try:
+        return command() or 0
+    except Exception as error:
+        advice = install_advice(error) if isinstance(error, ModuleNotFoundError) else None
+        if advice is None and not hasattr(error, "exit_code"):
+            raise
+        if not quiet():
+            print(f"{'' if isinstance(error, Interrupted) else 'error: '}{advice or error}", file=sys.stderr)
+        return int(getattr(error, "exit_code", UserError.exit_code))

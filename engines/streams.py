@@ -1,0 +1,47 @@
+"""How a Task describes its training data.
+
+A dataset is anything with `__len__` and `__getitem__`, or a `datasets.IterableDataset`. Before each sample is read,
+the global Python, NumPy and torch generators are seeded from (seed, stream, position): draw augmentation from those
+(`np.random.default_rng(np.random.randint(2**31))` gives a modern generator), and keep no state between samples.
+
+Two optional methods improve a dataset's safety and messages:
+    fingerprint() -> str        changes when the data does, but not when its folder moves
+    sample_name(index) -> str   names a sample in errors and logs
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Datasets drawn in proportion to their weights (to 1 part in 4096), each cycling through its own shuffles.
+
+    `sources` maps a name to (dataset, weight). An epoch has as many samples as the sources together.
+    """
+
+    sources: Mapping[str, tuple[Any, float]]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A source of batches. The first stream defines the epoch; the others cycle.
+
+    A batch is whatever `collate` returns. Tensors inside dicts, lists, tuples and dataclasses go to the device, and so
+    does any other object with a `to(device)` method.
+    """
+
+    dataset: Any  # a dataset or a Mix
+    collate: Collate = default_collate
+    batch_share: float = 1.0  # the stream's batch is max(1, floor(batch_share * train.batch_size))
+    epoch_size: int | None = None  # draw only this many samples per epoch, a fresh subset each time
+    transform: Callable[[Any], Any] | None = None  # applied to each sample, under the sample's seed
+
+
+def sample_name(dataset: Any, index: int) -> str:
+    return str(dataset.sample_name(index)) if hasattr(dataset, "sample_name") else f"sample {index}"

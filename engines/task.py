@@ -1,0 +1,181 @@
+"""The Task: everything the engine needs to know about one problem. `docs/tasks.md` walks through an example."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+
+from engines.config import Config
+from engines.errors import UserError
+from engines.eval_func import EvalFuncLike
+from engines.infer_io import InferInput, Outputs
+from engines.objective import Losses, Objective, Step
+from engines.optimizers import build_optimizer, parameter_groups
+from engines.streams import Collate, Stream
+
+FuncT = TypeVar("FuncT", bound=EvalFuncLike)
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    dataset: Any  # with __len__ and __getitem__
+    collate: Collate = default_collate
+    kind: str | None = None  # the key in `eval_func_maps`, when the set's own name is not one
+
+
+@dataclass
+class NoSettings:
+    pass
+
+
+class Task:
+    """Subclass this. `build_model`, `streams` and `loss` are enough to train; the rest have defaults.
+
+    The constructor must be cheap and read no data. The engine then sets `config`, `run_dir` and `device`, and on a new
+    run calls `prepare_data`, `derive_facts`, `streams`, `eval_sets`, `build_model` and `init_weights`. When resuming,
+    evaluating or inferring, `facts` come from the checkpoint, and eval and infer never ask for the streams. Methods
+    that read data run on the main process first, so they may download and cache.
+    """
+
+    # The dataclass of the `task:` section. A ValueError from its __post_init__ is reported as the user's mistake.
+    Settings: ClassVar[type] = NoSettings
+    # Evaluation set name or kind -> eval func. A subclass's entries add to those of its bases.
+    eval_func_maps: ClassVar[dict[str, EvalFuncLike]] = {}
+    # Keys or sections of `task:` that may change on resume, because they do not alter training.
+    harmless_keys: ClassVar[Sequence[str]] = ("root",)
+    # Lower-case endings of the files that inference reads.
+    input_suffixes: ClassVar[Sequence[str]] = ()
+
+    settings: Any
+    config: Config
+    run_dir: Path
+    device: torch.device
+
+    def __init__(self, settings: Any = None) -> None:
+        self.settings = self.Settings() if settings is None else settings
+        self.facts: dict[str, Any] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        maps = [vars(ancestor).get("eval_func_maps", {}) for ancestor in reversed(cls.__mro__)]
+        cls.eval_func_maps = {name: func for entries in maps for name, func in entries.items()}
+
+    # Data
+
+    def prepare_data(self) -> None:
+        """Write what training needs under `run_dir` (demo data, caches). Main process only, at each training launch."""
+
+    def derive_facts(self) -> dict[str, Any]:
+        """JSON values learnt from the training data that the model or inference needs: class names, normalisation.
+
+        Runs once per run; the result is `self.facts` on every rank, and is stored in each checkpoint.
+        """
+        return {}
+
+    def streams(self) -> Mapping[str, Stream]:
+        raise UserError(f"{type(self).__name__} cannot train: give it a streams() method.")
+
+    def eval_sets(self) -> Mapping[str, EvalSet]:
+        return {}
+
+    # Model
+
+    def build_model(self) -> nn.Module:
+        """The network, from `settings` and `facts` alone: no training data and no download."""
+        raise UserError(f"{type(self).__name__} has no model: give it a build_model() method.")
+
+    def init_weights(self, model: Any) -> None:
+        """Load pretrained parts. Called for a new run only, and not when `train.init_from` supplies every weight."""
+
+    def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
+        return parameter_groups(model, self.config)
+
+    def optimizers(self, model: Any) -> Mapping[str, Optimizer]:
+        """The schedule scales each group's initial rate."""
+        return {"main": build_optimizer(self.parameter_groups(model), self.config, self.device)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Extra state to checkpoint: tensors, arrays and JSON values, in dicts and lists. The main process's is kept."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned, on every rank."""
+
+    # Training
+
+    def objectives(self) -> Sequence[Objective]:
+        """The updates of a step, in order."""
+        has_counts = type(self).counts is not Task.counts
+        return [Objective("train", self.loss, self.counts if has_counts else None)]
+
+    def loss(self, model: Any, batch: Any, step: Step) -> Losses:
+        """The default objective's loss; see `Objective`."""
+        raise UserError(f"{type(self).__name__} has no loss: give it a loss() or an objectives() method.")
+
+    def counts(self, batch: Any) -> Mapping[str, float]:
+        """The default objective's item counts; see `Objective`."""
+        return {}
+
+    # Evaluation
+
+    @classmethod
+    def eval_func(cls, name: str) -> Callable[[FuncT], FuncT]:
+        """Decorator that adds an eval func to this class's `eval_func_maps`."""
+
+        def register(func: FuncT) -> FuncT:
+            cls.eval_func_maps[name] = func
+            return func
+
+        return register
+
+    # Inference
+
+    def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
+        """What to process in `folder`: by default every file in the tree that ends in one of `input_suffixes`."""
+        if not self.input_suffixes:
+            raise UserError(f"{type(self).__name__} cannot infer: give it input_suffixes and an infer() method.")
+        return [
+            InferInput(path.relative_to(folder).as_posix(), path)
+            for path in _visible_files(folder)
+            if path.name.lower().endswith(tuple(self.input_suffixes))
+        ]
+
+    def read_input(self, item: InferInput) -> Any:
+        """Read one input, possibly ahead of time in a loader worker. The result goes to `infer` as it is."""
+        return item.path
+
+    def infer(self, model: Any, loaded: Any, outputs: Outputs) -> Mapping[str, Any]:
+        """Process one input: write files at `outputs.path(...)` and return JSON values for its line.
+
+        Runs in eval mode, under `no_grad` and autocast, with the generators seeded from the input's name. An exception
+        here or in `read_input` becomes the line's `error`.
+        """
+        raise UserError(f"{type(self).__name__} cannot infer: give it an infer() method.")
+
+    def needs_checkpoint(self) -> bool:
+        """False when these settings use no learnt weights. Eval and infer then build the model with empty facts."""
+        return True
+
+    def describe(self) -> str:
+        """A sentence or two on the model, loss and data, with credit, for the model card's methods paragraph."""
+        return ""
+
+
+def _visible_files(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links, but not in circles."""
+    real = folder.resolve()
+    if real in ancestors:
+        return
+    for entry in os.scandir(folder):
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            yield from _visible_files(Path(entry.path), (*ancestors, real))
+        else:
+            yield Path(entry.path)
