@@ -1,0 +1,1 @@
+"""Cameras, clouds and photos, and the batch files made from them."""

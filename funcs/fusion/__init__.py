@@ -1,0 +1,1 @@
+"""View fusion: the task, its metrics and its commands."""

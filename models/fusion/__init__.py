@@ -1,0 +1,1 @@
+"""Networks and fixed rules that blend the class probabilities of the views of a point."""
