@@ -1,0 +1,1 @@
+"""Bodies, annotations, synthetic scenes and augmentation for human mesh recovery."""

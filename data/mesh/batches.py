@@ -1,0 +1,137 @@
+"""From scenes to what the network and its losses take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.mesh.augmentation import Augmentation, augment, resize
+from data.mesh.rasteriser import rasterise
+from data.mesh.scenes import People, Scene
+from models.mesh.architecture import CELL, Architecture
+from models.mesh.boxes import from_corners
+from models.mesh.camera import NEAREST_DEPTH, project
+
+FEWEST_JOINTS_IN_FRAME = 4
+BOX_MARGIN = 1.2
+
+
+@dataclass
+class Sample:
+    scene: Scene  # at the network's size, without the people who are out of frame
+    in_frame: Tensor  # (P, 45) bool
+    boxes: Tensor  # (P, 4): cx, cy, w, h over input_size
+    scale_map: Tensor  # (rows, columns, 2); empty when it is not needed
+
+
+@dataclass
+class Batch:
+    """B images, and their P people in one list, image by image."""
+
+    names: list[str]
+    images: Tensor  # (B, 3, H, W) uint8, padded right and below with black
+    image_sizes: Tensor  # (B, 2): height and width before padding
+    all_labelled: Tensor  # (B,) bool
+    scale_map: Tensor  # (B, H / 28, W / 28, 2): is there a person, and their box diagonal over input_size
+    people_per_image: list[int]
+    people: People
+    owners: Tensor  # (P,): each person's image
+    has_3d: Tensor  # (P,) bool
+    in_frame: Tensor  # (P, 45) bool
+    boxes: Tensor  # (P, 4)
+
+
+def person_boxes(joint_pixels: Tensor, height: int, width: int) -> Tensor:
+    """The joints' bounds, enlarged and clipped to the image: (cx, cy, w, h) in pixels."""
+    low, high = joint_pixels.aminmax(dim=1)
+    margin = (BOX_MARGIN - 1) / 2 * (high - low)
+    corners = torch.cat([low - margin, high + margin], 1).clamp(min=0)
+    return from_corners(corners.minimum(torch.tensor([width, height] * 2)))
+
+
+def true_scale_map(people: People, boxes: Tensor, faces: np.ndarray, height: int, width: int) -> Tensor:
+    """Marks the cells that hold a vertex or whose centre a face covers. The person of least depth/focal wins a cell."""
+    rows, columns = -(-height // CELL), -(-width // CELL)
+    scale_map = np.zeros((rows, columns, 2), np.float32)
+    pixels, depths = project(people.vertices, people.intrinsics).numpy(), people.vertices[..., 2].numpy()
+    scales = boxes[:, 2:].norm(dim=1).clamp(max=1).tolist()
+    for person in (people.joints[:, 0, 2] / people.intrinsics[:, 0, 0]).argsort(descending=True).tolist():
+        x, y = pixels[person].T
+        seen = (x >= 0) & (x < width) & (y >= 0) & (y < height) & (depths[person] > NEAREST_DEPTH)
+        touched = np.zeros((rows, columns), bool)
+        touched[(y[seen] / CELL).astype(int), (x[seen] / CELL).astype(int)] = True
+        if max(np.ptp(x), np.ptp(y)) > 6 * CELL:  # only on a large figure can a whole cell fall between vertices
+            touched |= rasterise(pixels[person, None] / CELL, depths[person, None], faces, rows, columns) >= 0
+        scale_map[touched] = (1, scales[person])
+    return torch.from_numpy(scale_map)
+
+
+class Samples:
+    """A dataset of scenes, made ready for the network. It is for training when `augmentation` is given."""
+
+    def __init__(
+        self, scenes: Any, sizes: Architecture, faces: np.ndarray, augmentation: Augmentation | None = None
+    ) -> None:
+        self.scenes, self.sizes, self.faces, self.augmentation = scenes, sizes, faces, augmentation
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def sample_name(self, index: int) -> str:
+        return str(self.scenes.sample_name(index))
+
+    def fingerprint(self) -> str:
+        return str(self.scenes.fingerprint())
+
+    def __getitem__(self, index: int) -> Sample:
+        scene, long_side = self.scenes[index], self.sizes.input_size
+        if self.augmentation and self.augmentation.enabled:
+            scene = augment(scene, long_side, self.augmentation, np.random.default_rng(np.random.randint(2**31)))
+        else:
+            scene = resize(scene, long_side)
+        height, width = scene.image.shape[:2]
+        in_frame = scene.people.joints_in_frame(height, width)
+        kept = in_frame.sum(1) >= FEWEST_JOINTS_IN_FRAME
+        people = scene.people if kept.all() else scene.people[kept]
+        boxes = person_boxes(people.joint_pixels(), height, width) / long_side
+        scale_map = torch.zeros(0, 0, 2)
+        if self.augmentation:
+            if self.sizes.scale_adaptive:
+                scale_map = true_scale_map(people, boxes, self.faces, height, width)
+            people = replace(people, vertices=torch.empty(len(people), 0, 3))  # only evaluation reads them
+        return Sample(replace(scene, people=people), in_frame[kept], boxes, scale_map)
+
+
+def pad_images(images: Sequence[np.ndarray], multiple: int) -> tuple[Tensor, Tensor]:
+    """The network's `images` and `image_sizes`, from (H, W, 3) arrays."""
+    sizes = np.array([image.shape[:2] for image in images])
+    padded = np.zeros((len(images), 3, *(-(-sizes.max(0) // multiple) * multiple)), np.uint8)
+    for slot, image in zip(padded, images, strict=True):
+        slot[:, : image.shape[0], : image.shape[1]] = image.transpose(2, 0, 1)
+    return torch.from_numpy(padded), torch.from_numpy(sizes)
+
+
+def collate(samples: list[Sample], pad_multiple: int) -> Batch:
+    scenes = [sample.scene for sample in samples]
+    images, image_sizes = pad_images([scene.image for scene in scenes], pad_multiple)
+    scale_map = torch.zeros(len(samples), images.shape[2] // CELL, images.shape[3] // CELL, 2)
+    for slot, sample in zip(scale_map, samples, strict=True):
+        slot[: sample.scale_map.shape[0], : sample.scale_map.shape[1]] = sample.scale_map
+    counts = [len(scene.people) for scene in scenes]
+    owners = torch.repeat_interleave(torch.tensor(counts))
+    return Batch(
+        names=[scene.name for scene in scenes],
+        images=images,
+        image_sizes=image_sizes,
+        all_labelled=torch.tensor([scene.all_labelled for scene in scenes]),
+        scale_map=scale_map,
+        people_per_image=counts,
+        people=People.join([scene.people for scene in scenes]),
+        owners=owners,
+        has_3d=torch.tensor([scene.has_3d for scene in scenes])[owners],
+        in_frame=torch.cat([sample.in_frame for sample in samples]),
+        boxes=torch.cat([sample.boxes for sample in samples]),
+    )

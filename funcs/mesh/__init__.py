@@ -1,0 +1,1 @@
+"""Multi-person 3D human mesh recovery from single images."""

@@ -1,0 +1,49 @@
+"""The network's sizes: the `task.model` section. The defaults are the paper's."""
+
+from dataclasses import dataclass
+
+PATCH = 14  # pixels: a level-0 token
+CELL = 2 * PATCH  # a level-1 token, and a cell of the scale map
+GROUP = 2 * CELL  # a level-2 token
+
+
+@dataclass
+class Architecture:
+    input_size: int = 1288  # the image's long side
+    encoder_width: int = 768
+    encoder_depth: int = 12
+    encoder_heads: int = 12
+    scale_adaptive: bool = True  # off: every patch runs every block
+    early_blocks: int = 3  # run separately on cells and on patches, before the levels join
+    person_threshold: float = 0.3  # a cell above this confidence holds a person ...
+    small_threshold: float = 0.5  # ... and is split when the person's box diagonal, over input_size, is below this
+    decoder_width: int = 768
+    decoder_depth: int = 6
+    decoder_heads: int = 4
+    feedforward_width: int = 2048
+    queries: int = 50  # the most people that one image can yield
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if type(value) is int and value < 1:
+                raise ValueError(f"task.model.{key} is {value}; set it to 1 or more.")
+        if self.input_size % self.pad_multiple:
+            nearest = max(1, round(self.input_size / self.pad_multiple)) * self.pad_multiple
+            raise ValueError(
+                f"task.model.input_size is {self.input_size}; "
+                f"set it to a multiple of {self.pad_multiple}, such as {nearest}."
+            )
+        for part in ("encoder", "decoder"):
+            width, heads = getattr(self, f"{part}_width"), getattr(self, f"{part}_heads")
+            if width % heads or width % 4:
+                raise ValueError(
+                    f"task.model.{part}_width is {width}; set it to a multiple of 4 and of {part}_heads ({heads})."
+                )
+        if self.scale_adaptive and self.early_blocks >= self.encoder_depth:
+            raise ValueError(
+                f"task.model.early_blocks is {self.early_blocks}; set it below encoder_depth ({self.encoder_depth})."
+            )
+
+    @property
+    def pad_multiple(self) -> int:
+        return GROUP if self.scale_adaptive else PATCH
