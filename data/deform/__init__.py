@@ -1,0 +1,1 @@
+"""Images, pairs, captions and field files for registration and augmentation."""

@@ -1,0 +1,124 @@
+"""Single images and pairs on the working grid for training, and whole pairs for evaluation."""
+
+import hashlib
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from data.decathlon import Case
+from data.deform.augmentation import Augmentation
+from data.deform.grids import WorkingGrid, carry_image
+from data.deform.pairs import Alignment, Pair, PairFiles, read_pair
+from data.deform.scans import ScanFiles, ScanReader
+from data.file_lists import fingerprint_files
+
+
+@dataclass(frozen=True)
+class Collection:
+    """What the datasets of one dataset folder share."""
+
+    root: Path
+    reader: ScanReader
+    grid: WorkingGrid
+    alignment: Alignment
+    texts: Mapping[str, NDArray[np.float32]]  # by case name
+    text_width: int
+
+    def text_of(self, case_name: str) -> dict[str, Tensor]:
+        vector = self.texts.get(case_name, np.zeros(self.text_width, np.float32))
+        return {"text": torch.from_numpy(vector), "has_text": torch.tensor(case_name in self.texts)}
+
+    def fingerprint(self, cases: Sequence[Case]) -> str:
+        texts = hashlib.sha256("\0".join(case.name for case in cases if case.name in self.texts).encode())
+        return fingerprint_files(self.root, [case.images[0] for case in cases]) + texts.hexdigest()[:8]
+
+    def files_of(self, case: Case) -> ScanFiles:
+        """With the labels and landmarks, which only evaluation reads."""
+        points = self.root / "landmarksTr" / f"{case.name}.csv"
+        return ScanFiles(case.images[0], case.label, points if points.exists() else None)
+
+
+@dataclass(frozen=True)
+class SingleImages:
+    collection: Collection
+    cases: Sequence[Case]
+    augmentation: Augmentation | None = None
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        case = self.cases[index]
+        scan = self.collection.reader.read(ScanFiles(case.images[0]))
+        image = carry_image(scan.scaled, scan.grid, self.collection.grid.around(scan.grid))
+        if self.augmentation:
+            image, _ = self.augmentation.apply(image)
+        return {"image": image, **self.collection.text_of(case.name)}
+
+    def sample_name(self, index: int) -> str:
+        return self.cases[index].name
+
+    def fingerprint(self) -> str:
+        return self.collection.fingerprint(self.cases)
+
+
+@dataclass(frozen=True)
+class TrainingPairs:
+    """The `listed` (fixed, moving) pairs, or without any, each case as the fixed image of a random other."""
+
+    collection: Collection
+    cases: Sequence[Case]
+    listed: Sequence[tuple[Case, Case]]
+    augmentation: Augmentation
+
+    def __len__(self) -> int:
+        return len(self.listed or self.cases)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        fixed, moving = self.listed[index] if self.listed else (self.cases[index], self._other_than(index))
+        files = PairFiles(ScanFiles(fixed.images[0]), ScanFiles(moving.images[0]))
+        pair = read_pair(files, self.collection.reader, self.collection.alignment)
+        images, foreground = self.augmentation.apply(place_pair(pair, self.collection.grid))
+        sample = {"fixed": images[:1], "moving": images[1:], "foreground": foreground[:1]}
+        return sample | self.collection.text_of(fixed.name)
+
+    def _other_than(self, index: int) -> Case:
+        return self.cases[(index + random.randrange(1, len(self.cases))) % len(self.cases)]
+
+    def sample_name(self, index: int) -> str:
+        return f"the pair of {(self.listed[index][0] if self.listed else self.cases[index]).name}"
+
+    def fingerprint(self) -> str:
+        return self.collection.fingerprint([case for pair in self.listed for case in pair] or self.cases)
+
+
+@dataclass(frozen=True)
+class EvalPairs:
+    """Whole pairs on their own grids, each with the fixed image's text vector if it has one."""
+
+    files: Sequence[PairFiles]
+    reader: ScanReader
+    alignment: Alignment
+    texts: Sequence[NDArray[np.float32] | None]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[PairFiles, Pair, NDArray[np.float32] | None]:
+        return self.files[index], read_pair(self.files[index], self.reader, self.alignment), self.texts[index]
+
+    def sample_name(self, index: int) -> str:
+        return f"{self.files[index].moving.image.name} to {self.files[index].fixed.image.name}"
+
+
+def place_pair(pair: Pair, working: WorkingGrid) -> Tensor:
+    """(2, *working.shape): the fixed image and the aligned moving image on the fixed image's working grid."""
+    grid = working.around(pair.fixed.grid)
+    fixed = carry_image(pair.fixed.scaled, pair.fixed.grid, grid)
+    return torch.cat([fixed, carry_image(pair.moving.scaled, pair.aligned_grid, grid)])

@@ -1,0 +1,91 @@
+"""Moving images and fields between a file's own grid and the grids that the network and the refinement work on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from nibabel.orientations import io_orientation
+from numpy.typing import NDArray
+from scipy import ndimage
+from torch import Tensor
+
+from data.nifti import Grid
+from models.warping import resample, transform_coordinates
+
+MIN_SIDE = 4
+
+
+@dataclass
+class WorkingGrid:
+    """The grid that the network sees: centred on an image, with that image's axes put in RAS order."""
+
+    shape: list[int] = field(default_factory=lambda: [128, 128, 128])  # two numbers for 2D
+    spacing: float | None = None  # mm, raised when an image would not fit; unset: each image is stretched to fill it
+
+    def __post_init__(self) -> None:
+        if len(self.shape) not in (2, 3) or min(self.shape) < MIN_SIDE:
+            raise ValueError(f"task.grid.shape is {self.shape}; give 2 or 3 sides of {MIN_SIDE} voxels or more.")
+        if self.spacing is not None and not 0 < self.spacing < np.inf:
+            raise ValueError(f"task.grid.spacing is {self.spacing}; give millimetres above 0, or null.")
+
+    def around(self, image: Grid) -> Grid:
+        image = upright(image)
+        filling = image.spacing * image.shape / self.shape
+        spacing = filling if self.spacing is None else max(self.spacing, filling.max())
+        return rescaled(image, self.shape, spacing / image.spacing)
+
+
+def upright(grid: Grid) -> Grid:
+    """The same voxels, with axes flipped and ordered towards RAS, so that how a file stores them does not matter."""
+    directions = io_orientation(grid.affine)[: len(grid.shape)]
+    order = np.argsort(directions[:, 0])
+    affine = grid.affine.copy()
+    for position, axis in enumerate(order):
+        affine[:, position] = directions[axis, 1] * grid.affine[:, axis]
+        if directions[axis, 1] < 0:
+            affine[:, 3] += (grid.shape[axis] - 1) * grid.affine[:, axis]
+    return Grid(tuple(grid.shape[axis] for axis in order), affine)
+
+
+def rescaled(grid: Grid, shape: Sequence[int], steps: NDArray[np.float64]) -> Grid:
+    """A grid with the same centre and directions, whose voxels are `steps` of the old ones long."""
+    dims = len(shape)
+    change = np.eye(4)
+    change[:dims, :dims] = np.diag(steps)
+    change[:dims, 3] = (np.array(grid.shape) - 1 - steps * (np.array(shape) - 1)) / 2
+    return Grid(tuple(shape), grid.affine @ change)
+
+
+def shifted(grid: Grid, millimetres: NDArray[np.float64]) -> Grid:
+    affine = grid.affine.copy()
+    affine[:3, 3] += millimetres
+    return Grid(grid.shape, affine)
+
+
+def to_world(grid: Grid, indices: Any) -> NDArray[np.float64]:
+    """(..., D) voxel indices -> (..., 3) RAS millimetres."""
+    return np.asarray(indices) @ grid.affine[:3, : len(grid.shape)].T + grid.affine[:3, 3]
+
+
+def smoothed_for(values: NDArray[np.float32], source: Grid, target: Grid) -> Tensor:
+    """(1, *source.shape), blurred as much as sampling it on `target` needs to avoid aliasing."""
+    steps = np.linalg.norm(target.indices_in(source)[:-1, :-1], axis=1)
+    return torch.from_numpy(ndimage.gaussian_filter(values, np.maximum(steps - 1, 0) / 2, mode="nearest"))[None]
+
+
+def carry_image(values: NDArray[np.float32], source: Grid, target: Grid) -> Tensor:
+    """(1, *target.shape), zero outside the source."""
+    return resample(smoothed_for(values, source, target), target.indices_in(source), target.shape)
+
+
+def carry_field(voxels: Tensor, source: Grid, target: Grid) -> Tensor:
+    """A (D, *source.shape) field in the source's voxels, as the same motion in the target's."""
+    return convert_vectors(resample(voxels, target.indices_in(source), target.shape, "border"), source, target)
+
+
+def convert_vectors(voxels: Tensor, source: Grid, target: Grid) -> Tensor:
+    linear = source.indices_in(target)
+    linear[:-1, -1] = 0
+    return transform_coordinates(linear, voxels)

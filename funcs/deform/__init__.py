@@ -1,0 +1,1 @@
+"""Deformation diffusion: the task, its losses, evaluation, registration and augmentation."""
