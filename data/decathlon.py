@@ -1,0 +1,195 @@
+"""Datasets of volumes in the Medical Segmentation Decathlon or nnU-Net v2 layout, and their splits."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from data.file_lists import find_files
+from data.input_errors import InputError
+from data.nifti import VOLUME_SUFFIXES, volume_stem
+
+SPLIT_NAMES = ("train", "val", "test")
+_CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    images: tuple[Path, ...]  # one file, which may be 4D, or one per channel
+    label: Path | None
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (*self.images, self.label) if self.label else self.images
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+    cases: list[Case]  # of imagesTr, sorted by name
+    test_cases: list[Case]  # those of imagesTs that have a file in labelsTs
+    channel_names: list[str]  # empty without a dataset.json
+    class_names: dict[int, str]  # by label id; likewise
+
+
+@dataclass(frozen=True)
+class Splits:
+    cases: dict[str, list[Case]]  # "train", and "val" and "test" where they are not empty
+    pairs: dict[str, list[tuple[Case, Case]]] = field(default_factory=dict)  # split -> (fixed, moving)
+
+
+def read_layout(root: Path) -> Layout:
+    """`imagesTr/`, with optional `labelsTr/`, `imagesTs/`, `labelsTs/` and `dataset.json`."""
+    if not (root / "imagesTr").is_dir():
+        raise InputError(f"{root} has no imagesTr folder. Point at a dataset in the Decathlon or nnU-Net layout.")
+    path = root / "dataset.json"
+    description = _read_json(path) if path.exists() else {}
+    try:
+        channels = description.get("channel_names", description.get("modality", {}))
+        channel_names = [str(channels[key]) for key in sorted(channels, key=int)]
+        class_names = _class_names(description.get("labels", {}), path)
+        listed = [_listed_case(entry, path) for entry in description.get("training", [])]
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f'{path} is not a dataset description ({error!r}). It should look like {{"channel_names": {{"0": "MRI"}}, '
+            '"labels": {"background": 0, "liver": 1}}.'
+        ) from error
+    cases = find_cases(root / "imagesTr", root / "labelsTr")
+    if listed and all(case.images[0].is_file() for case in listed):
+        cases = sorted(listed, key=lambda case: case.name)
+    elif listed:
+        # nnU-Net v1 lists `case.nii.gz` but stores `case_0000.nii.gz`.
+        found = {case.name: case for case in cases}
+        if missing := [case for case in listed if case.name not in found]:
+            raise InputError(
+                f"{path} lists {missing[0].images[0]}, which does not exist. Restore it or drop the entry."
+            )
+        cases = [found[name] for name in sorted(case.name for case in listed)]
+    tests = find_cases(root / "imagesTs", root / "labelsTs") if (root / "labelsTs").is_dir() else []
+    return Layout(root, cases, [case for case in tests if case.label], channel_names, class_names)
+
+
+def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
+    """The volumes in the tree `images`, each with the file of the same name in `labels`, if there is one."""
+    label_files = _by_name(labels) if labels and labels.is_dir() else {}
+    image_files = _by_name(images)
+    if not image_files:
+        raise InputError(f"{images} holds no {', '.join(VOLUME_SUFFIXES)} file. Point at a folder of volumes.")
+    channels: dict[str, list[Path]] = defaultdict(list)
+    for name, path in image_files.items():
+        # Files numbered case_0000, case_0001 ... are channels, unless each has its own labels.
+        numbered = _CHANNEL_SUFFIX.fullmatch(name)
+        is_channel = numbered and name not in label_files and f"{numbered[1]}_0000" in image_files
+        channels[numbered[1] if numbered and is_channel else name].append(path)
+    return [Case(name, tuple(paths), label_files.get(name)) for name, paths in sorted(channels.items())]
+
+
+def read_splits(layout: Layout, fold: int | None = None, folds: int = 5) -> Splits:
+    """The splits of `splits.json` (or nnU-Net's `splits_final.json`), else fold 0 of `folds`.
+
+    The file is one object, or a list with one per fold. It maps train, val and test to case names or to the numbers
+    that end them, and `<split>_pairs` to [fixed, moving] lists. Given a `fold` and no such list, the cases outside the
+    test split are dealt into `folds` folds by a hash of their names.
+    """
+    path = next((p for name in ("splits.json", "splits_final.json") if (p := layout.root / name).exists()), None)
+    stated = _read_json(path) if path else {}
+    if isinstance(stated, list):
+        if not 0 <= (fold or 0) < len(stated):
+            raise InputError(f"{path} has {len(stated)} folds, numbered from 0, so there is no fold {fold}.")
+        stated, fold = stated[fold or 0], None
+    cases, pairs = _resolve_splits(stated, layout, path) if path else ({}, {})
+    cases["test"] = cases.get("test") or layout.test_cases
+    if not cases.get("train"):
+        held_out = [*cases.get("val", []), *cases["test"]]
+        cases["train"] = [case for case in layout.cases if case not in held_out]
+        fold = 0 if fold is None and "val" not in cases else fold
+    if fold is not None:
+        cases["train"], cases["val"] = _deal([*cases["train"], *cases.get("val", [])], fold, folds)
+    return Splits({name: cases[name] for name in SPLIT_NAMES if cases.get(name) or name == "train"}, pairs)
+
+
+def _deal(cases: Sequence[Case], fold: int, folds: int) -> tuple[list[Case], list[Case]]:
+    shuffled = sorted(cases, key=lambda case: hashlib.sha256(case.name.encode(errors="replace")).digest())
+    held_out = set(shuffled[fold::folds]) if len(cases) > 1 else set()
+    return [case for case in cases if case not in held_out], [case for case in cases if case in held_out]
+
+
+def _resolve_splits(
+    stated: Any, layout: Layout, path: Path
+) -> tuple[dict[str, list[Case]], dict[str, list[tuple[Case, Case]]]]:
+    known: dict[str | int, list[Case]] = defaultdict(list)
+    for case in (*layout.cases, *layout.test_cases):
+        known[case.name].append(case)
+        if number := re.search(r"\d+$", case.name):
+            known[int(number[0])].append(case)
+
+    def find(entry: Any) -> Case:
+        name = str(entry).strip()
+        matches = known.get(name) or known.get(int(name) if name.isdecimal() else volume_stem(Path(name)), [])
+        if len(matches) != 1:
+            raise InputError(
+                f"{path} names the case {entry!r}, which matches {len(matches)} cases of {layout.root}. "
+                f"Use names such as {layout.cases[0].name!r}."
+            )
+        return matches[0]
+
+    expected = f'{path} should look like {{"train": ["case_1", "case_2"], "val": ["case_3"], "test": ["case_4"]}}.'
+    if not isinstance(stated, dict) or not stated.keys() & SPLIT_NAMES:
+        raise InputError(expected)
+    lists = {*SPLIT_NAMES, *(f"{name}_pairs" for name in SPLIT_NAMES)}
+    for key, value in stated.items():
+        if (key in lists) != isinstance(value, list):
+            raise InputError(f"{expected} Its entry {key!r} does not fit.")
+    cases = {name: [find(entry) for entry in stated[name]] for name in SPLIT_NAMES if name in stated}
+    seen: dict[Case, str] = {}
+    for name, members in cases.items():
+        for case in members:
+            if case in seen:
+                raise InputError(f"{path} lists {case.name} in {seen[case]} and again in {name}. Keep one.")
+            seen[case] = name
+    pairs = {name: stated[f"{name}_pairs"] for name in SPLIT_NAMES if f"{name}_pairs" in stated}
+    if not all(isinstance(pair, list) and len(pair) == 2 for listed in pairs.values() for pair in listed):
+        raise InputError(f"{path} has a pair that is not [fixed, moving]. Give two cases per pair.")
+    return cases, {name: [(find(fixed), find(moving)) for fixed, moving in listed] for name, listed in pairs.items()}
+
+
+def _by_name(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in find_files(folder, VOLUME_SUFFIXES):
+        name = path.relative_to(folder).with_name(volume_stem(path)).as_posix()
+        if files.setdefault(name, path) != path:
+            raise InputError(f"{files[name]} and {path} are both the case {name}. Remove one.")
+    return files
+
+
+def _listed_case(entry: dict[str, str], description: Path) -> Case:
+    image, label = (
+        description.parent / entry[key].replace("\\", "/") if entry.get(key) else None for key in ("image", "label")
+    )
+    if image is None:
+        raise KeyError("image")
+    return Case(volume_stem(image), (image,), label)
+
+
+def _class_names(labels: dict[str, Any], path: Path) -> dict[int, str]:
+    if isinstance(labels.get("0"), dict):  # Learn2Reg has one table per modality
+        labels = labels["0"]
+    if any(isinstance(value, list) for value in labels.values()):
+        raise InputError(f"{path} defines overlapping regions, which are not supported. Give each label one id.")
+    if all(key.strip().isdecimal() for key in labels):
+        return {int(key): str(name) for key, name in labels.items()}
+    return {int(key): name for name, key in labels.items()}
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte-order marks
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Correct it and save it as UTF-8.") from error
