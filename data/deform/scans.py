@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from data.deform.grids import MIN_SIDE, to_world
 from data.deform.tables import read_points
 from data.input_errors import InputError
-from data.nifti import Grid, read_grid, read_image, read_labels
+from data.nifti import Grid, Volume, read_grid, read_image, read_labels
 
 MAX_VOXELS = 2**27  # 512³: a field takes 12 bytes per voxel, and registering holds about ten such arrays
 PointUnits = Literal["voxels", "ras", "lps"]
@@ -22,10 +22,11 @@ class ScanFiles:
     image: Path
     labels: Path | None = None
     points: Path | None = None
+    more_channels: tuple[Path, ...] = ()  # warped along with the image
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return tuple(path for path in (self.image, self.labels, self.points) if path)
+        return tuple(path for path in (self.image, self.labels, self.points, *self.more_channels) if path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +47,13 @@ class ScanReader:
     def read(self, files: ScanFiles) -> Scan:
         self._check_shape(files.image)
         image = read_image(files.image, self.dims)
-        labels = self._read_labels(files.labels, files.image, image.grid) if files.labels else None
+        labels = None
+        if files.labels:
+            labels = _on_grid(read_labels(files.labels, self.dims), files.labels, files.image, image.grid)
         points = self._read_points(files.points, files.image, image.grid) if files.points else None
-        return Scan(image.grid, image.array, self._scale(image.array[0], files.image), labels, points)
+        others = [_on_grid(read_image(path, self.dims), path, files.image, image.grid) for path in files.more_channels]
+        values = np.concatenate([image.array, *others]) if others else image.array
+        return Scan(image.grid, values, self._scale(values[0], files.image), labels, points)
 
     def in_point_units(self, indices: NDArray[np.float64], grid: Grid) -> NDArray[np.float64]:
         """Voxel indices as a landmark file gives them."""
@@ -79,15 +84,6 @@ class ScanReader:
             raise InputError(f"{path} is blank{within}: there is nothing to align. Check the file.")
         return scaled
 
-    def _read_labels(self, path: Path, image: Path, grid: Grid) -> NDArray[np.int32]:
-        labels = read_labels(path, self.dims)
-        if not labels.grid.matches(grid):
-            raise InputError(
-                f"{path} (shape {labels.grid.shape}) does not lie on the voxels of {image} (shape {grid.shape}). "
-                "Resample the labels to the image, or give them its header."
-            )
-        return labels.array
-
     def _read_points(self, path: Path, image: Path, grid: Grid) -> NDArray[np.float64]:
         dims, points = self.dims, read_points(path, self.dims)
         if self.point_units != "voxels":
@@ -99,3 +95,12 @@ class ScanReader:
                 "voxels, ras or lps."
             )
         return points
+
+
+def _on_grid(volume: Volume, path: Path, image: Path, grid: Grid) -> NDArray[Any]:
+    if not volume.grid.matches(grid):
+        raise InputError(
+            f"{path} (shape {volume.grid.shape}) does not lie on the voxels of {image} (shape {grid.shape}). "
+            "Resample it to the image, or give it the image's header."
+        )
+    return volume.array

@@ -42,9 +42,9 @@ def read_points(path: Path, dims: int) -> NDArray[np.float64]:
     except _RowError:
         raise
     except InputError:
-        body = "\n".join("" if line.lstrip().startswith("#") else line for line in text.splitlines())
+        body = "\n".join("" if line.lstrip().startswith("#") else line.strip(" ") for line in text.splitlines())
         delimiter = next((delimiter for delimiter in ";\t," if delimiter in body), " ")
-        rows = [(line, [cell for cell in cells if cell]) for line, cells in _rows(body, delimiter, path)]
+        rows = [(line, cells if any(cells[dims:]) else cells[:dims]) for line, cells in _rows(body, delimiter, path)]
     points = []
     for line, cells in rows:
         try:

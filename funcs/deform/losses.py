@@ -84,4 +84,6 @@ def info_nce(embeddings: Tensor, texts: Tensor, temperature: float) -> Tensor:
         logits = F.normalize(embeddings.float()) @ F.normalize(texts).T / temperature
     same = (texts[:, None] == texts[None]).all(2).float()
     targets = same / same.sum(1, keepdim=True)
-    return (F.cross_entropy(logits, targets, reduction="none") + F.cross_entropy(logits.T, targets, reduction="none")) / 2
+    return (
+        F.cross_entropy(logits, targets, reduction="none") + F.cross_entropy(logits.T, targets, reduction="none")
+    ) / 2

@@ -38,7 +38,9 @@ def refine(pair: Pair, field: Tensor, settings: RefineSettings, device: torch.de
     start_gradient = forward_gradient(control_start[None]) * cells_per_unit
     to_moving = grid.indices_in(pair.aligned_grid)
     moving = smoothed_for(pair.moving.scaled, pair.aligned_grid, grid)[None].to(device)
-    similarity = LocalCorrelation(carry_image(pair.fixed.scaled, pair.fixed.grid, grid)[None].to(device), settings.window)
+    similarity = LocalCorrelation(
+        carry_image(pair.fixed.scaled, pair.fixed.grid, grid)[None].to(device), settings.window
+    )
 
     parameters = torch.zeros(1, len(grid.shape), *control.shape, device=device, requires_grad=True)
     optimizer = torch.optim.Adam([parameters], betas=(0.8, 0.95))

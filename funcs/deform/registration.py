@@ -37,7 +37,11 @@ def repeated_text(vector: NDArray[np.float32] | None, count: int, device: torch.
 
 @torch.no_grad()
 def _recovered_field(
-    network: DeformationNet, pair: Pair, settings: DeformSettings, text: NDArray[np.float32] | None, device: torch.device
+    network: DeformationNet,
+    pair: Pair,
+    settings: DeformSettings,
+    text: NDArray[np.float32] | None,
+    device: torch.device,
 ) -> Tensor:
     fixed, moving = place_pair(pair, settings.grid).to(device)[:, None, None]
     times = torch.tensor(evenly_spaced_times(settings.network_steps), device=device)[:, None]

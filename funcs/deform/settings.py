@@ -111,8 +111,8 @@ class RefineSettings:
     step_size: float = 0.5  # voxels
     control_spacing: float = 2.0  # voxels
     smoothing: float = 1.0  # Gaussian sigma, in control points
-    window: int = 5
-    stiffness: float = 1.0
+    window: int = 9
+    stiffness: float = 2.0
     fold_weight: float = 10.0
     max_voxels: int = 2**22  # larger images are refined on a coarser grid
 
@@ -127,6 +127,7 @@ class VariantSettings:
     count: int = 32
     strength: int = 64  # the time of the forward process to start from
     batch_size: int = 4
+    fields: bool = False  # write each variant's field too
 
     def __post_init__(self) -> None:
         _require_within(1, MAX_VARIANTS, "variants.", self, "count", "batch_size")

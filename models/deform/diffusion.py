@@ -9,7 +9,6 @@ from torch import Tensor
 
 from models.deform.fields import compose, pull, resize
 from models.deform.network import TIME_STEPS, DeformationNet, Text
-from models.warping import Padding
 
 SIGMA = 4e-5  # of the finest noise, in fractions of the control grid's side
 NOISE_GRIDS = (8, 16, 32, 64)
@@ -79,7 +78,6 @@ def recover(
     text: Text | None = None,
     gain: float = 1.0,
     gradient_steps: int | None = None,
-    padding: Padding = "zeros",
 ) -> Tensor:
     """Compose one prediction per row of `times` (steps, B) onto `start`, and return the total field.
 
@@ -90,7 +88,7 @@ def recover(
         keeps_graph = gradient_steps is None or index >= len(times) - gradient_steps
         with torch.set_grad_enabled(torch.is_grad_enabled() and keeps_graph):
             # Always from the original image: repeated resampling would blur it.
-            step = network(image if total is None else pull(image, total, padding), condition, t, text, gain)
+            step = network(image if total is None else pull(image, total), condition, t, text, gain)
             total = step if total is None else compose(total, step)
     assert total is not None, "recovery needs a start or a time"
     return total

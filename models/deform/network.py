@@ -165,7 +165,9 @@ class DeformationNet(nn.Module):
             self.text_projection = nn.Linear(text_width, TIME_CODE_WIDTH)
             self.image_projection = nn.Linear(widths[-1], text_width)
 
-    def forward(self, image: Tensor, condition: Tensor, t: Tensor, text: Text | None = None, gain: float = 1.0) -> Tensor:
+    def forward(
+        self, image: Tensor, condition: Tensor, t: Tensor, text: Text | None = None, gain: float = 1.0
+    ) -> Tensor:
         """The field that undoes one step of deformation, or with a `gain`, about that many steps at once."""
         code = self._code(t, text) + math.log(gain) * self.gain_code
         unit = _per_channel(gain * OUTPUT_UNIT * ((t[:, None] + 1) / TIME_STEPS) ** 0.6, image)

@@ -1,0 +1,15 @@
+# The full-size setting, for GPUs: 128³ volumes from task.root. The task's defaults are this setting.
+task_class: funcs.deform.task.DeformTask
+train:
+  max_steps: 200000
+  steps_per_epoch: 1000
+  batch_size: 4
+  num_workers: 4
+optimizer:
+  name: adam
+  lr: 1.0e-4
+  weight_decay: 0
+schedule:
+  name: constant
+eval:
+  every_epochs: 5

@@ -1,0 +1,115 @@
+"""The three updates of a training step, after OmniMorph: diffusion, text-image contrast and pairwise registration."""
+
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engines import Losses, Objective, Step, Summed
+from funcs.deform.losses import cosine_distance, info_nce, inverse_errors, multiscale_lncc, regulariser, weighted_mean
+from funcs.deform.settings import DeformSettings
+from models.deform.conditions import Condition, draw_blind_masks, draw_conditions
+from models.deform.diffusion import ForwardProcess, recover
+from models.deform.fields import pull
+from models.deform.network import TIME_STEPS, DeformationNet, Text
+
+Batch = dict[str, Tensor]
+
+STEP_REACH, TOTAL_REACH = 0.2, 0.6  # how far beyond the image a face may look, in sides
+LATEST_FINAL_TIME = 0.7  # of TIME_STEPS
+
+
+class View(NamedTuple):
+    """What the network is shown of a batch of single images."""
+
+    condition: Condition
+    visible: Tensor
+
+
+class Objectives:
+    def __init__(self, settings: DeformSettings) -> None:
+        self.settings = settings
+
+    def listed(self, has_text: bool) -> list[Objective]:
+        settings = self.settings
+        parts = [
+            ("diffusion", settings.diffusion, self.diffusion, None, "singles"),
+            ("contrastive", settings.contrastive, self.contrastive, _count_texts, "singles"),
+            ("registration", settings.registration, self.registration, None, "pairs"),
+        ]
+        return [
+            Objective(name, loss, counts, stream, part.every, part.clip_norm)
+            for name, part, loss, counts, stream in parts
+            if part.every and (has_text or name != "contrastive")
+        ]
+
+    def diffusion(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
+        settings, images = self.settings.diffusion, batch["image"]
+        condition, visible = self._view(images, step)
+        t = torch.randint(1, TIME_STEPS, (len(images),))  # at time 0 there is nothing to undo
+        deformation = ForwardProcess(settings.control_grid).draw(t.tolist(), images.shape[2:], images.device)
+        deformed = visible * pull(images, deformation.total)
+        prediction = network(deformed, condition.image, t.to(images.device), self._text(batch))
+        angle, distance = inverse_errors(prediction, deformation.step, visible)
+        terms = {
+            "angle": 2 * angle,
+            "distance": 2 * distance,
+            "regulariser": settings.regulariser_weight * regulariser(prediction, STEP_REACH),
+        }
+        return _weighted_means(terms, (1.01 - condition.kept).sqrt())
+
+    def contrastive(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
+        settings, images, described = self.settings.contrastive, batch["image"], batch["has_text"]
+        condition, visible = self._view(images, step)
+        t = torch.randint(1, TIME_STEPS, (len(images),)).to(images.device)
+        embeddings, texts = network.embed(visible * images, condition.image, t)[described], batch["text"][described]
+        if settings.loss == "cosine":
+            return {"cosine": Summed(cosine_distance(embeddings, texts).sum(), "texts")}
+        return {"info_nce": Summed(info_nce(embeddings, texts, settings.temperature).sum(), "texts")}
+
+    def registration(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
+        settings, fixed, moving = self.settings.registration, batch["fixed"], batch["moving"]
+        condition = draw_conditions(fixed, settings.conditions)
+        times = torch.tensor([draw_recovery_times(settings.steps) for _ in fixed], device=fixed.device).T
+        field = recover(
+            network,
+            moving,
+            condition.image,
+            times,
+            text=self._text(batch),
+            gain=settings.gain,
+            gradient_steps=settings.gradient_steps,
+        )
+        moved, weights = pull(moving, field), condition.valid + 0.01
+        terms = {
+            "lncc": multiscale_lncc(moved, fixed, weights * batch["foreground"], settings.window),
+            "mse": settings.mse_weight * weighted_mean((moved - fixed).square(), weights),
+            "regulariser": settings.regulariser_weight * regulariser(field, TOTAL_REACH, settings.fold_weight),
+        }
+        return _weighted_means(terms, (condition.kept + 0.01).sqrt())
+
+    def _view(self, images: Tensor, step: Step) -> View:
+        """Drawn once per step, by whichever objective comes first."""
+        if "view" not in step.shared:
+            settings = self.settings.diffusion
+            condition = draw_conditions(images, settings.conditions)
+            step.shared["view"] = View(condition, draw_blind_masks(images, settings.blind_probability))
+        return step.shared["view"]
+
+    def _text(self, batch: Batch) -> Text:
+        shown = torch.rand(len(batch["text"])) < self.settings.text.probability
+        return Text(batch["text"], batch["has_text"] & shown.to(batch["text"].device))
+
+
+def draw_recovery_times(count: int) -> list[int]:
+    lowest = min(int(random.uniform(0, LATEST_FINAL_TIME) * TIME_STEPS), TIME_STEPS - count)
+    return sorted(random.sample(range(lowest, TIME_STEPS), count), reverse=True)
+
+
+def _count_texts(batch: Batch) -> dict[str, float]:
+    return {"texts": int(batch["has_text"].sum())}
+
+
+def _weighted_means(terms: dict[str, Tensor], weights: Tensor) -> Losses:
+    return {name: (weights * term).mean() for name, term in terms.items()}

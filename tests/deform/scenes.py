@@ -1,0 +1,41 @@
+"""Small images with known geometry."""
+
+import nibabel
+import numpy as np
+import torch
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from models.deform.fields import resize
+
+
+def oblique_affine(seed, dims, shape, mirrored=False):
+    """Rotated and anisotropic, with the grid's centre within 2 mm of (5, -7, 0)."""
+    rng = np.random.default_rng(seed)
+    angles = rng.uniform(-0.6, 0.6, 3) * ([1, 1, 1] if dims == 3 else [0, 0, 1])
+    affine = np.eye(4)
+    affine[:3, :3] = Rotation.from_rotvec(angles).as_matrix() * rng.uniform(0.8, 2, 3) * [-1 if mirrored else 1, 1, 1]
+    affine[:dims, 3] = [5, -7, 0][:dims] + rng.uniform(-2, 2, dims) - affine[:dims, :dims] @ (np.array(shape) - 1) / 2
+    return affine
+
+
+def texture(seed, shape):
+    values = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 1.5)
+    return (100 * (values - values.min()) / np.ptp(values)).astype(np.float32)
+
+
+def smooth_field(seed, shape, voxels):
+    coarse = torch.randn(1, len(shape), *[3] * len(shape), generator=torch.Generator().manual_seed(seed))
+    return voxels * resize(coarse, shape)[0]
+
+
+def save(path, array, affine=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = nibabel.Nifti1Image(array, np.eye(4) if affine is None else affine)
+    image.set_qform(image.affine, code=1)
+    image.to_filename(path)
+    return path
+
+
+def load(path):
+    return np.asarray(nibabel.load(path).dataobj)
