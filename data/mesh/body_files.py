@@ -84,9 +84,8 @@ class Bodies:
 
     def mean_parameters(self) -> tuple[Tensor, Tensor]:
         """SMPL's mean pose (144,) and shape (10,)."""
-        return self._extra("smpl_mean_params.npz", (6 * BONES,), "pose"), self._extra(
-            "smpl_mean_params.npz", (SHAPES,), "shape"
-        )
+        name = "smpl_mean_params.npz"
+        return self._extra(name, (6 * BONES,), "pose"), self._extra(name, (SHAPES,), "shape")
 
     @cached_property
     def h36m_regressor(self) -> Tensor:

@@ -34,7 +34,13 @@ def matching_costs(
     """(L, P, queries): each person against the ordinary queries of their own image."""
     logits, boxes, poses, shapes, translations = (
         values[:, :, :queries]
-        for values in (prediction.logits, prediction.boxes, prediction.poses, prediction.shapes, prediction.translations)
+        for values in (
+            prediction.logits,
+            prediction.boxes,
+            prediction.poses,
+            prediction.shapes,
+            prediction.translations,
+        )
     )
     joints = body.skeleton(six_to_matrix(poses.flatten(0, 2)), shapes.flatten(0, 2))[1].unflatten(0, logits.shape)
     intrinsics = centred_intrinsics(batch.image_sizes, focal_length(input_size))

@@ -22,6 +22,10 @@ class Architecture:
     decoder_heads: int = 4
     feedforward_width: int = 2048
     queries: int = 50  # the most people that one image can yield
+    # The paper's ablations.
+    pool_background: bool = True  # off: two token levels
+    separate_cell_blocks: bool = True  # off: cells share the patches' early blocks
+    level_vectors: bool = True  # off: the decoder is not told a token's level
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():

@@ -24,4 +24,5 @@ def centred_intrinsics(image_sizes: Tensor, focal: float) -> Tensor:
 def project(points: Tensor, intrinsics: Tensor) -> Tensor:
     """(..., N, 3) points and (..., 3, 3) intrinsics -> (..., N, 2) pixels. Points behind the camera land far away."""
     rays = points[..., :2] / points[..., 2:].clamp(min=NEAREST_DEPTH)
-    return rays @ intrinsics[..., :2, :2].mT + intrinsics[..., None, :2, 2]
+    by_x, by_y, centre = intrinsics[..., None, :2, :].unbind(-1)
+    return rays[..., :1] * by_x + rays[..., 1:] * by_y + centre  # a matrix product would run in bf16 under autocast

@@ -90,13 +90,14 @@ class Encoder(nn.Module):
         self.to_memory = nn.Linear(width, sizes.decoder_width)
         if sizes.scale_adaptive:
             self.cell_embedding = nn.Linear(3 * PATCH**2, width)
-            self.cell_blocks = nn.ModuleList(
-                EncoderBlock(width, sizes.encoder_heads) for _ in range(sizes.early_blocks)
-            )
+            own_blocks = sizes.early_blocks if sizes.separate_cell_blocks else 0
+            self.cell_blocks = nn.ModuleList(EncoderBlock(width, sizes.encoder_heads) for _ in range(own_blocks))
             self.map_norm = nn.LayerNorm(width, ENCODER_EPS)
             self.map_head = MLP(width, width, 2, 4)
             nn.init.constant_(self.map_head.last.bias[:1], PRIOR_LOGIT)
-            self.level_vectors = nn.Parameter(0.02 * torch.randn(3, sizes.decoder_width))
+        self.level_vectors = None
+        if sizes.scale_adaptive and sizes.level_vectors:
+            self.level_vectors = nn.Parameter(0.02 * torch.randn(2 + sizes.pool_background, sizes.decoder_width))
 
     def forward(self, images: Tensor, image_sizes: Tensor, routing_map: Tensor | None = None) -> Encoding:
         """`routing_map` (B, H / 28, W / 28, 2) replaces the predicted map in choosing the tokens."""
@@ -118,7 +119,7 @@ class Encoder(nn.Module):
             for values in (self.to_memory(self.norm(tokens)), torch.cat(centres), levels)
         )
         positions = sine_position(xy, self.sizes.decoder_width)
-        if self.sizes.scale_adaptive:
+        if self.level_vectors is not None:
             positions = positions + functional.embedding(levels, self.level_vectors)
         return Encoding(memory, positions, xy, levels, packing.present, map_logits)
 
@@ -137,10 +138,13 @@ class Encoder(nn.Module):
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """The last block's tokens, level by level; the grid of each level's tokens; the scale map's logits."""
         sizes = self.sizes
+        early, late = self.blocks[: sizes.early_blocks], self.blocks[sizes.early_blocks :]
         inside = inside_grid(image_sizes, sizes.pad_multiple, CELL, pixels.shape[2] // CELL, pixels.shape[3] // CELL)
         cell_table = resize_table(self.position_table, sizes.input_size // CELL)
+        row_pairs = pixels[:, :, ::2] + pixels[:, :, 1::2]
+        halved = (row_pairs[..., ::2] + row_pairs[..., 1::2]) / 4  # several times faster than avg_pool2d on a CPU
         cell_tokens, class_tokens = self._embed_and_run(
-            functional.avg_pool2d(pixels, 2), inside, self.cell_embedding, cell_table, self.cell_blocks
+            halved, inside, self.cell_embedding, cell_table, self.cell_blocks or early
         )
         cells = cell_tokens.new_zeros(*inside.shape, cell_tokens.shape[1]).index_put((inside,), cell_tokens)
         map_logits = self.map_head(self.map_norm(cells)).float()
@@ -148,10 +152,9 @@ class Encoder(nn.Module):
         confidence, scale = (map_logits.detach().sigmoid() if routing_map is None else routing_map).unbind(-1)
         person = inside & (confidence > sizes.person_threshold)
         small = person & (scale < sizes.small_threshold)
-        pooled = _groups(inside & ~person).all((2, 4))
+        pooled = _groups(inside & ~person).all((2, 4)) & sizes.pool_background
         chosen = [_double(small), inside & ~small & ~_double(pooled), pooled]
 
-        early, late = list(self.blocks)[: sizes.early_blocks], list(self.blocks)[sizes.early_blocks :]
         patch_tokens, _ = self._embed_and_run(pixels, chosen[0], self.patch_embedding, self.position_table, early)
         tokens = torch.cat([patch_tokens, cells[chosen[1]], _groups(cells).amax((2, 4))[pooled]])
         tokens, _ = _run(late, tokens, torch.cat([grid.nonzero()[:, 0] for grid in chosen]), class_tokens)

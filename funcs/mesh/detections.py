@@ -1,0 +1,57 @@
+"""The network's raw output as posed people, for evaluation and inference."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from data.mesh.scenes import People
+from models.mesh.body import Body
+from models.mesh.boxes import to_corners
+from models.mesh.camera import centred_intrinsics, focal_length
+from models.mesh.network import Prediction
+from models.mesh.rotations import matrix_to_axis_angle, six_to_matrix
+
+
+@dataclass
+class Detections:
+    """One image's result on the CPU, most confident first. Pixels are those of the resized image."""
+
+    people: People
+    confidences: np.ndarray  # (N,)
+    boxes: np.ndarray  # (N, 4): left, top, right, bottom
+    scale_map: np.ndarray | None  # (rows, columns, 2)
+    token_centres: np.ndarray  # (T, 2)
+    token_levels: np.ndarray  # (T,)
+
+
+def detect(
+    prediction: Prediction, image: int, image_size: tuple[int, int], input_size: int, body: Body, threshold: float
+) -> Detections:
+    """The queries of one image above `threshold`. Only they are skinned, and always in float32."""
+    confidences, order = prediction.logits[-1, image].sigmoid().sort(descending=True, stable=True)
+    kept = order[confidences > threshold]
+    shapes, translations = prediction.shapes[-1, image, kept], prediction.translations[-1, image, kept]
+    with torch.autocast(shapes.device.type, enabled=False):
+        rotations = six_to_matrix(prediction.poses[-1, image, kept])
+        vertices, joints = body(rotations, shapes)
+        poses = matrix_to_axis_angle(rotations)
+    people = People(
+        poses=poses.cpu(),
+        shapes=shapes.cpu(),
+        translations=translations.cpu(),
+        intrinsics=centred_intrinsics(torch.tensor(image_size), focal_length(input_size)).expand(len(kept), 3, 3),
+        kids=torch.zeros(len(kept), dtype=torch.bool),
+        joints=(joints + translations[:, None]).cpu(),
+        vertices=(vertices + translations[:, None]).cpu(),
+    )
+    encoding, present = prediction.encoding, prediction.encoding.present[image]
+    corners = to_corners(prediction.boxes[-1, image, kept]).cpu().numpy() * input_size
+    return Detections(
+        people=people,
+        confidences=confidences[: len(kept)].cpu().numpy(),
+        boxes=corners.clip(0, np.array(image_size[::-1] * 2, np.float32)),
+        scale_map=None if encoding.map_logits is None else encoding.map_logits[image].sigmoid().cpu().numpy(),
+        token_centres=encoding.centres[image, present].cpu().numpy() * input_size,
+        token_levels=encoding.levels[image, present].cpu().numpy(),
+    )

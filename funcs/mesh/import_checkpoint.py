@@ -1,0 +1,152 @@
+"""Convert a checkpoint in the layout of SAT-HMR's release (sat_644.pth and its kin) into a Stepkeel checkpoint.
+
+    python -m funcs.mesh.import_checkpoint sat_644.pth outputs/sat_644 task.smpl_dir=FOLDER
+
+The sizes are read from the tensors. The SMPL data inside the file is left behind, as its licence requires.
+"""
+
+import argparse
+import pickle
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from engines import UserError, load_config, run_command, save_weights
+from models.mesh.architecture import PATCH
+from models.mesh.network import SatHmr
+
+HEAD_WIDTH = 64  # of every DINOv2 model
+
+# Aliases, constants that are recomputed, and the licensed body.
+_IGNORED = re.compile(r"decoder\.decoder\.bbox_embed\..*|cam_intrinsics|z_order_map|[xy]_coords|human_model\..*")
+# Applied in order to each name.
+_RENAMES = (
+    (r"^encoder_cr_token", "encoder.class_token"),
+    (r"^encoder_pos_embeds", "encoder.position_table"),
+    (r"^level_embed", "encoder.level_vectors"),
+    (r"^encoder_patch_proj\.1", "encoder.cell_embedding"),
+    (r"^encoder_patch_proj(\.0)?", "encoder.patch_embedding"),
+    (r"^encoder\.additional_blocks", "encoder.cell_blocks"),
+    (r"^enc_inter_norm", "encoder.map_norm"),
+    (r"^scale_head", "encoder.map_head"),
+    (r"^feature_proj", "encoder.to_memory"),
+    (r"\.attn\.qkv", ".qkv"),
+    (r"\.attn\.proj", ".attention_out"),
+    (r"\.mlp\.", "."),
+    (r"\.ls1\.gamma", ".attention_gain"),
+    (r"\.ls2\.gamma", ".mlp_gain"),
+    (r"^decoder\.decoder", "decoder"),
+    (r"\.sa_(\w+)_proj", r".self_attention.\1"),
+    (r"\.ca_(\w+)_proj", r".cross_attention.\1"),
+    (r"\.qcontent\.", ".query."),
+    (r"\.qpos\.", ".query_position."),
+    (r"\.qpos_sine\.", ".query_sine."),
+    (r"\.kcontent\.", ".key."),
+    (r"\.kpos\.", ".key_position."),
+    (r"\.v\.", ".value."),
+    (r"\.linear1", ".feedforward.layers.0"),
+    (r"\.linear2", ".feedforward.layers.1"),
+    (r"\.query_scale", ".centre_gain"),
+    (r"\.ref_point_head", ".anchor_encoder"),
+    (r"\.ref_anchor_head", ".reference_size"),
+    (r"^bbox_embed", "decoder.box_heads"),
+    (r"^(pose|shape)_head", r"\1_heads"),
+    (r"^cam_head", "camera_head"),
+    (r"^conf_head", "confidence_head"),
+    (r"^dn_enc", "noisy_content"),
+    (r"^refpoint_embed\.weight", "anchor_logits"),
+    (r"^tgt_embed\.weight", "query_content"),
+)
+
+
+def read_release(path: Path) -> Mapping[str, Tensor]:
+    try:
+        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except FileNotFoundError:
+        raise UserError(f"There is no file {path}. Download it from the Hub repository ChiSu001/SAT-HMR.") from None
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
+        raise UserError(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error
+    if not isinstance(stored, Mapping) or not all(isinstance(value, Tensor) for value in stored.values()):
+        raise UserError(f"{path} is not a flat dict of tensors, as SAT-HMR's released checkpoints are.")
+    return stored
+
+
+def convert(release: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = {}
+    for name, tensor in release.items():
+        if not _IGNORED.fullmatch(name):
+            for pattern, replacement in _RENAMES:
+                name = re.sub(pattern, replacement, name)
+            weights[name] = tensor.flatten(1) if name.endswith("_embedding.weight") else tensor
+    return weights
+
+
+def read_sizes(weights: Mapping[str, Tensor]) -> dict[str, int]:
+    """The keys of `task.model` that the tensors' shapes reveal."""
+
+    def count(prefix: str) -> int:
+        return len({name.split(".")[2] for name in weights if name.startswith(prefix)})
+
+    side, _, width = weights["encoder.position_table"].shape
+    queries, decoder_width = weights["query_content"].shape
+    sizes = {
+        "input_size": side * PATCH,
+        "encoder_width": width,
+        "encoder_depth": count("encoder.blocks."),
+        "decoder_width": decoder_width,
+        "decoder_depth": count("decoder.layers."),
+        "feedforward_width": len(weights["decoder.layers.0.feedforward.layers.0.weight"]),
+        "queries": queries,
+        "scale_adaptive": "encoder.cell_embedding.weight" in weights,
+    }
+    if width % HEAD_WIDTH == 0:
+        sizes["encoder_heads"] = width // HEAD_WIDTH
+    if sizes["scale_adaptive"]:
+        cell_blocks = count("encoder.cell_blocks.")
+        sizes |= {"early_blocks": cell_blocks} if cell_blocks else {"separate_cell_blocks": False}
+        levels = len(weights.get("encoder.level_vectors", ()))
+        sizes |= {"pool_background": levels == 3} if levels else {"level_vectors": False}
+    return sizes
+
+
+def import_checkpoint(source: Path, folder: Path, overrides: Sequence[str] = ()) -> None:
+    """`overrides` apply on top of the preset `mesh/paper`."""
+    weights = convert(read_release(source))
+    try:
+        sizes = read_sizes(weights)
+    except (KeyError, ValueError) as error:
+        raise UserError(f"{source} is not in SAT-HMR's layout: nothing in it gives {error}.") from error
+    if "encoder_heads" not in sizes and not any(item.startswith("task.model.encoder_heads=") for item in overrides):
+        raise UserError(f"The encoder in {source} is of no DINOv2 size. Add task.model.encoder_heads=N.")
+    config = load_config({"base": "mesh/paper", "task": {"model": sizes, "pretrained": None}}, overrides)
+    if config.task.smpl_dir:
+        config.task.smpl_dir = str(Path(config.task.smpl_dir).expanduser().absolute())
+    with torch.device("meta"):
+        wanted = SatHmr(config.task.model).state_dict()
+    shapes, wanted_shapes = ({(name, value.shape) for name, value in side.items()} for side in (weights, wanted))
+    if misfits := sorted({name for name, _ in shapes ^ wanted_shapes}):
+        raise UserError(
+            f"{source} is not in SAT-HMR's layout: {len(misfits)} tensors are missing, unexpected or of another shape, "
+            f"such as {', '.join(misfits[:4])}. Nothing was written."
+        )
+    save_weights(folder, config, {}, weights)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, help="a .pth or .safetensors file")
+    parser.add_argument("folder", type=Path, help="the checkpoint folder to write")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings to store, such as task.smpl_dir")
+    arguments = parser.parse_args()
+    import_checkpoint(arguments.source, arguments.folder, arguments.overrides)
+    print(f"Wrote {arguments.folder}. Next: stepkeel --mode infer --checkpoint {arguments.folder} --input_dir PHOTOS")
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,175 @@
+"""Multi-person mesh recovery with SAT-HMR."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset
+
+from data.file_lists import require_folder
+from data.image_files import IMAGE_SUFFIXES
+from data.mesh.batches import Batch, Samples, collate, pad_images
+from data.mesh.body_files import Bodies
+from data.mesh.own_sets import open_own_set
+from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
+from data.mesh.synthetic import SPLITS, PoseSampler, SyntheticScenes
+from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError
+from funcs.mesh.detections import detect
+from funcs.mesh.evaluation import AgoraScores, AgoraSubmission, MeshScores, ThreeDpwScores
+from funcs.mesh.inference import Photo, read_photo, write_results
+from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
+from funcs.mesh.pretrained import load_dinov2
+from funcs.mesh.settings import MeshSettings
+from models.mesh.body import Body
+from models.mesh.network import SatHmr
+from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
+
+SAMPLE_IMAGES = 5
+
+
+class _Concatenation(ConcatDataset[Any]):
+    """Keeps the sets' fingerprints and sample names."""
+
+    def __init__(self, parts: list[Samples]) -> None:
+        super().__init__(parts)  # type: ignore[arg-type]
+        self.parts = parts
+
+    def fingerprint(self) -> str:
+        return " ".join(part.fingerprint() for part in self.parts)
+
+    def sample_name(self, index: int) -> str:
+        part = int(np.searchsorted(self.cumulative_sizes, index, side="right"))
+        return self.parts[part].sample_name(index - (self.cumulative_sizes[part - 1] if part else 0))
+
+
+class MeshTask(Task):
+    Settings = MeshSettings
+    settings: MeshSettings
+    input_suffixes = IMAGE_SUFFIXES
+    harmless_keys = ("root", "smpl_dir", "eval_sets", "threshold", "scoring", "infer", "synthetic.eval_scenes")
+    eval_func_maps = {
+        "agora_validation": AgoraScores,
+        "bedlam_validation_6fps": AgoraScores,
+        "3dpw_test": ThreeDpwScores,
+        AGORA_TEST: AgoraSubmission,
+        "synthetic": MeshScores,
+        "meshes": MeshScores,  # any other set
+    }
+
+    @cached_property
+    def bodies(self) -> Bodies:
+        if self.settings.body == "anny":
+            return Bodies()
+        holding = "SMPL_NEUTRAL.pkl, from https://smpl.is.tue.mpg.de (free registration, non-commercial licence)"
+        return Bodies(require_folder(self.settings.smpl_dir, "task.smpl_dir", holding))
+
+    @cached_property
+    def body(self) -> Body:
+        """The neutral body on the device. Datasets keep theirs on the CPU."""
+        return Body(**dict(self.bodies["neutral"].named_buffers())).to(self.device)
+
+    @property
+    def faces(self) -> np.ndarray:
+        return self.bodies["neutral"].faces.numpy()
+
+    # Data
+
+    def scenes(self, name: str) -> Any:
+        if name in SPLITS:
+            return SyntheticScenes(self.settings.synthetic, name, self.bodies)
+        root = require_folder(self.settings.root, "task.root", f"the set '{name}'")
+        if name in PUBLIC_SETS:
+            if self.settings.body != "smpl":
+                raise UserError(f"{name} is labelled with SMPL. Set task.body=smpl and task.smpl_dir=FOLDER.")
+            return open_public_set(name, root, self.bodies)
+        if not (root / f"{name}.jsonl").is_file():
+            raise UserError(
+                f"There is no set '{name}': {root / name}.jsonl does not exist, and the built-in sets are "
+                f"{', '.join((*SPLITS, *PUBLIC_SETS))}. Check task.train_sets and task.eval_sets."
+            )
+        return open_own_set(root / f"{name}.jsonl", self.bodies)
+
+    def prepare_data(self) -> None:
+        if SPLITS[0] in self.settings.train_sets:
+            scenes = self.scenes("synthetic")
+            (self.run_dir / "samples").mkdir(exist_ok=True)
+            for index in range(min(SAMPLE_IMAGES, len(scenes))):
+                Image.fromarray(scenes[index].image).save(self.run_dir / "samples" / f"{scenes.sample_name(index)}.png")
+
+    def streams(self) -> Mapping[str, Stream]:
+        settings, sets = self.settings, {}
+        if AGORA_TEST in settings.train_sets:
+            raise UserError(f"task.train_sets: {AGORA_TEST} has no labels. Remove it.")
+        for name in settings.train_sets:
+            # The mannequins' left and right limbs differ in colour, so a mirror image would be mislabelled.
+            augmentation = replace(settings.augment, flip=0) if name in SPLITS else settings.augment
+            sets[name] = Samples(self.scenes(name), settings.model, self.faces, augmentation)
+        dataset: Any = _Concatenation(list(sets.values()))
+        if settings.train_weights:
+            dataset = Mix(dict(zip(sets, zip(sets.values(), settings.train_weights, strict=True), strict=True)))
+        return {"train": Stream(dataset, partial(collate, pad_multiple=settings.model.pad_multiple))}
+
+    def eval_sets(self) -> Mapping[str, EvalSet]:
+        sizes = self.settings.model
+        return {
+            name: EvalSet(
+                Samples(self.scenes(name), sizes, self.faces),
+                partial(collate, pad_multiple=sizes.pad_multiple),
+                kind=None if name in self.eval_func_maps else "meshes",
+            )
+            for name in self.settings.eval_sets
+        }
+
+    # Model
+
+    def build_model(self) -> SatHmr:
+        self.bodies["neutral"]  # missing SMPL files should stop the run here, and not fail each input in turn
+        return SatHmr(self.settings.model)
+
+    def init_weights(self, model: SatHmr) -> None:
+        if self.settings.body == "smpl":
+            pose, shape = self.bodies.mean_parameters()
+            model.mean_shape.copy_(shape)
+        else:
+            mean = PoseSampler(self.bodies["neutral"].rest_joints.numpy()).mean()
+            pose = matrix_to_six(axis_angle_to_matrix(torch.from_numpy(mean))).flatten()
+        model.mean_pose.copy_(pose)
+        if self.settings.pretrained:
+            load_dinov2(model.encoder, self.settings.pretrained)
+
+    # Training
+
+    def counts(self, batch: Batch) -> Mapping[str, float]:
+        return loss_counts(batch)
+
+    def loss(self, model: SatHmr, batch: Batch, step: Step) -> Losses:
+        noisy = denoising_queries(batch, self.settings.denoising)
+        routing_map = batch.scale_map if step.epoch < self.settings.true_map_epochs else None
+        prediction = model(batch.images, batch.image_sizes, routing_map, noisy)
+        with torch.autocast(batch.images.device.type, enabled=False):
+            return mesh_losses(prediction, noisy, batch, self.body, self.settings)
+
+    # Inference
+
+    def read_input(self, item: InferInput) -> Photo:
+        return read_photo(item.path, self.settings.model.input_size)
+
+    def infer(self, model: SatHmr, loaded: Photo, outputs: Outputs) -> Mapping[str, Any]:
+        images, image_sizes = pad_images([loaded.image], model.sizes.pad_multiple)
+        prediction = model(images.to(self.device), image_sizes.to(self.device))
+        height, width = loaded.image.shape[:2]
+        found = detect(prediction, 0, (height, width), model.sizes.input_size, self.body, self.settings.threshold)
+        return write_results(loaded, found, self.faces, self.settings.infer, outputs)
+
+    def describe(self) -> str:
+        settings = self.settings
+        body = "SMPL (Loper et al., 2015)" if settings.body == "smpl" else "a 24-joint body baked from NAVER's Anny"
+        tokens = "scale-adaptive" if settings.model.scale_adaptive else "dense"
+        return (
+            f"SAT-HMR (Su et al., CVPR 2025) with {tokens} tokens at {settings.model.input_size} px, predicting {body} "
+            f"for every person in an image. Training sets: {', '.join(settings.train_sets)}."
+        )
