@@ -31,7 +31,7 @@ train:
   batch_size: 16
   clip_norm: 1.0
 optimizer:
-  lr: 1.5e-3
+  lr: 2.0e-3
   betas: [0.9, 0.95]
 schedule:
   name: linear

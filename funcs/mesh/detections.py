@@ -29,7 +29,8 @@ def detect(
     prediction: Prediction, image: int, image_size: tuple[int, int], input_size: int, body: Body, threshold: float
 ) -> Detections:
     """The queries of one image above `threshold`. Only they are skinned, and always in float32."""
-    confidences, order = prediction.logits[-1, image].sigmoid().sort(descending=True, stable=True)
+    logits, order = prediction.logits[-1, image].sort(descending=True, stable=True)
+    confidences = logits.sigmoid()
     kept = order[confidences > threshold]
     shapes, translations = prediction.shapes[-1, image, kept], prediction.translations[-1, image, kept]
     with torch.autocast(shapes.device.type, enabled=False):

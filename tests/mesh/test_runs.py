@@ -1,0 +1,115 @@
+"""The recipe through the engine."""
+
+import json
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+
+import engines
+from data.mesh.public_sets import LAYOUTS
+from data.mesh.scenes import pose_people
+from engines import Engine, UserError, load_config
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory):
+    """Trained on nothing but empty scenes."""
+    folder = tmp_path_factory.mktemp("mesh") / "run"
+    Engine(
+        load_config("mesh/smoke", ["train.max_steps=2", "task.synthetic.empty_share=1"]), "train", run_dir=folder
+    ).train()
+    return folder
+
+
+@pytest.fixture
+def photo(tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 500, 3), np.uint8)).save(tmp_path / "a.b.JPG")
+    return tmp_path / "a.b.JPG"
+
+
+def predict(run_dir, photo, folder, *overrides):
+    line = engines.load(run_dir, ["task.threshold=0", *overrides]).predict(photo, folder)
+    return line, dict(np.load(folder / line["outputs"]["people"]))
+
+
+@pytest.mark.parametrize("mesh_format", ["glb", "obj"])
+def test_outputs_agree_with_each_other_in_original_pixels(run_dir, photo, tmp_path, anny, mesh_format):
+    line, saved = predict(run_dir, photo, tmp_path, f"task.infer.mesh_format={mesh_format}")
+    assert line["outputs"]["overlay"] == "a.b.JPG.overlay.png"
+    np.testing.assert_allclose([person["box"] for person in line["people"]], saved["boxes"], atol=0.06)
+    assert [person["confidence"] for person in line["people"]] == pytest.approx(
+        -np.sort(-saved["confidences"]), abs=1e-4
+    )
+    np.testing.assert_allclose(saved["intrinsics"], [[433, 0, 250], [0, 435.7, 150.5], [0, 0, 1]], atol=0.1)
+    people = pose_people(anny, *(saved[key] for key in ("poses", "shapes", "translations", "intrinsics")))
+    np.testing.assert_allclose(people.joints, saved["joints_3d"], atol=1e-4)
+    np.testing.assert_allclose(people.joint_pixels(), saved["joints_2d"], atol=0.05)
+    scene = trimesh.load_scene(
+        tmp_path / line["outputs"]["meshes"], process=False, split_objects=True, group_material=False
+    )
+    assert len(scene.geometry) == 4
+    np.testing.assert_allclose(scene.geometry["person_3"].vertices * (1, -1, -1), people.vertices[3], atol=1e-4)
+
+
+def test_a_known_focal_length_changes_depth_and_keeps_the_root_pixel(run_dir, photo, tmp_path):
+    _, assumed = predict(run_dir, photo, tmp_path)
+    for override in ("task.infer.fov=90", "task.infer.focal_length=250"):
+        _, known = predict(run_dir, photo, tmp_path, override)
+        assert known["intrinsics"][0, 0] == pytest.approx(250)
+        np.testing.assert_allclose(known["joints_2d"][:, 0], assumed["joints_2d"][:, 0], atol=1e-2)
+        np.testing.assert_allclose(known["joints_3d"][:, 0, 2], assumed["joints_3d"][:, 0, 2] / 3**0.5, rtol=1e-5)
+
+
+def test_folder_with_nobody_and_odd_files(run_dir, photo, tmp_path_factory):
+    Image.new("LA", (1, 700)).save(photo.with_name("sliver.png"))
+    photo.with_name("broken.jpg").write_text("not an image")
+    output = tmp_path_factory.mktemp("out")
+    engine = Engine(
+        None, "infer", run_dir=run_dir, input_dir=photo.parent, output_dir=output, overrides=["task.threshold=1"]
+    )
+    first, broken, sliver = engine.infer()
+    assert first["people"] == sliver["people"] == []
+    assert set(first["outputs"]) == {"people", "overlay"}
+    assert np.load(output / first["outputs"]["people"])["joints_2d"].shape == (0, 45, 2)
+    assert "not a readable image" in broken["error"]
+
+
+@pytest.mark.parametrize("variant", ["task.model.scale_adaptive=false", "task.train_weights=[3,1,1,1,1,1,1,1]"])
+def test_public_sets_train_and_evaluate(smpl_dir, public_root, tmp_path, variant):
+    evaluated = ["agora_validation", "bedlam_validation_6fps", "3dpw_test", "agora_test"]
+    overrides = [
+        *("task.body=smpl", f"task.smpl_dir={smpl_dir}", f"task.root={public_root}", "task.scoring.pictures=0"),
+        *("train.max_steps=2", "train.batch_size=7", variant),
+        f"task.train_sets={json.dumps([name for name in LAYOUTS if 'train' in name])}",
+        f"task.eval_sets={json.dumps(evaluated)}",
+    ]
+    Engine(load_config("mesh/smoke", overrides), "train", run_dir=tmp_path).train()
+    results = Engine(None, "eval", run_dir=tmp_path).eval()
+    assert [results[name]["people"] for name in evaluated[:3]] == [4, 4, 2]
+    assert (tmp_path / "eval/agora_test" / results["agora_test"]["submission"]).is_file()
+    assert engines.load(tmp_path).model.mean_shape.tolist() == pytest.approx([0.1] * 10)
+
+
+def test_own_set_is_evaluated_by_name(run_dir, photo, tmp_path):
+    person = {"pose": [3.14, *[0] * 71], "shape": [0] * 10, "translation": [0, 0, 4]}
+    line = {"image": photo.name, "intrinsics": [[400, 0, 250], [0, 400, 150], [0, 0, 1]], "people": [person]}
+    (tmp_path / "studio.jsonl").write_text(json.dumps(line))
+    overrides = [f"task.root={tmp_path}", "task.eval_sets=[studio]"]
+    assert Engine(None, "eval", run_dir=run_dir, overrides=overrides).eval()["studio"]["people"] == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["task.model.input_size=100"], "multiple of 56, such as 112"),
+        (["task.infer.fov=50", "task.infer.focal_length=900"], "set only one"),
+        (["task.smpl_dir=."], "task.body=smpl"),
+        (["task.root=.", "task.train_sets=[agora_train]"], "labelled with SMPL"),
+        (["task.root=.", "task.train_sets=[agora]"], "no set 'agora'.*agora_train"),
+    ],
+)
+def test_mistakes_name_their_fix(tmp_path, overrides, message):
+    with pytest.raises(UserError, match=message):
+        Engine(load_config("mesh/smoke", overrides), "train", run_dir=tmp_path).train()
