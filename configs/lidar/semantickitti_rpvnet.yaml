@@ -1,0 +1,7 @@
+# RPVNet on the MinkUNet-34 trunk at width 1.75, as OpenPCSeg trains it.
+base: lidar/semantickitti_minkunet18
+task:
+  model: {name: rpvnet, depth: 34, width: 1.75}
+  range_image: {rows: 64, columns: 2048}
+  label_smoothing: 0.0
+train: {batch_size: 8}

@@ -1,0 +1,56 @@
+"""The training set: scans drawn, augmented and turned into views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from data.lidar.augment import Augmentation, augment
+from data.lidar.scan import Case, Scan
+from data.lidar.views import View
+
+
+class ScanSource(Protocol):
+    """A split of any dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Case:
+        """For evaluation: the cases together own every point once."""
+
+    def draw(self, index: int, rng: np.random.Generator) -> Scan:
+        """For training: the scan, or a random window of a survey's tile."""
+
+    def sample_name(self, index: int) -> str: ...
+
+    def fingerprint(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class TrainingViews:
+    source: ScanSource
+    settings: Augmentation
+    paste_ids: Sequence[int]
+    to_view: Callable[[Scan], View]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> View:
+        rng = np.random.default_rng(np.random.randint(2**31))
+
+        def read(which: int) -> Scan:
+            scan = self.source.draw(which, rng)
+            return scan.select(scan.usable())
+
+        def partner() -> Scan:
+            return read((index + int(rng.integers(1, max(len(self), 2)))) % len(self))
+
+        return self.to_view(augment(read(index), partner, self.settings, self.paste_ids, rng))
+
+    def sample_name(self, index: int) -> str:
+        return self.source.sample_name(index)
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()

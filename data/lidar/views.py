@@ -1,0 +1,147 @@
+"""A scan as each kind of network takes it: cubic voxels, cylindrical cells, or a range image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from data.lidar.scan import NO_RING, Scan
+
+GEOMETRIC_FEATURES = ("x", "y", "z", "radius")
+_MAX_CELL = 65_000  # either side of the origin; what a sparse grid's keys can hold
+
+
+@dataclass
+class RangeImage:
+    rows: int = 64
+    columns: int = 512
+    top: float = 3.0  # the sensor's field of view, in degrees
+    bottom: float = -25.0
+
+    def __post_init__(self) -> None:
+        if min(self.rows, self.columns) < 16 or self.rows % 16 or self.columns % 16:
+            raise ValueError("task.range_image.rows and columns must be multiples of 16, such as 64 and 512.")
+        if not self.top > self.bottom:
+            raise ValueError("task.range_image.top must be above task.range_image.bottom.")
+
+
+@dataclass
+class CylinderGrid:
+    bins: list[int] = field(default_factory=lambda: [480, 360, 32])  # radius, azimuth, height
+    radius: float = 50.0
+    bottom: float = -4.0
+    top: float = 2.0
+
+    def __post_init__(self) -> None:
+        if len(self.bins) != 3 or not all(2 <= count <= _MAX_CELL for count in self.bins):
+            raise ValueError("task.cylinder.bins must be three counts of 2 or more, such as [480, 360, 32].")
+        if not (self.radius > 0 and self.top > self.bottom):
+            raise ValueError("task.cylinder.radius must be above 0, and task.cylinder.top above its bottom.")
+
+
+@dataclass(frozen=True)
+class View:
+    """One scan, or several joined by `collate`."""
+
+    inputs: dict[str, Tensor]  # the network's keyword arguments
+    targets: Tensor  # the train id of each cell (M,), or pixel (B, H, W)
+    point_cells: Tensor  # (N,) each point's index in the flattened targets
+    point_labels: Tensor  # (N,)
+
+
+def collate(views: Sequence[View]) -> View:
+    starts = np.cumsum([0, *(view.targets.numel() for view in views[:-1])]).tolist()
+    point_cells = torch.cat([view.point_cells + start for view, start in zip(views, starts, strict=True)])
+    inputs = {name: torch.cat([view.inputs[name] for view in views]) for name in views[0].inputs}
+    if "coords" in inputs:
+        inputs["coords"][:, 0] = torch.repeat_interleave(torch.tensor([len(view.targets) for view in views]))
+    if "point_cells" in inputs:
+        inputs["point_cells"] = point_cells
+    targets, point_labels = torch.cat([v.targets for v in views]), torch.cat([v.point_labels for v in views])
+    return View(inputs, targets, point_cells, point_labels)
+
+
+def _view(scan: Scan, targets: NDArray[Any], cells: NDArray[Any], **inputs: NDArray[Any]) -> View:
+    tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
+    return View(tensors, torch.from_numpy(targets), torch.from_numpy(cells), torch.from_numpy(scan.labels))
+
+
+def _columns(scan: Scan, names: Sequence[str]) -> list[NDArray[np.float32]]:
+    named = {"x": scan.xyz[:, 0], "y": scan.xyz[:, 1], "z": scan.xyz[:, 2], **scan.attributes}
+    return [scan.radius if name == "radius" else named[name] for name in names]
+
+
+def _occupied(cells: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct (N, 3) cells as sorted coords (M, 4) of batch 0, the first point of each, and each point's cell."""
+    keys = (cells[:, 0] << 40) + (cells[:, 1] << 20) + cells[:, 2]
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.pad(cells[first], ((0, 0), (1, 0))), first, inverse
+
+
+def _voxels(scan: Scan, size: float) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+    cells = np.rint(scan.xyz / size).clip(-_MAX_CELL, _MAX_CELL).astype(np.int64)
+    return _occupied(cells - cells.min(axis=0, initial=_MAX_CELL))
+
+
+def voxel_view(scan: Scan, size: float, features: Sequence[str], image: RangeImage | None = None) -> View:
+    """A voxel takes the features and label of its first point. With `image`, RPVNet's range inputs come too."""
+    coords, first, inverse = _voxels(scan, size)
+    inputs = {"features": np.stack(_columns(scan.select(first), features), axis=1), "coords": coords}
+    if image is not None:
+        rows, columns = _project(scan, image)
+        if (scan.rings != NO_RING).all() and scan.rings.max(initial=0) < image.rows:
+            rows = scan.rings  # read from the file, before mixing and augmentation changed the order
+        attributes = [name for name in features if name not in GEOMETRIC_FEATURES]
+        channels = [1 / np.maximum(scan.range, 0.1), *_columns(scan, [*attributes, "x", "y", "z"])]
+        nearest = _nearest_points(rows * image.columns + columns, scan.range, image)
+        inputs |= {"image": _fill(channels, nearest)[None], "pixels": np.stack([rows, columns], axis=1)[first]}
+    return _view(scan, scan.labels[first], inverse, **inputs)
+
+
+def cylinder_view(scan: Scan, grid: CylinderGrid, attributes: Sequence[str]) -> View:
+    """Points outside the grid join its outermost cells. A cell takes the commonest label of its labelled points."""
+    polar = np.stack([scan.radius, scan.azimuth, scan.xyz[:, 2]], axis=1)
+    low, high = np.array([0, -np.pi, grid.bottom]), np.array([grid.radius, np.pi, grid.top])
+    size = (high - low) / (np.array(grid.bins) - 1)
+    cells = ((polar.clip(low, high) - low) / size).astype(np.int64)
+    coords, _, inverse = _occupied(cells)
+
+    classes = scan.labels.max(initial=0) + 1
+    votes = np.bincount(inverse * classes + scan.labels, scan.labels > 0, len(coords) * classes)
+    majority = votes.reshape(len(coords), classes).argmax(axis=1)
+    features = np.column_stack([(cells + 0.5) * size + low, polar, *_columns(scan, ["x", "y", *attributes])])
+    view = _view(scan, majority, inverse, features=features.astype(np.float32), coords=coords)
+    return replace(view, inputs={**view.inputs, "point_cells": view.point_cells})
+
+
+def range_view(scan: Scan, image: RangeImage, attributes: Sequence[str]) -> View:
+    """Each pixel shows its nearest point. Channels: x/50, y/50, z/3, the attributes, range/80, and a mask."""
+    rows, columns = _project(scan, image)
+    pixels = rows * image.columns + columns
+    nearest = _nearest_points(pixels, scan.range, image)
+    x, y, z, *others = _columns(scan, ["x", "y", "z", *attributes])
+    channels = [x / 50, y / 50, z / 3, *others, scan.range / 80, np.ones_like(x)]
+    return _view(scan, _fill([scan.labels], nearest), pixels, image=_fill(channels, nearest)[None])
+
+
+def _project(scan: Scan, image: RangeImage) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    rows = image.rows * (image.top - scan.inclination) / (image.top - image.bottom)
+    columns = image.columns * (1 - scan.azimuth / np.pi) / 2
+    return rows.clip(0, image.rows - 1).astype(np.int64), columns.clip(0, image.columns - 1).astype(np.int64)
+
+
+def _nearest_points(pixels: NDArray[np.int64], ranges: NDArray[np.float32], image: RangeImage) -> NDArray[np.int64]:
+    """(H, W) index of each pixel's nearest point, or N where it has none."""
+    # Non-negative floats order as their bits do, so one minimum finds the range and, below it, the index.
+    nearest = np.full(image.rows * image.columns, (0x7FFFFFFF << 32) + len(pixels))
+    np.minimum.at(nearest, pixels, (ranges.view(np.int32).astype(np.int64) << 32) + np.arange(len(pixels)))
+    return (nearest & 0xFFFFFFFF).reshape(image.rows, image.columns)
+
+
+def _fill(channels: Sequence[NDArray[Any]], nearest: NDArray[np.int64]) -> NDArray[Any]:
+    """(C, H, W), with 0 in empty pixels."""
+    return np.pad(np.stack(channels), ((0, 0), (0, 1)))[:, nearest]

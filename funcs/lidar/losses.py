@@ -1,0 +1,76 @@
+"""Segmentation losses. Targets are train ids, of which 0 is ignored; all of it is computed in float32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engines import Summed
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Summed over labelled items. The target is (1 - smoothing) * one-hot + smoothing / outputs."""
+    return F.cross_entropy(logits.float(), targets, ignore_index=0, reduction="sum", label_smoothing=smoothing)
+
+
+def lovasz(probabilities: Tensor, targets: Tensor) -> Tensor:
+    """Lovász-softmax (Berman, Triki and Blaschko, 2018) of (N, C) rows, averaged over the classes present."""
+    labelled = targets.nonzero().squeeze(1)
+    targets = targets[labelled]
+    present = targets.unique()
+    truth = targets == present[:, None]  # (present, labelled)
+    errors = (truth.float() - probabilities.index_select(0, labelled).T.index_select(0, present)).abs()
+    with torch.no_grad():
+        order = errors.argsort(dim=1, descending=True, stable=True)
+        found = truth.gather(1, order).cumsum(dim=1)
+        total = found[:, -1:]
+        rank = torch.arange(1, len(targets) + 1, device=targets.device)
+        jaccard = 1 - (total - found) / (total + rank - found)
+        weights = torch.empty_like(errors).scatter_(1, order, jaccard - F.pad(jaccard, (1, 0))[:, :-1])
+    return (errors * weights).sum() / max(len(present), 1)
+
+
+def dice(probabilities: Tensor, truth: Tensor) -> Tensor:
+    """1 - Dice of (B, C, H, W) maps, pooled over the batch and averaged over the classes present."""
+    overlap, size = (probabilities * truth).sum((0, 2, 3)), truth.sum((0, 2, 3))
+    return _mean_where(1 - 2 * overlap / (probabilities.sum((0, 2, 3)) + size).clamp(min=1), size > 0)
+
+
+def boundary(probabilities: Tensor, truth: Tensor, labelled: Tensor) -> Tensor:
+    """1 - F1 of the classes' outlines (Bokhovkin and Burnaev, 2019). Only an edge between labelled pixels is one."""
+
+    def outline(maps: Tensor) -> Tensor:
+        outside = labelled - maps
+        return (F.max_pool2d(outside, 3, stride=1, padding=1) - outside) * labelled
+
+    return dice(outline(probabilities), outline(truth))  # the F1 of two soft masks is their Dice
+
+
+def _mean_where(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
+def cell_losses(logits: Tensor, targets: Tensor, smoothing: float) -> dict[str, Tensor | Summed]:
+    """For (M, C) logits of voxels or cylindrical cells."""
+    return {
+        "cross_entropy": Summed(cross_entropy(logits, targets, smoothing), "cells"),
+        "lovasz": lovasz(logits.float().softmax(dim=1), targets),
+    }
+
+
+def range_losses(heads: list[Tensor], targets: Tensor, smoothing: float) -> dict[str, Tensor | Summed]:
+    """CENet's loss over its (B, C, H, W) heads, the main one first."""
+    labelled = (targets > 0)[:, None].float()
+    truth = F.one_hot(targets, heads[0].shape[1]).permute(0, 3, 1, 2) * labelled
+    terms = []
+    for logits in heads:
+        probabilities = logits.float().softmax(dim=1) * labelled
+        rows = probabilities.permute(0, 2, 3, 1).flatten(0, 2)
+        head_terms = [
+            cross_entropy(logits, targets, smoothing),
+            dice(probabilities, truth),
+            3 * lovasz(rows, targets.flatten()),
+            boundary(probabilities, truth, labelled),
+        ]
+        terms.append(torch.stack(head_terms))
+    totals = 1.25 * terms[0] + sum(terms[1:])
+    return {"cross_entropy": Summed(totals[0], "cells"), "dice": totals[1], "lovasz": totals[2], "boundary": totals[3]}

@@ -1,0 +1,132 @@
+"""The `task:` section of the lidar recipe. `docs/recipes/lidar.md` describes each key."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from data.lidar import label_maps, semantickitti, waymo
+from data.lidar.augment import Augmentation
+from data.lidar.label_maps import MAX_RAW_ID, LabelMap
+from data.lidar.scan_files import BinLayout
+from data.lidar.simulated import Simulation
+from data.lidar.survey import SurveySettings
+from data.lidar.views import GEOMETRIC_FEATURES, CylinderGrid, RangeImage
+from models.lidar.minkunet import BLOCKS
+
+SENSOR_CENTRED_MODELS = ("cylinder3d", "rpvnet", "cenet")
+
+_LABEL_MAPS = {
+    "semantickitti": label_maps.SEMANTICKITTI,
+    "scribblekitti": label_maps.SEMANTICKITTI,
+    "nuscenes": label_maps.NUSCENES,
+    "waymo": label_maps.WAYMO,
+    "las": label_maps.ASPRS,
+    "simulated": label_maps.SIMULATED,
+}
+# Vehicles and people, as the built-in label maps name them.
+_PASTED = (
+    "car", "bicycle", "motorcycle", "truck", "other-vehicle", "person", "bicyclist", "motorcyclist", "bus",
+    "construction_vehicle", "trailer", "pedestrian",
+)  # fmt: skip
+
+
+@dataclass
+class ModelSettings:
+    name: Literal["minkunet", "spvcnn", "cylinder3d", "rpvnet", "cenet"] = "minkunet"
+    width: float = 1.0  # scales every layer's channels
+    # The rest are for the three networks with a MinkUNet trunk.
+    depth: int = 18
+    blocks: list[int] | None = None  # residual blocks in each of the eight stages; wins over depth
+    dropout: float = 0.0
+    standardise: bool = False  # batch-normalise the input features, which speeds up short runs
+
+    def __post_init__(self) -> None:
+        if not 0.125 <= self.width <= 8 or not 0 <= self.dropout < 1:
+            raise ValueError("task.model.width must be 0.125 to 8, and task.model.dropout at least 0 and below 1.")
+        if self.depth not in BLOCKS:
+            raise ValueError(f"task.model.depth is {self.depth}; choose from {list(BLOCKS)}, or set task.model.blocks.")
+        if self.blocks is not None and (len(self.blocks) != 8 or min(self.blocks) < 1):
+            raise ValueError("task.model.blocks must be eight counts of 1 or more, such as [2, 3, 4, 6, 2, 2, 2, 2].")
+
+
+@dataclass
+class LidarSettings:
+    dataset: Literal["semantickitti", "scribblekitti", "nuscenes", "waymo", "las", "simulated"] = "semantickitti"
+    root: str | None = None
+    train_on_val: bool = False  # for a final model, whose test predictions are submitted
+    sequences: dict[str, list[int]] = field(default_factory=dict)  # KITTI: replaces the official train, val or test
+    allow_missing_sequences: bool = False
+    nuscenes_version: str = "v1.0-trainval"
+    frame_lists: dict[str, str] = field(default_factory=dict)  # Waymo: train or val -> a text file, relative to root
+    bin: BinLayout = field(default_factory=BinLayout)
+    las: SurveySettings = field(default_factory=SurveySettings)
+    simulation: Simulation = field(default_factory=Simulation)
+
+    classes: dict[str, list[int]] = field(default_factory=dict)  # name -> raw ids; replaces the dataset's label map
+    ignore: list[int] = field(default_factory=list)  # more raw ids to leave out
+    ignore_unknown: bool = False
+
+    model: ModelSettings = field(default_factory=ModelSettings)
+    features: list[str] = field(default_factory=lambda: ["x", "y", "z", "intensity"])
+    voxel_size: float = 0.05  # metres
+    cylinder: CylinderGrid = field(default_factory=CylinderGrid)
+    range_image: RangeImage = field(default_factory=RangeImage)
+
+    augment: Augmentation = field(default_factory=Augmentation)
+    label_smoothing: float = 0.0
+
+    tta: bool = False
+    range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
+    submit: Literal["val", "test"] | None = None  # eval writes this split's submission archive instead of scoring
+    pictures: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.voxel_size >= 0.001 or not 0 <= self.label_smoothing < 1:
+            raise ValueError("task.voxel_size must be 0.001 or more, and task.label_smoothing at least 0 and below 1.")
+        self._check_dataset()
+        self._check_classes()
+
+    def _check_dataset(self) -> None:
+        known = [*GEOMETRIC_FEATURES, "intensity", *(["elongation"] if self.dataset == "waymo" else [])]
+        if not self.features or (self.dataset != "las" and not set(self.features) <= set(known)):
+            raise ValueError(f"task.features is {self.features}; list some of {known}.")
+        if self.dataset == "las" and self.las.label_field in self.features:
+            raise ValueError(f"task.features holds '{self.las.label_field}', which is the label. Remove it.")
+        if self.dataset == "las" and self.model.name in SENSOR_CENTRED_MODELS:
+            raise ValueError(f"task.model.name: {self.model.name} needs a spinning sensor. Use minkunet or spvcnn.")
+        if self.submit and self.dataset not in ("semantickitti", "scribblekitti", "nuscenes"):
+            raise ValueError(f"task.submit: there is no submission format for {self.dataset}. Use --mode infer.")
+        for key, splits in (("sequences", semantickitti.SEQUENCES), ("frame_lists", waymo.FOLDERS)):
+            if not set(getattr(self, key)) <= set(splits) or not all(getattr(self, key).values()):
+                raise ValueError(f"task.{key} takes the keys {', '.join(splits)}, none of them empty.")
+
+    def _check_classes(self) -> None:
+        listed = Counter([*set(self.ignore), *(raw_id for ids in self.classes.values() for raw_id in ids)])
+        for raw_id, count in listed.items():
+            if count > 1 or not 0 <= raw_id <= MAX_RAW_ID:
+                raise ValueError(
+                    f"task.classes and task.ignore: list id {raw_id} once at most, within 0..{MAX_RAW_ID}."
+                )
+        if not all(self.classes.values()) or len(self.classes) > 255:
+            raise ValueError("task.classes: give each of at most 255 classes its raw ids, as in `ground: [2]`.")
+        if self.classes and self.dataset == "simulated":
+            raise ValueError("task.classes: the simulated scans have their own classes. Remove it or set task.dataset.")
+        names = self.label_map.names
+        if not set(self.augment.paste_classes or []) <= set(names):
+            raise ValueError(f"task.augment.paste_classes is {self.augment.paste_classes}; choose from {names}.")
+
+    @property
+    def label_map(self) -> LabelMap:
+        base = _LABEL_MAPS[self.dataset]
+        if self.classes:
+            base = LabelMap(self.classes, [] if any(0 in ids for ids in self.classes.values()) else [0])
+        return LabelMap(base.classes, [*base.ignore, *self.ignore], self.ignore_unknown)
+
+    @property
+    def attributes(self) -> list[str]:
+        """The features that are read from files, not computed from positions."""
+        return [name for name in self.features if name not in GEOMETRIC_FEATURES]
+
+    @property
+    def paste_classes(self) -> list[str]:
+        return list(_PASTED) if self.augment.paste_classes is None else self.augment.paste_classes

@@ -1,0 +1,78 @@
+"""Archives for the SemanticKITTI and nuScenes evaluation servers."""
+
+import json
+import shutil
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from data.lidar import semantickitti
+from data.lidar.scan import Case
+from engines import EvalFunc, Metrics, Totals
+from funcs.lidar.inference import encode_labels
+from funcs.lidar.prediction import predict
+
+if TYPE_CHECKING:
+    from funcs.lidar.task import LidarTask  # noqa: F401
+
+
+class Submission(EvalFunc["LidarTask"]):
+    """Each rank writes its scans' labels into one folder, which the main process then zips."""
+
+    @property
+    def folder(self) -> Path:
+        return self.output_dir / "submission"
+
+    def member(self, scan_name: str) -> str:
+        raise NotImplementedError
+
+    def finish(self) -> dict[str, Any]:
+        """Add the format's other files, and return notes for `metrics.json`."""
+        return {}
+
+    def score(self, model: Any, batch: Sequence[Case], indices: Sequence[int]) -> Totals:
+        settings, points = self.task.settings, 0
+        for case in batch:
+            labels = predict(model, settings, case.pieces[0], settings.tta)
+            path = self.folder / self.member(case.name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            encode_labels(labels, settings.dataset, self.task.label_map).tofile(path)
+            points += len(labels)
+        return {"points": points}
+
+    def summarise(self, totals: Totals, num_samples: int) -> Metrics:
+        notes, partial = self.finish(), self.output_dir / "submission.partial"
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            # Folders get entries too: SemanticKITTI's validator looks for them.
+            for path in sorted(self.folder.rglob("*")):
+                archive.write(path, path.relative_to(self.folder))
+        partial.replace(self.output_dir / "submission.zip")
+        shutil.rmtree(self.folder)
+        return {"archive": "submission.zip", "points": int(totals["points"]), **notes}
+
+
+class SemanticKittiSubmission(Submission):
+    def member(self, scan_name: str) -> str:
+        sequence, frame = scan_name.split("/")
+        return f"sequences/{sequence}/predictions/{frame}.label"
+
+    def finish(self) -> dict[str, Any]:
+        wanted = (f"{number:02d}" for number in semantickitti.SEQUENCES[self.task.settings.submit or "test"])
+        return {"missing_sequences": [name for name in wanted if not (self.folder / "sequences" / name).is_dir()]}
+
+
+class NuScenesSubmission(Submission):
+    @property
+    def split(self) -> str:
+        settings = self.task.settings
+        return "mini_val" if settings.submit == "val" and "mini" in settings.nuscenes_version else str(settings.submit)
+
+    def member(self, scan_name: str) -> str:
+        return f"lidarseg/{self.split}/{Path(scan_name).name}_lidarseg.bin"
+
+    def finish(self) -> dict[str, Any]:
+        meta = {f"use_{source}": source == "lidar" for source in ("camera", "lidar", "radar", "map", "external")}
+        (self.folder / self.split).mkdir()
+        (self.folder / self.split / "submission.json").write_text(json.dumps({"meta": meta}))
+        return {}

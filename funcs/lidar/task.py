@@ -1,0 +1,127 @@
+"""Point cloud semantic segmentation, after OpenPCSeg (Liu et al., 2023)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from data.lidar import waymo
+from data.lidar.label_maps import LabelMap
+from data.lidar.scan_files import SCAN_SUFFIXES
+from data.lidar.simulated import simulate, write_kitti_scan
+from data.lidar.survey_dataset import SURVEY_SUFFIXES
+from data.lidar.training_views import TrainingViews
+from data.lidar.views import View, collate
+from engines import EvalSet, InferInput, Losses, Outputs, Step, Stream, Summed, Task, UserError
+from funcs.lidar import inference
+from funcs.lidar.datasets import Splits
+from funcs.lidar.evaluation import PointScores, SemanticKittiScores, WaymoScores
+from funcs.lidar.losses import cell_losses, cross_entropy, range_losses
+from funcs.lidar.networks import CREDITS, build_network, to_view
+from funcs.lidar.settings import LidarSettings
+from funcs.lidar.submissions import NuScenesSubmission, SemanticKittiSubmission
+
+_DEMO_SAMPLES = 3
+
+
+class LidarTask(Task):
+    Settings = LidarSettings
+    settings: LidarSettings
+    eval_func_maps = {
+        "semantickitti": SemanticKittiScores,
+        "scribblekitti": SemanticKittiScores,
+        "nuscenes": PointScores,
+        "waymo": WaymoScores,
+        "las": PointScores,
+        "simulated": PointScores,
+        "semantickitti_submission": SemanticKittiSubmission,
+        "scribblekitti_submission": SemanticKittiSubmission,
+        "nuscenes_submission": NuScenesSubmission,
+    }
+    harmless_keys = ("root", "tta", "range_vote", "pictures", "las.output_field", "las.cache_dir", "las.max_points")
+    input_suffixes = (*SCAN_SUFFIXES, *SURVEY_SUFFIXES)
+
+    @property
+    def label_map(self) -> LabelMap:
+        """The settings' map in the order that the network learnt, however a later config lists the classes."""
+        label_map = self.settings.label_map
+        learnt = self.facts.get("classes", label_map.names)
+        if set(learnt) != set(label_map.names):
+            raise UserError(f"task.classes: this model was trained on {learnt}. Keep those names, or start a new run.")
+        return replace(label_map, classes={name: label_map.classes[name] for name in learnt})
+
+    @cached_property
+    def splits(self) -> Splits:
+        return Splits(self.settings, self.label_map, self.run_dir, not self.config.train.max_skipped_samples)
+
+    def prepare_data(self) -> None:
+        if self.settings.submit:
+            raise UserError("task.submit is for --mode eval. Train without it.")
+        for index in range(_DEMO_SAMPLES if self.settings.dataset == "simulated" else 0):
+            scan = simulate(self.settings.simulation, "samples", index)
+            write_kitti_scan(self.run_dir / "samples" / f"{index:06d}.bin", scan)
+
+    def derive_facts(self) -> dict[str, Any]:
+        return {"classes": self.settings.label_map.names}
+
+    def streams(self) -> Mapping[str, Stream]:
+        settings = self.settings
+        source = self.splits.open("train", "val") if settings.train_on_val else self.splits.open("train")
+        paste_ids = [index + 1 for index, name in enumerate(self.label_map.names) if name in settings.paste_classes]
+        return {
+            "scans": Stream(TrainingViews(source, settings.augment, paste_ids, partial(to_view, settings)), collate)
+        }
+
+    def eval_sets(self) -> Mapping[str, EvalSet]:
+        dataset, submit = self.settings.dataset, self.settings.submit
+        if submit:
+            return {f"submission_{submit}": EvalSet(self.splits.open(submit), list, f"{dataset}_submission")}
+        return {"val": EvalSet(self.splits.open("val"), list, dataset)}
+
+    def build_model(self) -> nn.Module:
+        return build_network(self.settings, len(self.label_map.names))
+
+    def counts(self, batch: View) -> Mapping[str, float]:
+        return {"cells": int(batch.targets.count_nonzero()), "points": int(batch.point_labels.count_nonzero())}
+
+    def loss(self, model: Any, batch: View, step: Step) -> Losses:
+        logits, smoothing = model(**batch.inputs), self.settings.label_smoothing
+        if self.settings.model.name == "cenet":
+            return range_losses([logits.main, *logits.auxiliary], batch.targets, smoothing)
+        terms = cell_losses(logits.main, batch.targets, smoothing)
+        if logits.auxiliary:
+            terms["point_head"] = Summed(cross_entropy(logits.auxiliary[0], batch.point_labels, smoothing), "points")
+        return terms
+
+    def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
+        return [
+            replace(item, also_reads=waymo.both_returns(item.path)) if item.path.suffix == ".npy" else item
+            for item in super().infer_inputs(folder)
+            if not inference.is_label_file(item.path)
+        ]
+
+    def read_input(self, item: InferInput) -> Path | inference.LoadedScan:
+        """A survey is too large to read ahead and pass between processes."""
+        if item.path.suffix.lower() in SURVEY_SUFFIXES:
+            return item.path
+        return inference.load_scan(item.path, self.settings)
+
+    def infer(self, model: Any, loaded: Path | inference.LoadedScan, outputs: Outputs) -> Mapping[str, Any]:
+        if isinstance(loaded, Path):
+            return inference.label_survey(self, model, loaded, outputs)
+        return inference.label_scan(self, model, loaded, outputs)
+
+    def describe(self) -> str:
+        settings, augment = self.settings, self.settings.augment
+        extra_terms = ", Dice and boundary terms" if settings.model.name == "cenet" else ""
+        mixes = {"LaserMix (Kong et al., 2023)": augment.lasermix, "PolarMix (Xiao et al., 2022)": augment.polarmix}
+        mixing = " and ".join(name for name, probability in mixes.items() if probability)
+        return (
+            f"{CREDITS[settings.model.name]} at width {settings.model.width:g} labels each point with one of "
+            f"{len(self.label_map.names)} classes. It is trained on {settings.dataset} data with cross-entropy plus "
+            f"Lovász-softmax (Berman et al., 2018){extra_terms}, following OpenPCSeg (Liu et al., 2023)."
+            + (f" Scans are mixed by {mixing}." if mixing else "")
+        )

@@ -1,0 +1,1 @@
+"""Sparse operators in plain PyTorch, and the point cloud networks built on them."""

@@ -1,0 +1,88 @@
+"""Kernel maps: which input site feeds which output site through which weight, laid out for fast convolution."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Pairs handled at a time. On a CPU their features then stay in cache, and below the size at which malloc maps fresh
+# pages for every buffer, which costs more than the matmul. A GPU wants few, large launches.
+CPU_BLOCK_PAIRS = 20_000
+GPU_BLOCK_PAIRS = 2**21
+
+
+class PairBlock(NamedTuple):
+    """Every pair that ends in one run of target sites, grouped by kernel offset."""
+
+    rows: slice  # the target sites
+    sources: Tensor  # (P,)
+    targets: Tensor  # (P,)
+    counts: list[int]  # pairs of each kernel offset
+    by_target: Tensor  # (P,) positions in this block, ordered by target
+    starts: Tensor  # (rows,) where each target begins in `by_target`
+
+
+class KernelMap:
+    """The pairs of a convolution, shared by all layers with that kernel on those sites.
+
+    `pairs[k]` is (sources, targets) for weight `k`. The weight `centre` joins each site to itself, and lists no pairs.
+    In a `symmetric` map, weights k and K-1-k hold the same pairs in opposite directions.
+    """
+
+    def __init__(
+        self,
+        pairs: Sequence[tuple[Tensor, Tensor]],
+        num_sources: int,
+        num_targets: int,
+        centre: int | None = None,
+        symmetric: bool = False,
+    ) -> None:
+        self.pairs = pairs
+        self.num_sources = num_sources
+        self.num_targets = num_targets
+        self.centre = centre
+        self.symmetric = symmetric
+
+    @property
+    def num_pairs(self) -> int:
+        return sum(len(sources) for sources, _ in self.pairs) + (0 if self.centre is None else self.num_targets)
+
+    @cached_property
+    def blocks(self) -> list[PairBlock]:
+        return _blocks(self.pairs, self.num_targets)
+
+    @cached_property
+    def reverse_blocks(self) -> list[PairBlock]:
+        """The same pairs, from targets to sources."""
+        return _blocks([(targets, sources) for sources, targets in self.pairs], self.num_sources)
+
+
+def _blocks(pairs: Sequence[tuple[Tensor, Tensor]], num_targets: int) -> list[PairBlock]:
+    if not num_targets:
+        return []
+    sources, targets = (torch.cat(side).int() for side in zip(*pairs, strict=True))
+    device, volume = targets.device, len(pairs)
+    wanted = len(targets) // (CPU_BLOCK_PAIRS if device.type == "cpu" else GPU_BLOCK_PAIRS) + 1
+    block_rows = -(-num_targets // wanted)
+    num_blocks = -(-num_targets // block_rows)
+
+    groups = torch.cat([side.int() // block_rows * volume + offset for offset, (_, side) in enumerate(pairs)])
+    counts = torch.bincount(groups, minlength=num_blocks * volume).view(num_blocks, volume).tolist()
+    grouped = groups.argsort(stable=True)
+    sources, targets = sources.index_select(0, grouped), targets.index_select(0, grouped)
+    by_target = targets.argsort(stable=True).int()
+    per_target = torch.bincount(targets, minlength=num_targets)
+    starts = (per_target.cumsum(0) - per_target).int()
+
+    blocks = []
+    edges = [0, *accumulate(map(sum, counts))]
+    for index in range(num_blocks):
+        rows, span = slice(index * block_rows, (index + 1) * block_rows), slice(edges[index], edges[index + 1])
+        first = span.start
+        blocks.append(
+            PairBlock(rows, sources[span], targets[span], counts[index], by_target[span] - first, starts[rows] - first)
+        )
+    return blocks

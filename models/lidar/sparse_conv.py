@@ -1,0 +1,153 @@
+"""Sparse convolutions (Graham and van der Maaten's submanifold kind, strided and transposed) in plain PyTorch.
+
+A block of pairs takes one gather, one matmul per kernel offset, and one segment sum. The sum is `embedding_bag`: on a
+CPU it is several times faster than `index_add_`, and it needs no atomics, so results repeat on any device.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.lidar.kernel_map import KernelMap, PairBlock
+from models.lidar.sparse_grid import SparseGrid, Triple
+
+
+def sparse_conv(features: Tensor, weight: Tensor, kernel_map: KernelMap, transposed: bool = False) -> Tensor:
+    """(N, C_in) features and (K, C_in, C_out) weights along the map, or against it if `transposed`."""
+    expected = kernel_map.num_targets if transposed else kernel_map.num_sources
+    if features.shape != (expected, weight.shape[1]):
+        raise ValueError(f"Expected features of shape {(expected, weight.shape[1])}, not {tuple(features.shape)}.")
+    device = features.device.type
+    if torch.is_autocast_enabled(device):
+        features, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (features, weight))
+    return _SparseConv.apply(features.contiguous(), weight, kernel_map, transposed)
+
+
+class _SparseConv(torch.autograd.Function):
+    """Autograd would keep every gathered copy of the features; this keeps the input alone."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, transposed: bool) -> Tensor:
+        context.save_for_backward(features, weight)
+        context.kernel_map, context.transposed = kernel_map, transposed
+        output = features.new_empty(kernel_map.num_sources if transposed else kernel_map.num_targets, weight.shape[2])
+        centre = None if kernel_map.centre is None else weight[kernel_map.centre]
+        matrices = weight.unbind()
+        for block in kernel_map.reverse_blocks if transposed else kernel_map.blocks:
+            _convolve_block(block, features, features.index_select(0, block.sources), matrices, centre, output)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        """The input's gradient is the convolution run backwards, and the weight's reuses its gather."""
+        features, weight = context.saved_tensors
+        kernel_map: KernelMap = context.kernel_map
+        gradient = gradient.contiguous()
+        to_features = torch.empty_like(features) if context.needs_input_grad[0] else None
+        # Summed over many blocks, so never in half precision.
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        to_weight = torch.zeros_like(weight, dtype=wide) if context.needs_input_grad[1] else None
+
+        # A symmetric map is its own reverse, with the weights in the opposite order.
+        order = slice(None, None, -1 if kernel_map.symmetric else 1)
+        blocks = kernel_map.blocks if kernel_map.symmetric != context.transposed else kernel_map.reverse_blocks
+        centre = None if kernel_map.centre is None else weight[kernel_map.centre].T
+        matrices = weight.mT.unbind()[order]
+        totals = () if to_weight is None else to_weight.unbind()[order]
+        for block in blocks:
+            gathered = gradient.index_select(0, block.sources)
+            if to_features is not None:
+                _convolve_block(block, gradient, gathered, matrices, centre, to_features)
+            if totals:
+                inputs = features.index_select(0, block.targets).T.split_with_sizes(block.counts, dim=1)
+                for total, left, right in zip(totals, inputs, gathered.split_with_sizes(block.counts), strict=True):
+                    _add_product(total, left, right)
+        if to_weight is not None and kernel_map.centre is not None:
+            _add_product(to_weight[kernel_map.centre], features.T, gradient)
+        return to_features, to_weight, None, None
+
+
+def _convolve_block(
+    block: PairBlock,
+    features: Tensor,
+    gathered: Tensor,
+    matrices: tuple[Tensor, ...],
+    centre: Tensor | None,
+    output: Tensor,
+) -> None:
+    products = gathered.new_empty(len(gathered), output.shape[1])
+    inputs, outputs = gathered.split_with_sizes(block.counts), products.split_with_sizes(block.counts)
+    for count, part, matrix, product in zip(block.counts, inputs, matrices, outputs, strict=True):
+        if count:
+            torch.mm(part, matrix, out=product)
+    sums = F.embedding_bag(block.by_target, products, block.starts, mode="sum")
+    if centre is None:
+        output[block.rows] = sums
+    else:
+        torch.addmm(sums, features[block.rows], centre, out=output[block.rows])
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def _triple(size: int | Triple) -> Triple:
+    return (size, size, size) if isinstance(size, int) else size
+
+
+class _Convolution(nn.Module):
+    """`weight` is (kernel volume, C_in, C_out), with offsets in row-major (x, y, z) order. There is no bias."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel: int | Triple, fan: int) -> None:
+        super().__init__()
+        self.kernel = _triple(kernel)
+        volume = math.prod(self.kernel)
+        bound = 1 / math.sqrt(fan * volume)
+        self.weight = nn.Parameter(torch.empty(volume, in_channels, out_channels).uniform_(-bound, bound))
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]}, {self.weight.shape[2]}, kernel={self.kernel}"
+
+
+class SubmanifoldConv(_Convolution):
+    """`conv3d(padding="same")`, computed at the occupied sites only."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel: int | Triple = 3) -> None:
+        super().__init__(in_channels, out_channels, kernel, fan=in_channels)
+
+    def forward(self, features: Tensor, grid: SparseGrid) -> Tensor:
+        if self.kernel == (1, 1, 1):
+            return features @ self.weight[0]
+        return sparse_conv(features, self.weight, grid.submanifold_map(self.kernel))
+
+
+class StridedConv(_Convolution):
+    """`conv3d` with padding (kernel - 1) // 2, from the sites of `grid` to those of `output_grid(grid)`."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel: int | Triple = 2, stride: int | Triple = 2) -> None:
+        super().__init__(in_channels, out_channels, kernel, fan=in_channels)
+        self.stride = _triple(stride)
+
+    def output_grid(self, grid: SparseGrid) -> SparseGrid:
+        return grid.strided(self.kernel, self.stride)[0]
+
+    def forward(self, features: Tensor, grid: SparseGrid) -> Tensor:
+        return sparse_conv(features, self.weight, grid.strided(self.kernel, self.stride)[1])
+
+
+class TransposedConv(_Convolution):
+    """`conv_transpose3d` back onto `grid`, the finer sites that a `StridedConv` of the same shape started from."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel: int | Triple = 2, stride: int | Triple = 2) -> None:
+        super().__init__(in_channels, out_channels, kernel, fan=out_channels)
+        self.stride = _triple(stride)
+
+    def forward(self, features: Tensor, grid: SparseGrid) -> Tensor:
+        return sparse_conv(features, self.weight, grid.strided(self.kernel, self.stride)[1], transposed=True)
