@@ -59,14 +59,17 @@ def install_advice(error: ModuleNotFoundError) -> str | None:
     return None
 
 
-def run_command(command: Callable[[], int | None], quiet: Callable[[], bool] = lambda: False) -> int:
+def run_command(command: Callable[[], int | None], quiet: Callable[[Exception], bool] | None = None) -> int:
     """Run a command-line entry point and return its exit code. Only bugs get a traceback."""
     try:
         return command() or 0
+    except KeyboardInterrupt:
+        print("Stopped by Ctrl-C.", file=sys.stderr)
+        return 128 + signal.SIGINT
     except Exception as error:
         advice = install_advice(error) if isinstance(error, ModuleNotFoundError) else None
         if advice is None and not hasattr(error, "exit_code"):
             raise
-        if not quiet():
+        if not (quiet and quiet(error)):
             print(f"{'' if isinstance(error, Interrupted) else 'error: '}{advice or error}", file=sys.stderr)
         return int(getattr(error, "exit_code", UserError.exit_code))

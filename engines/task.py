@@ -101,7 +101,7 @@ class Task:
         return {"main": build_optimizer(self.parameter_groups(model), self.config, self.device)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Extra state to checkpoint: tensors, arrays and JSON values, in dicts and lists. The main process's is kept."""
+        """State to checkpoint: tensors, arrays and JSON values, in dicts and lists. The main process's is kept."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,0 +1,180 @@
+"""The Engine: train, evaluate and infer with one Task, on any number of processes."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from engines.checkpoints import CONFIG, Checkpoint
+from engines.config import Config
+from engines.config_files import ConfigSource, load_config
+from engines.errors import UserError
+from engines.evaluation import Evaluator, Results
+from engines.inference import FolderInference, Line
+from engines.locating import CHECKPOINTS, config_from, find_checkpoint
+from engines.predictor import Predictor, bind_task, run_dir_of
+from engines.presets import DEFAULT_PRESET
+from engines.ranks import Ranks, launcher_flag
+from engines.run_folder import RunFolder
+from engines.run_log import log
+from engines.seeding import use_deterministic_kernels
+from engines.sharding import fsdp_plugin
+from engines.signals import StopRequest
+from engines.storage import locked
+from engines.tables import console_tables, headline
+from engines.task import Task
+from engines.task_lookup import import_task_class
+from engines.trackers import check_trackers
+from engines.training import Training, TrainResult
+from engines.training_setup import set_up
+
+Mode = Literal["train", "eval", "infer"]
+
+
+class Engine:
+    """The keyword arguments are the command line's flags; `docs/command_line.md` describes them.
+
+    `config` is a preset name, a YAML file, a mapping or a Config. Without one, the run folder's or checkpoint's own is
+    used, or else the default preset. A `task` object stands in for the config's `task_class`. With `single_process`,
+    the engine works alone on the calling rank, for a job inside another job's `prepare_data`.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource | None = None,
+        mode: Mode = "train",
+        *,
+        task: Task | None = None,
+        overrides: Sequence[str] = (),
+        run_dir: str | Path | None = None,
+        checkpoint: str | Path | None = None,
+        input_dir: str | Path | None = None,
+        output_dir: str | Path | None = None,
+        restart: bool = False,
+        accept_changes: bool = False,
+        single_process: bool = False,
+    ) -> None:
+        if mode not in ("train", "eval", "infer"):
+            raise UserError(f"The mode is {mode!r}; choose train, eval or infer.")
+        if mode == "train" and checkpoint not in (None, "latest"):
+            raise UserError(
+                "Training always resumes the run's latest checkpoint. To branch from another, pass a new --run_dir "
+                f"and train.init_from={checkpoint}."
+            )
+        self._started = time.monotonic()
+        self.mode, self._source, self._given_task, self._overrides = mode, config, task, overrides
+        self._choice, self._restart, self._accept_changes = checkpoint, restart, accept_changes
+        self._input_dir, self._output_dir, self._single_process = _path(input_dir), _path(output_dir), single_process
+        self._checkpoint: Checkpoint | None = None
+        self.config, self.run_dir = (self._configure_training if mode == "train" else self._configure_use)(
+            _path(run_dir)
+        )
+
+    @property
+    def eval_func_maps(self) -> dict[str, Any]:
+        return (self._given_task or import_task_class(self.config.task_class)).eval_func_maps
+
+    def train(self) -> TrainResult:
+        """Start the run, or resume it from its newest sound checkpoint. The loop is `Training._loop`."""
+        config = self.config
+        check_trackers(config.log.trackers)
+        config.train.sharded |= launcher_flag("ACCELERATE_USE_FSDP")
+        ranks, task = self._start(
+            log_with=config.log.trackers,
+            project_dir=self.run_dir / "logs",
+            fsdp_plugin=fsdp_plugin(config.train.shard_modules) if config.train.sharded else None,
+        )
+        folder = RunFolder(self.run_dir)
+        with ExitStack() as stack:
+            checkpoint = ranks.on_main(partial(folder.open, stack, self._restart))
+            self._restart, self._checkpoint = False, None
+            setup = set_up(task, ranks, checkpoint, self._accept_changes)
+            self.model = setup.learner.model
+            return Training(task, setup, folder, ranks, stack, self._started).run()
+
+    def eval(self) -> Results:
+        """Score each evaluation set, and return what its `metrics.json` holds."""
+        ranks, task = self._start()
+        predictor = self._load(ranks, task)
+        output_dir = self._output_dir or self.run_dir / "eval"
+        train, manifest = self.config.train, self._checkpoint.manifest if self._checkpoint else {}
+        batch_size = (
+            train.micro_batch_size or manifest.get("micro_batch_size") or math.ceil(train.batch_size / ranks.count)
+        )
+        with ExitStack() as stack:
+            evaluator = stack.enter_context(closing(Evaluator(task, ranks, batch_size)))
+            if not evaluator.sets:
+                raise UserError("There is no evaluation set. Check eval.sets and the task's data settings.")
+            ranks.on_main(partial(stack.enter_context, locked(output_dir, "evaluating into")))
+            results = evaluator.run(predictor.forward, output_dir, stack.enter_context(StopRequest()))
+        for name, metrics in results.items():
+            log.info(
+                "\n".join([*console_tables(metrics), f"{name}: {headline(metrics)}", f"Written to {output_dir / name}"])
+            )
+        return results
+
+    def infer(self, input_dir: str | Path | None = None) -> list[Line]:
+        """Process a folder tree, and return the lines of `predictions.jsonl`. A failed input's line has an `error`."""
+        folder = _path(input_dir) or self._input_dir
+        if folder is None or not folder.is_dir():
+            problem = f"{folder} is not a folder" if folder else "none was given"
+            raise UserError(f"Inference needs --input_dir, a folder of inputs, but {problem}.")
+        ranks, task = self._start()
+        predictor = self._load(ranks, task)
+        output_dir = self._output_dir or self.run_dir / "infer" / folder.resolve().name
+        identity = self._checkpoint.identity if self._checkpoint else ""
+        return FolderInference(task, predictor.forward, identity, ranks, output_dir).run(folder)
+
+    def _configure_training(self, run_dir: Path | None) -> tuple[Config, Path]:
+        if self._source is None and run_dir and (run_dir / CONFIG).is_file() and (run_dir / CHECKPOINTS).is_dir():
+            config = config_from(run_dir / CONFIG, None, self._overrides, self._given_task)
+        else:
+            default: ConfigSource = {} if self._given_task else DEFAULT_PRESET
+            config = load_config(default if self._source is None else self._source, self._overrides, self._given_task)
+        return config, run_dir or Path("outputs", config.name)
+
+    def _configure_use(self, run_dir: Path | None) -> tuple[Config, Path]:
+        name = "run" if self._given_task else DEFAULT_PRESET
+        if self._source is not None:
+            config = load_config(self._source, self._overrides, self._given_task)
+            name = config.name
+            task = self._given_task or import_task_class(config.task_class)(config.task)
+            if not task.needs_checkpoint():
+                return config, run_dir or Path("outputs", name)
+        self._checkpoint = found = find_checkpoint(self._choice, run_dir or Path("outputs", name))
+        config = config_from(found.folder / CONFIG, self._source, self._overrides, self._given_task)
+        if self._choice in (None, "best", "latest"):
+            return config, run_dir or Path("outputs", name)
+        return config, run_dir or run_dir_of(found, config)
+
+    def _start(self, **accelerator_options: Any) -> tuple[Ranks, Task]:
+        config = self.config
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if launched not in ("no", "bf16", "fp16"):
+            raise UserError(f"--mixed_precision {launched} is not supported. Choose no, bf16 or fp16.")
+        config.precision = config.precision or launched  # type: ignore[assignment]
+        if config.deterministic:
+            use_deterministic_kernels()
+        ranks = Ranks(self._single_process, **accelerator_options)
+        self.accelerator = ranks.accelerator
+        self.task = bind_task(config, self._given_task, self.run_dir, ranks.device)
+        return ranks, self.task
+
+    def _load(self, ranks: Ranks, task: Task) -> Predictor:
+        if self._checkpoint or task.needs_checkpoint():
+            # The main rank's choice holds, in case a live run published a checkpoint while the ranks were starting.
+            self._checkpoint = found = ranks.on_main(
+                lambda: self._checkpoint or find_checkpoint(self._choice, self.run_dir)
+            )
+            log.info(f"Using {found.weights_file}")
+        predictor = ranks.main_first(partial(Predictor, task, self._checkpoint))
+        self.model = predictor.model
+        return predictor
+
+
+def _path(value: str | Path | None) -> Path | None:
+    return None if value is None else Path(value).expanduser()

@@ -1,0 +1,81 @@
+"""The arithmetic of a run: steps, epochs, and the stream positions of each micro-batch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    """One micro-batch of a step: positions start..stop-1 of a stream."""
+
+    number: int  # within the global batch
+    start: int
+    stop: int
+    share: float  # of the step's samples; 0 for padding
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int
+    micro_batch_size: int
+    epoch_size: int | None = None  # set when the stream's batches end with each epoch, the last one short
+
+    def span(self, step: int) -> tuple[int, int]:
+        if self.epoch_size is None:
+            return step * self.batch_size, (step + 1) * self.batch_size
+        epoch, batch = divmod(step, math.ceil(self.epoch_size / self.batch_size))
+        start = epoch * self.epoch_size + batch * self.batch_size
+        return start, min(start + self.batch_size, (epoch + 1) * self.epoch_size)
+
+    def slots_per_rank(self, step: int, ranks: int) -> int:
+        start, stop = self.span(step)
+        return math.ceil((stop - start) / (self.micro_batch_size * ranks))
+
+    def slots(self, step: int, ranks: int, lockstep: bool) -> list[Slot]:
+        """The step's micro-batches, padded to a multiple of `ranks` so that no rank runs into the next step's data.
+
+        Padding repeats the first micro-batch where a rank has to run a forward all the same: when it has no real one,
+        or when forwards are collective (`lockstep`). Elsewhere it is empty.
+        """
+        start, stop = self.span(step)
+        slots = []
+        for number, first in enumerate(range(start, stop, self.micro_batch_size)):
+            last = min(first + self.micro_batch_size, stop)
+            slots.append(Slot(number, first, last, (last - first) / (stop - start)))
+        if missing := -len(slots) % ranks:
+            slots += [Slot(0, start, slots[0].stop if lockstep or len(slots) < ranks else start, 0.0)] * missing
+        return slots
+
+
+@dataclass(frozen=True)
+class SlotSampler:
+    """A batch sampler over all ranks' slots, from any step to the run's end. `Accelerator.prepare` deals them out."""
+
+    batching: Batching
+    steps: range
+    ranks: int
+    lockstep: bool
+
+    def __iter__(self) -> Iterator[list[Slot]]:
+        for step in self.steps:
+            for slot in self.batching.slots(step, self.ranks, self.lockstep):
+                yield [slot]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    steps_per_epoch: int
+    total_steps: int
+
+    def last_epoch(self, finished_steps: int) -> int:
+        """The 0-based epoch of the last finished step."""
+        return max(finished_steps - 1, 0) // self.steps_per_epoch
+
+    def is_due(self, finished_steps: int, every_steps: int | None, every_epochs: int | None) -> bool:
+        """A cadence in steps replaces the one in epochs."""
+        period = every_steps or (every_epochs or 0) * self.steps_per_epoch
+        return period > 0 and finished_steps % period == 0
+
+    def checkpoint_name(self, finished_steps: int) -> str:
+        return f"epoch_{self.last_epoch(finished_steps)}_step_{finished_steps}"

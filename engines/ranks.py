@@ -1,0 +1,135 @@
+"""The processes of a run: the Accelerator, and the few ways in which ranks agree."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
+
+from engines.errors import RunFailed, UserError, describe
+
+T = TypeVar("T")
+
+_UNSUPPORTED = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism",
+}
+_BACK_END_ADVICE = "is not supported. Launch with plain data parallelism, or shard with train.sharded=true (FSDP2)."
+
+
+def launcher_flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes")
+
+
+@cache
+def gloo_group(purpose: str) -> Any:
+    """A group for host-side collectives, which never wait for a GPU. One per thread that needs it.
+
+    A dead peer is noticed at once, by its closed socket, so the timeout only has to outlast honest waiting.
+    """
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def _start_accelerator(**options: Any) -> Accelerator:
+    for variable, back_end in _UNSUPPORTED.items():
+        if launcher_flag(variable):
+            raise UserError(f"{back_end} {_BACK_END_ADVICE}")
+    if launcher_flag("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") != "2":
+        raise UserError(f"FSDP1 {_BACK_END_ADVICE}")
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    accelerator = Accelerator(
+        # Without this, several processes on a machine with no GPU would each be rank 0 of 1.
+        cpu=launcher_flag("ACCELERATE_USE_CPU") or not torch.accelerator.is_available(),
+        mixed_precision="no",  # the engine autocasts by itself, alike on every device and in every mode
+        gradient_accumulation_steps=1,
+        dataloader_config=DataLoaderConfiguration(even_batches=False),
+        # find_unused_parameters also stops DDP from rebuilding its buckets after the first step, which would change
+        # the order of its sums, and so the bits, after each resume.
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
+        **options,
+    )
+    accelerator.rng_types = []  # seeds are derived, so starting a loader need not be a collective
+    if accelerator.distributed_type.value == "XLA":
+        raise UserError(f"XLA {_BACK_END_ADVICE}")
+    if accelerator.num_processes != launched and not dist.is_initialized():
+        raise UserError(
+            f"{launched} processes were launched, but each would run alone as rank 0. "
+            "Set ACCELERATE_USE_CPU=true to train on CPUs, or launch one process."
+        )
+    return accelerator
+
+
+class Ranks:
+    """Every method but the constructor's attributes is collective: all ranks call it, in the same order."""
+
+    def __init__(self, single_process: bool = False, **accelerator_options: Any) -> None:
+        self.accelerator = _start_accelerator(**accelerator_options)
+        self.index: int = 0 if single_process else self.accelerator.process_index
+        self.count: int = 1 if single_process else self.accelerator.num_processes
+        self.is_main = self.index == 0
+        device = self.accelerator.device
+        self.device: torch.device = torch.device("cpu") if device.type == "cpu" else device  # not "cpu:0"
+        self._group = gloo_group("agreement") if self.count > 1 else None
+
+    def prepare(self, *objects: Any, **options: Any) -> Any:
+        if self.count != self.accelerator.num_processes:  # running alone within a larger launch
+            return objects if len(objects) > 1 else objects[0]
+        return self.accelerator.prepare(*objects, **options)
+
+    def sum(self, values: Sequence[float]) -> Sequence[float]:
+        if self.count == 1:
+            return values
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self._group)
+        return total.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def everywhere(self, func: Callable[[], T]) -> T:
+        """Run `func` on every rank. If it fails on any, raise on all."""
+        try:
+            result = func()
+        except Exception as error:
+            self._raise_together(error)
+        if self.sum([0])[0]:
+            self._raise_first(None)
+        return result
+
+    def on_main(self, func: Callable[[], T]) -> T:
+        """Run `func` on the main rank. Every rank gets its result, or its failure."""
+        result: Any = self.everywhere(func if self.is_main else lambda: None)
+        box = [result]
+        if self.count > 1:
+            dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
+
+    def main_first(self, func: Callable[[], T]) -> T:
+        """Run `func` on the main rank, which may fill a cache, and then on the others."""
+        result: Any = self.everywhere(func if self.is_main else lambda: None)
+        return self.everywhere((lambda: result) if self.is_main else func)
+
+    def _raise_together(self, error: Exception) -> NoReturn:
+        self.sum([1])
+        self._raise_first(error)
+
+    def _raise_first(self, own: Exception | None) -> NoReturn:
+        reports = self.gather((describe(own), getattr(own, "exit_code", 1)) if own else None)
+        rank, (message, exit_code) = next((rank, report) for rank, report in enumerate(reports) if report)
+        error = own or (UserError if exit_code == UserError.exit_code else RunFailed)(f"{message} (on rank {rank})")
+        raise shared(error)
+
+
+def shared(error: Exception) -> Exception:
+    """Mark an error that every rank raises, so that only the main one prints it."""
+    error.on_every_rank = True  # type: ignore[attr-defined]
+    return error
