@@ -19,7 +19,10 @@ def open_image(path: Path, upright: bool = True, at_least: int | None = None) ->
     """
     too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels, the limit. Shrink it or cut it into tiles.")
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), Image.open(path) as image:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             if at_least:
@@ -35,8 +38,11 @@ def open_image(path: Path, upright: bool = True, at_least: int | None = None) ->
 
 
 def read_rgb(path: Path, upright: bool = True, at_least: int | None = None) -> Image.Image:
+    return as_rgb(open_image(path, upright, at_least))
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
     """The picture as a viewer shows it: 8-bit RGB, with transparency over white."""
-    image = open_image(path, upright, at_least)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these to white
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         white = 65535 if image.mode.startswith("I;16") else next((w for w in (1, 255) if values.max() <= w), 65535)

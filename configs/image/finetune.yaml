@@ -1,0 +1,20 @@
+# Classify your own images by fine-tuning a transformers backbone (task.root=FOLDER).
+base: image/folder
+task:
+  backbone: facebook/dinov2-small
+  image_size: 154
+  augment: {min_area: 0.5}
+train:
+  epochs: 4
+  batch_size: 16
+  clip_norm: 1.0
+optimizer:
+  lr: 2e-3
+  lr_by_name: {backbone: 5e-6}
+schedule:
+  warmup_fraction: 0.1
+checkpoint:
+  every_epochs: 2
+eval:
+  every_epochs: 2
+  batch_size: 32

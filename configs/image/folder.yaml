@@ -1,0 +1,20 @@
+# Classify your own images with a small CNN trained from scratch (task.root=FOLDER).
+task_class: funcs.image.task.ClassifyTask
+task:
+  image_size: 64
+  label_smoothing: 0.1
+train:
+  epochs: 100
+  batch_size: 32
+optimizer:
+  lr: 3e-3
+  weight_decay: 0.05
+  decay_norms_and_biases: false
+schedule:
+  warmup_fraction: 0.05
+checkpoint:
+  every_epochs: 10
+  best_metric: accuracy
+eval:
+  every_epochs: 10
+  batch_size: 64

@@ -1,0 +1,1 @@
+"""Image classification and 2D semantic segmentation."""
