@@ -1,0 +1,11 @@
+# Synthetic villages, a 2D network trained on some and fusion on others: the whole way from nothing, in minutes.
+base: fusion/scenes
+task:
+  class_names: [grass, road, building, tree, pole]
+  demo: {degraded: true}
+  prepare:
+    cell_pixels: 2  # the photos are only 96×72
+    points_per_file: 256
+    sample_points: 7500
+train: {epochs: 6, batch_size: 4}
+eval: {every_epochs: 2}

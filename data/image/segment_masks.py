@@ -1,0 +1,120 @@
+"""Reading segmentation masks: class ids as grey values or palette indices, or one colour per class."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from data.image_files import open_image
+from data.input_errors import InputError
+
+IGNORED = 255
+_MAX_FOUND_COLOURS = 64
+
+
+@dataclass(frozen=True)
+class MaskCoding:
+    """How stored values become classes. With neither `colours` nor `label_ids`, the values are the classes."""
+
+    num_classes: int
+    colours: Sequence[Sequence[int]] = ()  # each class's RGB
+    label_ids: Sequence[Sequence[int]] = ()  # each class's stored ids; the rest are ignored
+    ignore_labels: Sequence[int] = (IGNORED,)
+    ignore_colours: Sequence[Sequence[int]] = ()
+
+    def read(self, path: Path, upright: bool = True) -> NDArray[np.uint8]:
+        """(H, W) classes, `IGNORED` where there is none."""
+        image = open_image(path, upright)
+        if self.colours:
+            return self._from_colours(path, _packed_colours(image))
+        ids = _ids(image)
+        if ids is None:
+            raise InputError(f"{path} is a colour mask. List each class's colour in task.colours.")
+        if self.label_ids:
+            classes = np.full(ids.shape, IGNORED, np.uint8)
+            for index, group in enumerate(self.label_ids):
+                classes[np.isin(ids, group)] = index
+            return classes
+        ignored = np.isin(ids, self.ignore_labels)
+        unknown = ids[~ignored & ((ids < 0) | (ids >= self.num_classes))]
+        if len(unknown):
+            raise InputError(
+                f"{path} has the value {unknown[0]}, but the classes are 0 to {self.num_classes - 1}. Add a name to "
+                "task.class_names, list the value in task.ignore_labels, or map the values with task.label_ids."
+            )
+        return np.where(ignored, np.uint8(IGNORED), ids).astype(np.uint8)
+
+    def _from_colours(self, path: Path, packed: NDArray[np.int32]) -> NDArray[np.uint8]:
+        table = {_pack(colour): index for index, colour in enumerate(self.colours)}
+        table |= {_pack(colour): IGNORED for colour in self.ignore_colours} | {-1: IGNORED}
+        known = np.array(sorted(table))
+        places = np.searchsorted(known, packed).clip(max=len(known) - 1)
+        unknown = packed[known[places] != packed]
+        if len(unknown):
+            raise InputError(
+                f"{path} has the colour {_unpack(unknown[0])}, which is in neither task.colours nor "
+                "task.ignore_colours. Add it, or save the mask without smoothing or lossy compression."
+            )
+        return np.array([table[key] for key in known], np.uint8)[places]
+
+
+def survey_masks(
+    paths: Iterable[Path], ignore_labels: Sequence[int], ignore_colours: Sequence[Sequence[int]]
+) -> tuple[int, list[list[int]]]:
+    """The number of classes that the masks hold, and their colours if they are colour masks."""
+    ids: set[int] = set()
+    colours: set[int] = set()
+    in_colour = False
+    for path in paths:
+        image = open_image(path)
+        values = _ids(image)
+        in_colour |= values is None
+        if values is not None:
+            ids.update(np.unique(values).tolist())
+        if image.mode in ("RGB", "RGBA"):
+            colours.update(np.unique(_packed_colours(image)).tolist())
+        if in_colour and len(colours) > _MAX_FOUND_COLOURS:
+            raise InputError(
+                f"With {path}, the masks have over {_MAX_FOUND_COLOURS} colours. Save them without smoothing or lossy "
+                "compression, or list the classes' colours in task.colours."
+            )
+    if in_colour:
+        found = [_unpack(colour) for colour in sorted(colours - {-1, *map(_pack, ignore_colours)})]
+        return len(found), found
+    labels = ids - set(ignore_labels)
+    if not 1 <= max(labels, default=0) < IGNORED:
+        raise InputError(
+            f"The masks hold the values {sorted(ids)[:10]}, and {list(ignore_labels)} are ignored; classes must be "
+            "numbered from 0 to at most 254. Map them with task.label_ids: [[0],[255]] for black-and-white masks."
+        )
+    return max(labels) + 1, []
+
+
+def _ids(image: Image.Image) -> NDArray[Any] | None:
+    """None for a colour mask. Editors often save grey values as RGB."""
+    if image.mode == "1":
+        return np.asarray(image).astype(np.uint8)
+    values = np.asarray(image)
+    if values.ndim == 2:
+        return values
+    if image.mode in ("LA", "PA") or (values[..., :3] == values[..., :1]).all():
+        return values[..., 0]
+    return None
+
+
+def _packed_colours(image: Image.Image) -> NDArray[np.int32]:
+    """(H, W) 0xRRGGBB, or -1 where the mask is fully transparent."""
+    red, green, blue, alpha = (np.asarray(band, np.int32) for band in image.convert("RGBA").split())
+    return np.where(alpha == 0, -1, red << 16 | green << 8 | blue)
+
+
+def _pack(colour: Sequence[int]) -> int:
+    return colour[0] << 16 | colour[1] << 8 | colour[2]
+
+
+def _unpack(packed: int) -> list[int]:
+    return list(int(packed).to_bytes(3))

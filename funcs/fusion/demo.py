@@ -1,0 +1,64 @@
+"""The synthetic benchmark: render villages, train a 2D network on some, and let it score the others."""
+
+import dataclasses
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from data.fusion.synthetic_files import write_village
+from engines import Engine, load_config
+from funcs.fusion.segmenter import TrainedSegmenter
+from funcs.fusion.settings import DemoSettings
+
+logger = logging.getLogger("stepkeel.fusion")
+
+_SAMPLE_SCENES = 3
+
+
+def demo_scenes(run_dir: Path) -> Path:
+    return run_dir / "demo" / "scenes"
+
+
+def build_demo(run_dir: Path, settings: DemoSettings, seed: int) -> None:
+    """Fills `demo_scenes(run_dir)` and `<run_dir>/samples/`. Each stage is skipped once it is done."""
+    folder, scenes = run_dir / "demo", demo_scenes(run_dir)
+    recipe = json.dumps(dataclasses.asdict(settings) | {"seed": seed})
+    rendered, scored = folder / "rendered.json", folder / "scored"
+    if not rendered.exists() or rendered.read_text() != recipe:
+        logger.info("Rendering synthetic scenes.")
+        shutil.rmtree(folder, ignore_errors=True)
+        _render(folder / "photos", scenes, settings, seed)
+        rendered.write_text(recipe)
+    if scored.exists():
+        return
+
+    logger.info("Training the 2D network whose scores will be fused.")
+    overrides = [f"task.root={folder / 'photos'}", f"seed={seed}", *settings.segmenter_overrides]
+    config = load_config("fusion/demo_segmenter", overrides)
+    Engine(config, "train", run_dir=folder / "segmenter", single_process=True).train()
+    segmenter = TrainedSegmenter(folder / "segmenter")
+    for photo in sorted(scenes.glob("*/*/images/*.png")):
+        (photo.parents[1] / "scores").mkdir(exist_ok=True)
+        np.save(photo.parents[1] / "scores" / f"{photo.stem}.npy", segmenter(photo))
+    for scene in sorted((scenes / "test").iterdir())[:_SAMPLE_SCENES]:
+        shutil.copytree(
+            scene, run_dir / "samples" / scene.name, dirs_exist_ok=True, ignore=shutil.ignore_patterns("masks")
+        )
+    scored.touch()
+
+
+def _render(photos: Path, scenes: Path, settings: DemoSettings, seed: int) -> None:
+    groups = [
+        (photos / "train", settings.segmenter_scenes, 0),
+        (photos / "val", 1, 0),
+        (scenes / "train", settings.train_scenes, settings.points),
+        (scenes / "val", settings.val_scenes, settings.points),
+        (scenes / "test", settings.test_scenes, settings.points),
+    ]
+    for group, (parent, count, points) in enumerate(groups):
+        for index in range(count):
+            village = parent / f"{parent.name}_{index:02}"
+            write_village(village, [seed % 2**32, group, index], settings.photos, points, settings.degraded)

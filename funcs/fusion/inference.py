@@ -1,0 +1,173 @@
+"""Labelling clouds, from scene folders or from batch files. Each cloud is one input."""
+
+import logging
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from data.file_lists import find_files
+from data.fusion.batch_files import UNLABELLED, BatchFile, Views
+from data.fusion.clouds import Cloud, is_cloud
+from data.fusion.labelled_clouds import LabelledCloud, place_on_source, read_source, unseen_predictions
+from data.fusion.options import PrepareOptions
+from data.fusion.scene_views import SceneViews
+from data.fusion.scenes import LAYOUT, find_scenes, open_scene
+from data.input_errors import InputError
+from engines import InferInput, Outputs, UserError
+from funcs.cloud_pictures import birds_eye
+from funcs.fusion.pictures import alignment_picture
+from funcs.fusion.prepare import summary
+from funcs.palette import class_colours
+
+if TYPE_CHECKING:
+    from funcs.fusion.task import FusionTask
+
+logger = logging.getLogger("stepkeel.fusion")
+
+
+def find_inputs(folder: Path, options: PrepareOptions) -> list[InferInput]:
+    inputs = [_scene_input(folder, scene, options) for scene in find_scenes(folder, options)] or _batch_inputs(folder)
+    if not inputs:
+        raise UserError(f"{folder} holds neither scenes nor .pt batch files. {LAYOUT}")
+    return inputs
+
+
+def _name(root: Path, folder: Path) -> str:
+    return root.resolve().name if folder == root else folder.relative_to(root).as_posix()
+
+
+def _scene_input(root: Path, folder: Path, options: PrepareOptions) -> InferInput:
+    try:
+        files = open_scene(folder, options).files()
+    except InputError:
+        files = []  # opening it again gives its line the error
+    if options.segmenter:
+        files += find_files(Path(options.segmenter).expanduser(), (".safetensors",))
+    return InferInput(_name(root, folder), folder, tuple(files))
+
+
+def _batch_inputs(root: Path) -> list[InferInput]:
+    """One input for each cloud that a folder's files come from."""
+    inputs, folders = [], defaultdict[Path, dict[str, list[Path]]](lambda: defaultdict(list))
+    for path in find_files(root, (".pt",)):
+        try:
+            for source in set(BatchFile(path, lazy=True).names("source_path")):
+                folders[path.parent][source].append(path)
+        except InputError:
+            inputs.append(InferInput(_name(root, path), path))
+    for folder, clouds in folders.items():
+        stems = [PureWindowsPath(source).stem or "cloud" for source in sorted(clouds)]  # reads both kinds of slash
+        for index, (source, stem) in enumerate(zip(sorted(clouds), stems, strict=True)):
+            tag = stem if stems.count(stem) == 1 else f"{stem}_{index}"
+            files = tuple(clouds[source])
+            inputs.append(InferInput(_name(root, folder), files[0], files, {"source_path": source}, tag))
+    return inputs
+
+
+class CloudLabeller:
+    def __init__(self, task: "FusionTask", model: Any, outputs: Outputs) -> None:
+        self.task, self.model, self.outputs = task, model, outputs
+        self.class_names: list[str] = task.known_class_names
+
+    def label(self, item: InferInput) -> dict[str, Any]:
+        if item.path.is_dir():
+            labelled, notes = self._from_scene(item.path)
+        else:
+            labelled, notes = self._from_batch_files(item.also_reads or [item.path], item.values.get("source_path"))
+        export, names = self.task.settings.export, self.class_names
+        codes = export.class_codes or list(range(len(names)))
+        if len(codes) != len(names):
+            raise UserError(
+                f"task.export.class_codes has {len(codes)} codes; give one for each of {len(names)} classes."
+            )
+        labelled.write(
+            self.outputs.path("cloud", f".{export.format}"), codes if export.overwrite_classification else None
+        )
+
+        labels = labelled.predictions["pred_class"]
+        picture = birds_eye(labelled.cloud.xyz, {self.task.settings.rule: labels}, names, class_colours(len(names)))
+        picture.save(self.outputs.path("picture", ".png"))
+        counts = np.bincount(labels, minlength=UNLABELLED + 1)
+        return notes | {
+            "points": len(labels),
+            "unseen_points": int(counts[UNLABELLED]),
+            "coverage": float(1 - counts[UNLABELLED] / len(labels)),
+            "class_counts": dict(zip(names, counts.tolist(), strict=False)),
+        }
+
+    def _predict(self, file: BatchFile) -> NDArray[np.void]:
+        self.class_names = self.class_names or file.class_names()
+        views = file.views(self.task.selection(self.class_names), with_target=False)
+        views = Views(*(tensor.to(self.task.device) for tensor in vars(views).values()))
+        decision, _ = self.task.decide(self.model, views)
+        predictions = unseen_predictions(file.num_points)
+        predictions["pred_class"] = decision.label.cpu().numpy()
+        predictions["confidence"] = decision.confidence.float().cpu().numpy()
+        predictions["n_views"] = views.mask.sum(1).clamp(max=255).cpu().numpy()
+        return predictions
+
+    def _from_scene(self, folder: Path) -> tuple[LabelledCloud, dict[str, Any]]:
+        settings, segmenter = self.task.settings, self.task.segmenter
+        options = replace(settings.prepare, sample_points=None, views=settings.max_views, label_field="")
+        scene = open_scene(folder, options)
+        self.class_names = self.class_names or (segmenter.class_names if segmenter else [])
+        alignment = self.outputs.path("alignment", ".png")
+        # Beside the outputs, since the system's temporary folder may be too small.
+        with tempfile.TemporaryDirectory(prefix=".work", dir=alignment.parent) as work:
+            views = SceneViews(scene, options, Path(work), segmenter)
+            predictions = unseen_predictions(len(views.cloud.xyz))
+            for index in views.progress(range(len(views.tiles)), "fusing"):
+                tile = views.tile(index)
+                predictions[tile["point_index"].numpy()] = self._predict(BatchFile(folder, tile))
+            alignment_picture(views).save(alignment, compress_level=1)
+            report = views.report()
+            del views
+        if report["unmatched"]:
+            logger.warning(summary(folder.resolve().name, report | {"labelled": True}))
+        labelled = replace(read_source(scene.cloud), predictions=predictions)
+        return labelled, {key: report[key] for key in ("mean_views", "photos_used", "unmatched")}
+
+    def _from_batch_files(self, paths: Sequence[Path], source_path: str | None) -> tuple[LabelledCloud, dict[str, Any]]:
+        points, predictions, rows, step = [], [], [], 0.0
+        for file in map(BatchFile, paths):
+            sources = np.broadcast_to(file.names("source_path"), file.num_points)
+            if source_path is None:  # a file given by itself
+                source_path = str(sources[0]) if len(set(sources)) == 1 else ""
+            ours = sources == source_path if source_path or len(paths) > 1 else slice(None)
+            points.append(file.coordinates()[ours])
+            predictions.append(self._predict(file)[ours])
+            if (index := file.point_index()) is not None:
+                rows.append(index[ours])
+            step = max([step, *file.scales().unique().tolist()])
+        xyz, predicted = np.concatenate(points), np.concatenate(predictions)
+        if not len(xyz):
+            raise InputError(f"{paths[0]} holds no points. Remove it.")
+        all_rows = np.concatenate(rows) if len(rows) == len(paths) else None
+        if source := self._find_source(source_path or ""):
+            return place_on_source(source, xyz, predicted, all_rows, step), {"source_found": True}
+        logger.warning(
+            f"The cloud '{source_path}' was not found, so its other attributes and its coordinate system are not "
+            "written. To keep them, set task.export.source."
+        )
+        order = slice(None) if all_rows is None else all_rows.argsort(kind="stable")
+        return LabelledCloud(Cloud(xyz[order]), predicted[order]), {"source_found": False}
+
+    def _find_source(self, source_path: str) -> Path | None:
+        given = self.task.settings.export.source
+        if not given:
+            return Path(source_path) if is_cloud(Path(source_path)) and Path(source_path).is_file() else None
+        place, name = Path(given).expanduser(), PureWindowsPath(source_path).name
+        found = (
+            [place] if place.is_file() else [path for path in find_files(place, (name.lower(),)) if path.name == name]
+        )
+        if len(found) != 1:
+            raise UserError(
+                f"task.export.source: {place} holds {len(found)} files named '{name}'. Name the cloud itself."
+            )
+        return found[0]

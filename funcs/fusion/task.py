@@ -1,0 +1,203 @@
+"""View fusion: label each point of a cloud by blending what the photos that see it say."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data.file_lists import require_folder
+from data.fusion.batch_files import BatchFile, BatchFiles, Selection, Views, join_views
+from data.fusion.options import VISIBILITY_KEYS
+from data.fusion.scenes import LAYOUT, SPLITS, find_scenes
+from data.fusion.splits import split_files
+from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
+from funcs.fusion.demo import build_demo, demo_scenes
+from funcs.fusion.evaluation import FusionScores
+from funcs.fusion.inference import CloudLabeller, find_inputs
+from funcs.fusion.losses import scored_points, summed_loss
+from funcs.fusion.prepare import prepare_scenes
+from funcs.fusion.segmenter import TrainedSegmenter
+from funcs.fusion.settings import FusionSettings
+from models.fusion import blending
+from models.fusion.weighting import ViewMlp, ViewTransformer, ViewWeights
+
+logger = logging.getLogger("stepkeel.fusion")
+
+_STATISTICS_FILES = 512  # spread over the training set; millions of views
+_POINTS_PER_FORWARD = 8192  # outside training
+
+
+class FusionTask(Task):
+    Settings = FusionSettings
+    settings: FusionSettings
+    eval_func_maps = {"fusion": FusionScores}
+    harmless_keys = ("root", "split_roots", "export", "prepare.segmenter", "prepare.scores")
+    input_suffixes = (".pt",)
+
+    # Data
+
+    def prepare_data(self) -> None:
+        if self.settings.rule != "learned":
+            raise UserError(f"task.rule={self.settings.rule} has nothing to train. Use --mode infer or --mode eval.")
+        if self.settings.demo and not self.settings.root:
+            build_demo(self.run_dir, self.settings.demo, self.config.seed)
+
+    @cached_property
+    def root(self) -> Path | None:
+        settings = self.settings
+        if settings.split_roots and not settings.root:
+            return None
+        root = settings.root or (demo_scenes(self.run_dir) if settings.demo else None)
+        return require_folder(root, "task.root", "scenes, or batch files in train/, val/ and test/")
+
+    @cached_property
+    def scene_names(self) -> list[str]:
+        """Of the scenes in the root; none when it holds batch files."""
+        if self.root is None or any(any((self.root / split).glob("*.pt")) for split in SPLITS):
+            return []
+        return [scene.resolve().name for scene in find_scenes(self.root, self.settings.prepare)]
+
+    @cached_property
+    def batches_root(self) -> Path | None:
+        """Scenes are prepared into the run folder, unless that is done."""
+        if self.root is None or not self.scene_names:
+            return self.root
+        # Scenes with no split of their own are for training, unless they are given to a model that knows others.
+        is_training_data = self.needs_checkpoint() and self.facts.get("scenes", self.scene_names) == self.scene_names
+        folder, split = ("batches", "train") if is_training_data else ("eval_batches", "val")
+        output = self.run_dir / folder
+        prepare_scenes(self.root, output, self.settings.prepare, self.settings.class_names, split, exclusive=True)
+        return output
+
+    @cached_property
+    def files(self) -> dict[str, list[Path]]:
+        files = split_files(self.batches_root, self.settings.split_roots)
+        if not any(files.values()):
+            raise UserError(
+                f"task.root: {self.batches_root} has no scene, and no .pt file in train/, val/ or test/. {LAYOUT}"
+            )
+        return files
+
+    @property
+    def known_class_names(self) -> list[str]:
+        """Empty when only the data can tell."""
+        return self.settings.class_names or self.facts.get("class_names", [])
+
+    @cached_property
+    def class_names(self) -> list[str]:
+        first = next(path for paths in self.files.values() for path in paths)
+        return self.known_class_names or BatchFile(first, lazy=True).class_names()
+
+    def selection(self, class_names: Sequence[str]) -> Selection:
+        settings = self.settings
+        cues = settings.cues if settings.rule == "learned" else []
+        return Selection(cues, settings.max_views, len(class_names), settings.ignore_labels, settings.file_cues)
+
+    def _training_files(self) -> list[Path]:
+        if not self.files["train"]:
+            raise UserError(f"{self.batches_root or 'task.split_roots'} has no training files. Put some in train/.")
+        is_fixed = not self.settings.randomize_train_limit_each_epoch
+        return self.files["train"][: self.settings.train_limit_files if is_fixed else None]
+
+    def derive_facts(self) -> dict[str, Any]:
+        paths = self._training_files()
+        sample = BatchFiles(paths[:: -(-len(paths) // _STATISTICS_FILES)], self.selection(self.class_names))
+        views_seen, scored, sums = 0, 0, torch.zeros(2, len(self.settings.cues), dtype=torch.float64)
+        for views in map(sample.__getitem__, range(len(sample))):
+            cues = views.cues[views.mask].double()
+            views_seen, scored = views_seen + len(cues), scored + int(scored_points(views).sum())
+            sums += torch.stack([cues.sum(0), cues.square().sum(0)])
+        if not scored:
+            raise UserError(
+                f"No point in {paths[0].parent} has both a view and a label. Check task.ignore_labels and "
+                "task.prepare.label_ids; without 3D labels, infer with the preset fusion/mean."
+            )
+        mean, square = (sums / views_seen).numpy()
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        self._warn_of_other_options()
+        return {
+            "class_names": self.class_names,
+            "scenes": self.scene_names,
+            "cue_mean": mean.tolist(),
+            "cue_std": np.where(std > 1e-6, std, 1).tolist(),
+        }
+
+    def _warn_of_other_options(self) -> None:
+        report = next(self.batches_root.glob("reports/train/*.json"), None) if self.batches_root else None
+        stored = json.loads(report.read_text()).get("options", {}) if report else {}
+        keys = [key for key in VISIBILITY_KEYS if key in stored and stored[key] != getattr(self.settings.prepare, key)]
+        if keys:
+            overrides = " ".join(f"task.prepare.{key}={stored[key]}" for key in keys)
+            logger.warning(f"The batch files were prepared with {overrides}. Pass the same when inferring on scenes.")
+
+    def streams(self) -> dict[str, Stream]:
+        paths, limit = self._training_files(), self.settings.train_limit_files
+        dataset = BatchFiles(paths, self.selection(self.class_names))
+        return {"files": Stream(dataset, join_views, epoch_size=limit if limit and limit < len(paths) else None)}
+
+    def eval_sets(self) -> dict[str, EvalSet]:
+        """A test split without labels, as a benchmark's is, is left to inference."""
+        splits = [split for split in ("val", "test") if self.files[split]]
+        if splits == ["val", "test"] and "target" not in BatchFile(self.files["test"][0], lazy=True).contents:
+            splits.remove("test")
+        selection = self.selection(self.class_names)
+        return {split: EvalSet(BatchFiles(self.files[split], selection), list, "fusion") for split in splits}
+
+    # Model
+
+    def needs_checkpoint(self) -> bool:
+        return self.settings.rule == "learned"
+
+    def build_model(self) -> nn.Module:
+        if not self.facts:
+            return nn.Identity()  # a fixed rule, with no checkpoint
+        settings, num_classes = self.settings, len(self.facts["class_names"])
+        token_size = len(settings.cues) + num_classes * settings.use_logit_features + settings.use_argmax_feature
+        if settings.model == "mlp":
+            scorer: nn.Module = ViewMlp(token_size, settings.max_views, settings.mlp_sizes)
+        else:
+            scorer = ViewTransformer(token_size, **vars(settings.transformer))
+        mean, std = (torch.tensor(self.facts[key]) for key in ("cue_mean", "cue_std"))
+        return ViewWeights(scorer, mean, std, settings.use_logit_features, settings.use_argmax_feature)
+
+    def counts(self, batch: Views) -> dict[str, float]:
+        return {"points": int(scored_points(batch).sum())}
+
+    def loss(self, model: Any, batch: Views, step: Step) -> dict[str, Summed]:
+        return {"blend": Summed(summed_loss(model(batch.cues, batch.probs, batch.mask), batch), "points")}
+
+    def decide(self, model: Any, views: Views) -> tuple[blending.Decision, Tensor | None]:
+        """Each point's class by `task.rule`, and the log weights of the views if they are learned."""
+        if self.settings.rule != "learned":
+            return blending.RULES[self.settings.rule](views.probs, views.mask), None
+        chunks = (tensor.split(_POINTS_PER_FORWARD) for tensor in (views.cues, views.probs, views.mask))
+        log_weights = torch.cat([model(*chunk) for chunk in zip(*chunks, strict=True)])
+        return blending.weighted(views.probs, views.mask, log_weights), log_weights
+
+    # Inference
+
+    @cached_property
+    def segmenter(self) -> TrainedSegmenter | None:
+        return TrainedSegmenter(self.settings.prepare.segmenter) if self.settings.prepare.segmenter else None
+
+    def infer_inputs(self, folder: Path) -> list[InferInput]:
+        return find_inputs(folder, self.settings.prepare)
+
+    def read_input(self, item: InferInput) -> InferInput:
+        return item  # a cloud is too large to read ahead
+
+    def infer(self, model: Any, loaded: InferInput, outputs: Outputs) -> dict[str, Any]:
+        return CloudLabeller(self, model, outputs).label(loaded)
+
+    def describe(self) -> str:
+        network = "An MLP" if self.settings.model == "mlp" else "A Transformer"
+        return (
+            f"{network} weights up to {self.settings.max_views} views of each point, after DeepChoice, and is trained "
+            "on the negative log of the blended 2D probability of the true class."
+        ) + " The scenes are synthetic." * bool(self.settings.demo and not self.settings.root)
