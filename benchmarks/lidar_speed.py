@@ -24,7 +24,7 @@ LAYERS = ((0, 32), (0, 96), (1, 32), (2, 64), (3, 128), (4, 256))  # (level, cha
 
 def spconv_twin(layer, level):
     """The spconv layer that computes what ours does. `level` is that of its finer side."""
-    volume, in_channels, out_channels = layer.weight.shape
+    _, in_channels, out_channels = layer.weight.shape
     if isinstance(layer, SubmanifoldConv):
         twin = spconv.SubMConv3d(in_channels, out_channels, 3, bias=False, indice_key=f"same{level}")
     elif isinstance(layer, StridedConv):

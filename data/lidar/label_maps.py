@@ -12,7 +12,7 @@ from data.input_errors import InputError
 
 MAX_RAW_ID = 2**16 - 1
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("stepkeel.lidar")
 
 
 @dataclass(frozen=True)

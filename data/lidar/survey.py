@@ -94,6 +94,7 @@ def read_survey(
     for chunk in las.read_chunks(path):
         span = slice(span.stop, span.stop + len(chunk))
         metres = (las.coordinates(chunk) - np.nan_to_num(header.mins)) * (across, across, up)
+        metres = metres.round(6)  # so that a point on a tile's edge falls the same way in any unit and origin
         tiles = np.floor(metres[:, :2] / settings.tile)
         metres[:, :2] -= (tiles + 0.5) * settings.tile
         xyz[span], keys[span] = metres, tiles.astype(np.int64) @ np.array([_EAST, 1])

@@ -86,7 +86,7 @@ def _paint(points: Tensor, like: Tensor, pixels: Tensor, level: int) -> Tensor:
 
 
 class RPVNet(nn.Module):
-    """Beside `MinkUNet`'s inputs: a range image (B, C, H, W), H and W multiples of 16, and each voxel's pixel (M, 2)."""
+    """Takes `MinkUNet`'s inputs, a range image (B, C, H, W) in multiples of 16, and each voxel's pixel (M, 2)."""
 
     def __init__(
         self,
