@@ -51,9 +51,7 @@ def main():
     for name, (wall, cpu, tokens) in (("scale-adaptive", adaptive), ("dense", dense)):
         print(f"{name:15} {wall:7.2f} s ({cpu:.2f} CPU s), tokens per level {tokens}")
     speed_up = dense[0] / adaptive[0]
-    print(
-        f"{speed_up:.1f}× faster ({dense[1] / adaptive[1]:.1f}× in CPU time); {device}, {torch.get_num_threads()} threads"
-    )
+    print(f"{speed_up:.1f}× faster ({dense[1] / adaptive[1]:.1f}× in CPU time) on {device}")
     return speed_up < 5
 
 

@@ -45,9 +45,7 @@ def main():
     metrics = Engine(None, "eval", run_dir=run_dir, overrides=["task.eval_sets=[synthetic]"]).eval()["synthetic"]
     average, facing = baselines(engines.load(run_dir).task)
     print(f"F1 {metrics['f1']:.3f} on {metrics['people']} people; MPJPE {metrics['mpjpe']:.0f} mm")
-    print(
-        f"Mean pose {metrics['mpjpe_mean_pose']:.0f}; average joints {average:.0f}; true facing, mean limbs {facing:.0f}"
-    )
+    print(f"Mean pose {metrics['mpjpe_mean_pose']:.0f}; average joints {average:.0f}; true facing {facing:.0f}")
     return not (metrics["f1"] >= 0.9 and metrics["mpjpe"] <= 0.85 * metrics["mpjpe_mean_pose"])
 
 

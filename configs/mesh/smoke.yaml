@@ -26,6 +26,7 @@ train:
   max_steps: 6
   steps_per_epoch: 3
   batch_size: 4
+  num_workers: 0
 schedule:
   warmup_steps: 2
 eval:

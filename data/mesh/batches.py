@@ -1,7 +1,9 @@
 """From scenes to what the network and its losses take."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -103,6 +105,32 @@ class Samples:
                 scale_map = true_scale_map(people, boxes, self.faces, height, width)
             people = replace(people, vertices=torch.empty(len(people), 0, 3))  # only evaluation reads them
         return Sample(replace(scene, people=people), in_frame[kept], boxes, scale_map)
+
+
+class Concatenation:
+    """Several sets as one, with their fingerprints and sample names."""
+
+    def __init__(self, parts: Sequence[Samples]) -> None:
+        self.parts = parts
+        self._starts = list(accumulate(map(len, parts), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: int) -> tuple[Samples, int]:
+        part = bisect_right(self._starts, index) - 1
+        return self.parts[part], index - self._starts[part]
+
+    def sample_name(self, index: int) -> str:
+        part, within = self._locate(index)
+        return part.sample_name(within)
+
+    def fingerprint(self) -> str:
+        return " ".join(part.fingerprint() for part in self.parts)
+
+    def __getitem__(self, index: int) -> Sample:
+        part, within = self._locate(index)
+        return part[within]
 
 
 def pad_images(images: Sequence[np.ndarray], multiple: int) -> tuple[Tensor, Tensor]:

@@ -93,7 +93,7 @@ class Bodies:
 
     @cached_property
     def body_vertices(self) -> Tensor:
-        """The indices that AGORA's vertex error covers: no head or hands."""
+        """The indices that AGORA's vertex error covers."""
         return self._extra("body_verts_smpl.npy", (-1,)).long()
 
     def _extra(self, name: str, shape: tuple[int, ...], key: str | None = None) -> Tensor:

@@ -53,7 +53,7 @@ def _parse(line: str) -> tuple[str, Record]:
         shapes=column("shape", SHAPES),
         translations=column("translation", 3),
         intrinsics=column("intrinsics", 9).reshape(-1, 3, 3),
-        genders=[str(person.get("gender", "neutral")).lower() for person in people],
+        genders=[str(person.get("gender") or "neutral").strip().lower() for person in people],
         kids=np.array([_flag(person, "kid", False) for person in people], bool),
         all_labelled=_flag(entry, "all_labelled", True),
         has_3d=_flag(entry, "has_3d", True),

@@ -53,6 +53,10 @@ def _new_stand_in(kind: type, *_: Any) -> Any:
     return kind()
 
 
+def _empty_array(*_: Any) -> np.ndarray:
+    return np.empty(0, np.int8)  # pickle then sets its shape, type and values
+
+
 def _load_storage(blob: bytes) -> Any:
     """Torch's own `_load_from_bytes` would unpickle `blob` without restriction."""
     return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
@@ -68,9 +72,9 @@ def _encode(text: str, _encoding: str) -> bytes:
 
 
 _ALLOWED: dict[str, Any] = {
-    "numpy.ndarray": np.ndarray,
+    "numpy.ndarray": None,  # only ever an argument of `_reconstruct`; calling it could forge object pointers
     "numpy.dtype": np.dtype,
-    "numpy._core.multiarray._reconstruct": vars(multiarray)["_reconstruct"],
+    "numpy._core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray.scalar": vars(multiarray)["scalar"],
     "numpy._core.numeric._frombuffer": vars(numeric)["_frombuffer"],
     "torch._utils._rebuild_tensor_v2": _rebuild_tensor,

@@ -36,8 +36,11 @@ def _shapes(values: Any, count: int) -> np.ndarray:
 
 def _to_camera(world: Record, entry: Any, bodies: Bodies, chosen: Any = slice(None)) -> Record:
     """Apply the entry's `cam_rot` and `cam_trans`, which are shared or per person. A body turns about its joint 0."""
-    turns, shifts = to_array(entry["cam_rot"]).reshape(-1, 3, 3), to_array(entry["cam_trans"]).reshape(-1, 3)
-    turns, shifts = (values if len(values) == 1 else values[chosen] for values in (turns, shifts))
+    camera: list[np.ndarray] = [
+        to_array(entry["cam_rot"]).reshape(-1, 3, 3),
+        to_array(entry["cam_trans"]).reshape(-1, 3),
+    ]
+    turns, shifts = (values if len(values) == 1 else values[chosen] for values in camera)
     genders = world.genders or ["neutral"] * len(world.poses)
     shapes = torch.tensor(world.shapes)[:, None]
     roots = np.stack([bodies[g].shaped_joints(shape)[0, 0].numpy() for g, shape in zip(genders, shapes, strict=True)])
@@ -83,7 +86,9 @@ def _motion_capture(bodies: Bodies, _name: str, entry: Any, gendered: bool) -> R
     if gendered:
         stored = np.broadcast_to(np.ravel(entry["genders"] if "genders" in entry else entry["gender"]), count)
         initials = {"m": "male", "f": "female", "n": "neutral"}
-        world = replace(world, genders=[initials.get(gender, gender) for gender in stored.astype(str).tolist()])
+        world = replace(
+            world, genders=[initials.get(gender, gender) for gender in np.char.lower(stored.astype(str)).tolist()]
+        )
     return _to_camera(world, entry, bodies)
 
 

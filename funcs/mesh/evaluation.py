@@ -35,8 +35,10 @@ if TYPE_CHECKING:
 AGORA_WIDTH = 3840
 
 
-class _Detector(EvalFunc["MeshTask"]):
+class _Detector(EvalFunc[Any]):
     """What the eval funcs share: the forward pass, the thresholds and the pictures."""
+
+    task: "MeshTask"
 
     @property
     def threshold(self) -> float:
@@ -132,7 +134,9 @@ class MeshScores(_Detector):
 
 
 class AgoraScores(MeshScores):
-    """As AGORA and BEDLAM publish them: the vertex error leaves out SMPL's head and hands."""
+    """As AGORA and BEDLAM publish them: the vertex error covers the vertices in `body_verts_smpl.npy`."""
+
+    smpl_extras = ("body_vertices",)
 
     def scored_vertices(self) -> Any:
         return self.task.bodies.body_vertices
@@ -140,6 +144,8 @@ class AgoraScores(MeshScores):
 
 class ThreeDpwScores(MeshScores):
     """3DPW's protocol: 14 Human3.6M joints about the pelvis. Bystanders are unlabelled, so there is no precision."""
+
+    smpl_extras = ("h36m_regressor",)
 
     def points(self, person: People) -> tuple[np.ndarray, np.ndarray]:
         # The regressor's rows do not sum to exactly 1, so the translation must go first.

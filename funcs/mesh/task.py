@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset
 
 from data.file_lists import require_folder
 from data.image_files import IMAGE_SUFFIXES
-from data.mesh.batches import Batch, Samples, collate, pad_images
+from data.mesh.batches import Batch, Concatenation, Samples, collate, pad_images
 from data.mesh.body_files import Bodies
 from data.mesh.own_sets import open_own_set
 from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
@@ -29,21 +28,6 @@ from models.mesh.network import SatHmr
 from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
 
 SAMPLE_IMAGES = 5
-
-
-class _Concatenation(ConcatDataset[Any]):
-    """Keeps the sets' fingerprints and sample names."""
-
-    def __init__(self, parts: list[Samples]) -> None:
-        super().__init__(parts)  # type: ignore[arg-type]
-        self.parts = parts
-
-    def fingerprint(self) -> str:
-        return " ".join(part.fingerprint() for part in self.parts)
-
-    def sample_name(self, index: int) -> str:
-        part = int(np.searchsorted(self.cumulative_sizes, index, side="right"))
-        return self.parts[part].sample_name(index - (self.cumulative_sizes[part - 1] if part else 0))
 
 
 class MeshTask(Task):
@@ -108,21 +92,21 @@ class MeshTask(Task):
             # The mannequins' left and right limbs differ in colour, so a mirror image would be mislabelled.
             augmentation = replace(settings.augment, flip=0) if name in SPLITS else settings.augment
             sets[name] = Samples(self.scenes(name), settings.model, self.faces, augmentation)
-        dataset: Any = _Concatenation(list(sets.values()))
+        dataset: Any = Concatenation(list(sets.values()))
         if settings.train_weights:
             dataset = Mix(dict(zip(sets, zip(sets.values(), settings.train_weights, strict=True), strict=True)))
         return {"train": Stream(dataset, partial(collate, pad_multiple=settings.model.pad_multiple))}
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
-        sizes = self.settings.model
-        return {
-            name: EvalSet(
-                Samples(self.scenes(name), sizes, self.faces),
-                partial(collate, pad_multiple=sizes.pad_multiple),
-                kind=None if name in self.eval_func_maps else "meshes",
-            )
-            for name in self.settings.eval_sets
-        }
+        sizes, sets = self.settings.model, {}
+        for name in self.settings.eval_sets:
+            samples = Samples(self.scenes(name), sizes, self.faces)
+            kind = name if name in self.eval_func_maps else "meshes"
+            sets[name] = EvalSet(samples, partial(collate, pad_multiple=sizes.pad_multiple), kind)
+            # A missing file should stop the run now, and not after an epoch of training.
+            for needed in getattr(self.eval_func_maps[kind], "smpl_extras", ()):
+                getattr(self.bodies, needed)
+        return sets
 
     # Model
 

@@ -35,13 +35,18 @@ def normalise(images: Tensor) -> Tensor:
 
 
 def resize_table(table: Tensor, side: int) -> Tensor:
-    """A position table (rows, columns, D) at another resolution."""
-    channels_first = table.permute(2, 0, 1)[None]
-    return functional.interpolate(channels_first, (side, side), mode="bicubic")[0].permute(1, 2, 0)
+    """A square position table (rows, columns, D) at another resolution, by bicubic interpolation.
+
+    It is applied as two matrix products, because the backward pass of `interpolate` is not deterministic on a GPU.
+    """
+    with torch.autocast(table.device.type, enabled=False):
+        identity = torch.eye(len(table), dtype=table.dtype, device=table.device)
+        blend = functional.interpolate(identity[None, None], (side, len(table)), mode="bicubic")[0, 0]
+        return blend @ torch.tensordot(blend, table, 1)
 
 
 def inside_grid(sizes: Tensor, multiple: int, step: int, rows: int, columns: int) -> Tensor:
-    """(B, rows, columns): which `step`-px squares lie in each image once its (height, width) is padded to `multiple`."""
+    """(B, rows, columns): the `step`-px squares inside each (height, width) once it is padded to `multiple`."""
     extent = (sizes + multiple - 1) // multiple * multiple // step
     in_rows = torch.arange(rows, device=sizes.device) < extent[:, :1]
     in_columns = torch.arange(columns, device=sizes.device) < extent[:, 1:]
