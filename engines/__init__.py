@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from engines.predictor import Predictor, load
     from engines.streams import Mix, Stream
     from engines.task import EvalSet, Task
+    from engines.task_lookup import import_task_class
     from engines.weights import save_weights
 
 _HOMES = {
@@ -27,13 +28,14 @@ _HOMES = {
     "predictor": ["Predictor", "load"],
     "streams": ["Mix", "Stream"],
     "task": ["EvalSet", "Task"],
+    "task_lookup": ["import_task_class"],
     "weights": ["save_weights"],
 }
 
 __all__ = [
     "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Losses", "Metrics", "Mix",
-    "Objective", "Outputs", "Predictor", "Step", "Stream", "Summed", "Table", "Task", "Totals", "UserError", "load",
-    "load_config", "run_command", "save_weights",
+    "Objective", "Outputs", "Predictor", "Step", "Stream", "Summed", "Table", "Task", "Totals", "UserError",
+    "import_task_class", "load", "load_config", "run_command", "save_weights",
 ]  # fmt: skip
 
 

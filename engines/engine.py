@@ -83,8 +83,8 @@ class Engine:
         config = self.config
         check_trackers(config.log.trackers)
         config.train.sharded |= launcher_flag("ACCELERATE_USE_FSDP")
-        ranks, task = self._start(
-            log_with=config.log.trackers,
+        ranks, task = self.start(
+            log_with=config.log.trackers or None,
             project_dir=self.run_dir / "logs",
             fsdp_plugin=fsdp_plugin(config.train.shard_modules) if config.train.sharded else None,
         )
@@ -98,7 +98,7 @@ class Engine:
 
     def eval(self) -> Results:
         """Score each evaluation set, and return what its `metrics.json` holds."""
-        ranks, task = self._start()
+        ranks, task = self.start()
         predictor = self._load(ranks, task)
         output_dir = self._output_dir or self.run_dir / "eval"
         train, manifest = self.config.train, self._checkpoint.manifest if self._checkpoint else {}
@@ -123,7 +123,7 @@ class Engine:
         if folder is None or not folder.is_dir():
             problem = f"{folder} is not a folder" if folder else "none was given"
             raise UserError(f"Inference needs --input_dir, a folder of inputs, but {problem}.")
-        ranks, task = self._start()
+        ranks, task = self.start()
         predictor = self._load(ranks, task)
         output_dir = self._output_dir or self.run_dir / "infer" / folder.resolve().name
         identity = self._checkpoint.identity if self._checkpoint else ""
@@ -151,7 +151,8 @@ class Engine:
             return config, run_dir or Path("outputs", name)
         return config, run_dir or run_dir_of(found, config)
 
-    def _start(self, **accelerator_options: Any) -> tuple[Ranks, Task]:
+    def start(self, **accelerator_options: Any) -> tuple[Ranks, Task]:
+        """Join the other processes and create the task. Each mode begins with this, and so do the commands."""
         config = self.config
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if launched not in ("no", "bf16", "fp16"):

@@ -16,7 +16,7 @@ from engines import totals
 from engines.batches import Loaded, to_device
 from engines.errors import Interrupted, UserError, describe, did_you_mean
 from engines.eval_func import EvalFunc, Totals
-from engines.learner import Forward
+from engines.learner import Forward, Learner
 from engines.loaders import Loader
 from engines.progress import Progress
 from engines.ranks import Ranks, shared
@@ -86,7 +86,8 @@ class _PlainFunc(EvalFunc[Task]):
 class Evaluator:
     """A task's evaluation sets, each routed to its eval func. Every method is collective."""
 
-    def __init__(self, task: Task, ranks: Ranks, default_batch_size: int, sharded: bool = False) -> None:
+    def __init__(self, task: Task, ranks: Ranks, default_batch_size: int, learner: Learner | None = None) -> None:
+        """`learner` is the model in training, if that is what will be evaluated."""
         self._task, self._ranks = task, ranks
         config = task.config.eval
 
@@ -98,7 +99,8 @@ class Evaluator:
         for name in config.sets or []:
             if name not in offered:
                 raise UserError(f"eval.sets: the task has no set '{name}'. {did_you_mean(name, offered)}")
-        self.sets = {name: offered[name] for name in (offered if config.sets is None else config.sets)}
+        usual = [name for name, eval_set in offered.items() if eval_set.in_training or learner is None]
+        self.sets = {name: offered[name] for name in (usual if config.sets is None else config.sets)}
         self._funcs = {name: self._route(name, eval_set) for name, eval_set in self.sets.items()}
         self._rounds, self._loaders = {}, {}
         workers = task.config.train.num_workers if config.num_workers is None else config.num_workers
@@ -110,7 +112,7 @@ class Evaluator:
                 per_batch=config.batch_size or default_batch_size,
                 ranks=ranks.count,
                 working_ranks=ranks.count if config.distributed else 1,
-                lockstep=sharded,
+                lockstep=learner is not None and learner.sharded,
             )
             read = partial(_read, name, eval_set, task.config.seed)
             self._loaders[name] = Loader.prepared(ranks, read, rounds, workers, task.config.train.prefetch)

@@ -1,6 +1,7 @@
 """The processes of a run: the Accelerator, and the few ways in which ranks agree."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
@@ -65,7 +66,7 @@ def _start_accelerator(**options: Any) -> Accelerator:
 
 
 class Ranks:
-    """Every method but the constructor's attributes is collective: all ranks call it, in the same order."""
+    """Every method is collective: all ranks call it, in the same order."""
 
     def __init__(self, single_process: bool = False, **accelerator_options: Any) -> None:
         self.accelerator = _start_accelerator(**accelerator_options)
@@ -79,7 +80,9 @@ class Ranks:
     def prepare(self, *objects: Any, **options: Any) -> Any:
         if self.count != self.accelerator.num_processes:  # running alone within a larger launch
             return objects if len(objects) > 1 else objects[0]
-        return self.accelerator.prepare(*objects, **options)
+        with warnings.catch_warnings():  # its replacement is newer than the oldest torch that we admit
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return self.accelerator.prepare(*objects, **options)
 
     def sum(self, values: Sequence[float]) -> Sequence[float]:
         if self.count == 1:

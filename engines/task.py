@@ -27,6 +27,7 @@ class EvalSet:
     dataset: Any  # with __len__ and __getitem__
     collate: Collate = default_collate
     kind: str | None = None  # the key in `eval_func_maps`, when the set's own name is not one
+    in_training: bool = True  # off for a test set, which then waits for eval mode (or for `eval.sets` to name it)
 
 
 @dataclass

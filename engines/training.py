@@ -46,9 +46,7 @@ class Training:
         self._started, self._saved_at = started, time.monotonic()
 
         stack.enter_context(closing(setup.feeds))
-        self.evaluator = stack.enter_context(
-            closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner.sharded))
-        )
+        self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)))
         self._name_best_metric()
         ranks.on_main(partial(folder.rewind, self.step, to_yaml(self.config)))
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
@@ -213,7 +211,8 @@ class Training:
             f"{self.config.train.batch_size} in micro-batches of {self.setup.micro_batch_size}, "
             f"{self.ranks.count} process(es) on {self.ranks.device.type}."
         )
-        self.ranks.on_main(partial(self.folder.set_status, "running", self.step, processes=self.ranks.count))
+        details = {"processes": self.ranks.count, "micro_batch_size": self.setup.micro_batch_size}
+        self.ranks.on_main(partial(self.folder.set_status, "running", self.step, **details))
 
     def _ending(self) -> str:
         if self.step >= self.timeline.total_steps:

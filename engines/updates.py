@@ -1,7 +1,7 @@
 """One training step: for each objective, accumulate true gradients, guard against non-finite values, and update."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -61,7 +61,12 @@ class Updater:
             and all(getattr(opt, "_step_supports_amp_scaling", False) for opt in learner.optimizers.values())
         )
 
-    def step(self, number: int, loaded: Mapping[str, list[Loaded]]) -> list[Update]:
+    def step(
+        self,
+        number: int,
+        loaded: Mapping[str, list[Loaded]],
+        before_update: Callable[[Objective, str, list[tuple[Loaded, Step]]], None] | None = None,
+    ) -> list[Update]:
         """Run step `number` (the count of steps before it) on this rank's micro-batches."""
         learner, timeline = self._learner, self._timeline
         learner.scale_rates(self._schedule(number))
@@ -78,6 +83,8 @@ class Updater:
         for objective in self._objectives:
             if number % objective.every == 0:
                 update = Update(number + 1, objective.name, objective.stream or self._first_stream)
+                if before_update:
+                    before_update(objective, update.stream, work[update.stream])
                 clean_buffers = self._buffers.snapshot()
                 loss = self._accumulate(objective, work[update.stream], update)
                 self._apply(objective, loss, clean_buffers, update)

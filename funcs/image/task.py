@@ -67,7 +67,11 @@ class ClassifyTask(Task):
     def eval_sets(self) -> Mapping[str, EvalSet]:
         view = partial(centre_view, size=self.settings.image_size)
         return {
-            name: EvalSet(ClassificationDataset(self._splits[name], self.facts["classes"], view), kind="classification")
+            name: EvalSet(
+                ClassificationDataset(self._splits[name], self.facts["classes"], view),
+                kind="classification",
+                in_training=name != "test",
+            )
             for name in ("val", "test")
             if name in self._splits and self._splits[name].keys
         }

@@ -22,6 +22,7 @@ from engines.checkpoints import by_step
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "datasets",
         "engines.engine",
         "torch._dynamo",
         "torch.distributed.checkpoint",

@@ -1,0 +1,1 @@
+"""The commands beside --mode: one module each, with a `main(arguments)`."""
