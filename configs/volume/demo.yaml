@@ -1,0 +1,9 @@
+# Demo: grey and white matter from the skull-stripped brain template that ships in nilearn.
+base: volume/template
+task_class: funcs.volume.demo.DemoTask
+task:
+  millimetres: 3
+  class_names: [grey_matter, white_matter]
+train:
+  max_steps: 250
+  steps_per_epoch: 125

@@ -1,0 +1,1 @@
+"""3D U-Nets described by architecture strings."""

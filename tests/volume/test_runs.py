@@ -1,0 +1,168 @@
+"""The recipe through the engine, as a user runs it."""
+
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+
+import engines
+from data.input_errors import InputError
+from data.nifti import Reorientation, read_image
+from data.volume.datasets import TrainingWindows
+from engines import Engine, UserError, load_config
+from funcs.volume.export_nz import export_nz
+from funcs.volume.preview import preview
+from tests.volume.scans import TINY, load, phantom, save, train, write_dataset
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("dataset"))
+
+
+@pytest.fixture(scope="module")
+def run(root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(folder, f"task.root={root}", "train.max_steps=50", "optimizer.lr=0.03", "task.augment.mirror_axes=[x]")
+    return folder
+
+
+def infer(run, inputs, *overrides):
+    output = inputs.with_name("out")
+    lines = Engine(None, "infer", run_dir=run, input_dir=inputs, output_dir=output, overrides=overrides).infer()
+    return {line["input"]: line for line in lines}, output
+
+
+def test_it_learns_and_scores_each_case_and_class(run, tmp_path):
+    metrics = Engine(None, "eval", run_dir=run, output_dir=tmp_path).eval()
+    assert list(metrics) == ["val"] and metrics["val"]["dice"] > 0.85 and metrics["val"]["hd95_mm"] <= 2
+    assert "core" in str(metrics["val"]["per_case"]) and list((tmp_path / "val/pictures").glob("*.png"))
+
+
+def test_outputs_lie_on_the_scan_with_its_label_ids(run, tmp_path):
+    image, ids = phantom(seed=20)
+    affine = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(1.4, 0.1) * [2, -2, 2], [1, 2, 3])
+    save(tmp_path / "in/a.nii.gz", image, affine)
+    save(tmp_path / "in/series.nii", np.stack([image] * 3, -1))
+    save(tmp_path / "in/blank.nii", image * 0)
+    lines, out = infer(
+        run, tmp_path / "in", "task.predict.outputs=[probabilities, mask, masked_image]", "task.predict.mirror=true"
+    )
+    assert "3 channels or frames" in lines["series.nii"]["error"] and "blank" in lines["blank.nii"]["error"]
+    files = {kind: out / name for kind, name in lines["a.nii.gz"]["outputs"].items()}
+    labels, probabilities = load(files["labels"]), load(files["probabilities"])
+    assert (labels == ids).mean() > 0.97
+    np.testing.assert_allclose(nibabel.load(files["labels"]).affine, affine, atol=1e-6)
+    np.testing.assert_array_equal(np.take([0, 7, 300], probabilities.argmax(-1)), labels)
+    np.testing.assert_allclose(load(files["masked_image"]), image * load(files["mask"]))
+    assert lines["a.nii.gz"]["volumes_ml"]["core"] == pytest.approx((labels == 300).sum() * 0.008, rel=1e-4)
+
+
+def test_restart_from_weights_keeps_the_plan_and_joins_an_ensemble(run, root, tmp_path):
+    settings = [
+        f"task.root={root}",
+        f"train.init_from={run}",
+        "task.fold=1",
+        "task.model.widths=[2, 2]",
+        "optimizer.lr=0",
+    ]
+    restarted, first = train(tmp_path / "again", *settings), engines.load(run)
+    assert restarted.task.facts == first.task.facts
+    assert torch.equal(next(restarted.model.parameters()), next(first.model.parameters()))
+
+    train(tmp_path / "other", f"task.root={root}", "task.plan.spacing=[3, 3, 3]")
+    scan = read_image(root / "imagesTr/case_0_0000.nii.gz")
+    models = first, engines.load(tmp_path / "other"), engines.load(run, [f"task.predict.ensemble=[{tmp_path}/other]"])
+    with torch.no_grad():
+        a, b, both = (loaded.task.segment(loaded.model, scan).mask for loaded in models)
+    np.testing.assert_allclose(both, (a + b) / 2, atol=1e-5)
+
+
+def test_templates_and_subjects_are_mixed_by_their_share(root, tmp_path, monkeypatch):
+    roles, read = [], TrainingWindows.__getitem__
+    monkeypatch.setattr(
+        TrainingWindows, "__getitem__", lambda self, i: roles.append(self.are_templates) or read(self, i)
+    )
+    data = [
+        f"task.root={root}",
+        f"task.image={root}/imagesTr/case_0_0000.nii.gz",
+        f"task.label={root}/labelsTr/case_0.nii.gz",
+    ]
+    with pytest.raises(UserError, match=r"task\.template_share"):
+        load_config("volume/template", data)
+    engine = train(
+        tmp_path,
+        *data,
+        "task.template_share=0.25",
+        "train.batch_size=8",
+        "task.plan.patch=null",
+        preset="volume/template_gpu",
+    )
+    assert np.mean(roles[:16]) == 0.25
+    assert engine.task.plan.patch == [16, 18, 22]
+    assert "fit" in Engine(None, "eval", run_dir=tmp_path).eval()["fit"]["scored_on"]
+
+
+def test_two_channels_to_a_continuous_target(tmp_path):
+    root = write_dataset(tmp_path / "data", channels=2)
+    for number in range(5):
+        save(root / f"labelsTr/case_{number}.nii.gz", 500.5 - 4 * phantom(number)[0])
+    train(tmp_path / "run", f"task.root={root}", "task.target=image", "train.max_steps=50", "optimizer.lr=0.03")
+    truth = 500.5 - 4 * phantom(0)[0]
+    assert Engine(None, "eval", run_dir=tmp_path / "run").eval()["val"]["rmse"] < truth.std() / 2
+    lines, out = infer(tmp_path / "run", root / "imagesTr")
+    assert len(lines) == 5
+    assert (load(out / lines["case_0_0000.nii.gz"]["outputs"]["image"]) - truth).std() < truth.std() / 2
+
+
+def test_mistakes_stop_before_any_work(run, root, tmp_path):
+    broken = shutil.copytree(root, tmp_path / "data")
+    (broken / "labelsTr/case_1.nii.gz").unlink()
+    with pytest.raises(InputError, match="no label file named case_1"):
+        train(tmp_path / "a", f"task.root={broken}")
+    with pytest.raises(UserError, match=r"task\.image=FILE"):
+        train(tmp_path / "b")
+    for override in ("task.predict.window=[9, 8, 8]", "task.predict.single_component_labels=[1]"):
+        with pytest.raises(UserError, match=override.partition("=")[0]):
+            engines.load(run, [override])
+    with pytest.raises(UserError, match="normalises by zscore"):
+        export_nz(str(run), tmp_path / "model.nz")
+
+
+def test_the_preview_repeats_for_a_seed(root):
+    sheets = [
+        preview(load_config("volume/template", [*TINY, f"task.root={root}", f"seed={s}"]), 3, True) for s in (0, 0, 1)
+    ]
+    assert sheets[0] == sheets[1] != sheets[2]
+
+
+def test_encodings_of_one_scan_give_one_prediction(run, shared_data, tmp_path):
+    original, inputs = shared_data / "volume/ixi/images/IXI051.nii.gz", tmp_path / "in"
+    scan = read_image(original)
+    turn = Reorientation(scan.grid, "LIA")
+    save(inputs / "turned.nii", turn.apply(scan.array[0]), turn.grid.affine)
+    predictor = engines.load(run, ["task.predict.window=[64, 64, 64]", "task.predict.overlap=0"])
+
+    def labels(path):
+        return load(tmp_path / predictor.predict(path, tmp_path)["outputs"]["labels"])
+
+    expected = labels(original)
+    assert len(np.unique(expected)) == 3
+    np.testing.assert_array_equal(turn.undo(labels(inputs / "turned.nii")), expected)
+    for encoding in ("qform_only", "4d_singleton", "big_endian"):
+        np.testing.assert_array_equal(labels(shared_data / f"volume/awkward/IXI051_{encoding}.nii.gz"), expected)
+
+
+def test_awkward_files_work_or_are_named(run, shared_data, tmp_path):
+    predictor = engines.load(run, ["task.predict.window=[32, 32, 32]", "task.predict.overlap=0"])
+    for path in (shared_data / "volume/awkward").glob("[!I]*"):
+        source = nibabel.load(path)
+        if source.ndim == 4:
+            with pytest.raises(InputError, match=f"{path.name} has {source.shape[3]} channels or frames"):
+                predictor.predict(path)
+            continue
+        labels = nibabel.load(tmp_path / predictor.predict(path, tmp_path)["outputs"]["labels"])
+        assert labels.shape == source.shape
+        np.testing.assert_array_equal(labels.affine, source.affine)
