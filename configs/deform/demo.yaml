@@ -1,29 +1,37 @@
 # Drawn 2D chest sections with captions: all three objectives in about two minutes on a CPU, with no download.
 task_class: funcs.deform.task.DeformTask
 train:
-  max_steps: 400
-  steps_per_epoch: 200
+  max_steps: 500
+  steps_per_epoch: 250
   batch_size: 8
+  num_workers: 1
 optimizer:
   name: adam
-  lr: 3.0e-3
+  lr: 1.5e-3
   betas: [0.9, 0.99]
   weight_decay: 0
 schedule:
   warmup_steps: 10
 task:
   phantoms: 240
-  grid: {shape: [64, 64]}
+  grid: {shape: [32, 32]}
   augmentation: {rotate: false, permute: false, flip: false}
   text: {file: captions.npz}
-  network: {widths: [16, 24, 32], blocks: 1, passes: 1, patch: 2}
-  diffusion: {clip_norm: 0.2}
+  network: {widths: [24, 32], blocks: 1, passes: 1, patch: 2}
+  diffusion:
+    clip_norm: 0.2
+    control_grid: 32
+    softening: 0.5
+    blind_probability: 0.2
+    conditions: {uncon: 15.0}  # variants are made without a condition, which is also the slowest to learn
   contrastive: {loss: info_nce, clip_norm: 0.2}
   registration:
     steps: 3
     gradient_steps: 2
     gain: 6.0
+    window: 5
     mse_weight: 4.0
     conditions: {none: 12.0}
   network_steps: 6
+  refine: {steps: 30}
   variants: {count: 7, batch_size: 7}

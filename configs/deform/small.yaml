@@ -4,9 +4,10 @@ train:
   max_steps: 1000
   steps_per_epoch: 250
   batch_size: 2
+  num_workers: 1
 optimizer:
   name: adam
-  lr: 2.0e-3
+  lr: 1.5e-3
   betas: [0.9, 0.99]
   weight_decay: 0
 schedule:
@@ -19,7 +20,7 @@ task:
   # Crops of one organ share an orientation, and a short run is better spent on that one.
   augmentation: {rotate: false, permute: false, flip: false, window: false, gain: false}
   network: {widths: [16, 32], blocks: 1, passes: 1, patch: 2}
-  diffusion: {control_grid: 32, clip_norm: 0.2}
+  diffusion: {control_grid: 32, softening: 0.5, blind_probability: 0.3, clip_norm: 0.2}
   contrastive: {loss: info_nce}
   registration:
     batch_share: 1.0  # PyTorch's fast CPU convolutions need two samples

@@ -4,6 +4,7 @@ train:
   max_steps: 6
   steps_per_epoch: null
   batch_size: 4
+  num_workers: 0
 schedule:
   warmup_steps: 1
 task:

@@ -14,8 +14,8 @@ from data.nifti import Grid, write_volume
 SIDE = 64
 GRID = Grid((SIDE, SIDE), np.diag([4.0, 4.0, 1.0, 1.0]))
 CLASS_NAMES = ("background", "left ventricle", "wall", "right ventricle", "spine")
-TRAITS = (("thin", "thick"), ("bright", "dark"), ("clear", "spotted"))
-CAPTION = "A heart with a {} wall and {} blood in a {} chest."
+TRAITS = (("thin", "thick"), ("small", "dilated"), ("clear", "spotted"))
+CAPTION = "A heart with a {} wall and a {} right ventricle, in a {} chest."
 
 
 class Phantom(NamedTuple):
@@ -28,7 +28,7 @@ class Phantom(NamedTuple):
 def draw_phantom(seed: int) -> Phantom:
     rng = np.random.default_rng(seed)
     traits = rng.integers(0, 2, len(TRAITS))
-    thick, dark, spotted = traits
+    thick, dilated, spotted = traits
     points = np.stack(np.indices(GRID.shape), axis=-1)
 
     def ellipse(centre: Any, radii: Any) -> NDArray[np.bool_]:
@@ -41,7 +41,7 @@ def draw_phantom(seed: int) -> Phantom:
     spine = np.array([32, 14]) + rng.uniform(-2, 2, 2)
     labels = np.zeros(GRID.shape, np.uint8)
     labels[ellipse(spine, rng.uniform(3, 4.5))] = 4
-    labels[ellipse(right, rng.uniform([7, 8], [10, 12]))] = 3
+    labels[ellipse(right, rng.uniform([6, 7], [8, 9]) + 3.5 * dilated)] = 3
     labels[ellipse(left, outer)] = 2
     labels[ellipse(left, radii)] = 1
 
@@ -49,8 +49,7 @@ def draw_phantom(seed: int) -> Phantom:
     tissue = 0.3 * chest
     for angle in rng.uniform(0, 2 * np.pi, 12 * spotted):
         tissue[ellipse(32 + 21 * np.array([np.cos(angle), np.sin(angle)]), 1.6) & chest] = 0.75
-    blood = 0.12 if dark else 0.9
-    image = ndimage.gaussian_filter(np.where(labels > 0, np.array([0, blood, 0.55, blood, 1])[labels], tissue), 0.7)
+    image = ndimage.gaussian_filter(np.where(labels > 0, np.array([0, 0.95, 0.08, 0.7, 1])[labels], tissue), 0.7)
     image += chest * rng.normal(0, 0.01, GRID.shape)
     return Phantom(image.clip(0).astype(np.float32), labels, np.stack([left, right, spine]), traits)
 

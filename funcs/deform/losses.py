@@ -14,13 +14,18 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     return (weights * values).flatten(1).sum(1) / (weights.flatten(1).sum(1) + 1e-8)
 
 
-def inverse_errors(prediction: Tensor, step: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """How far `prediction` is from undoing `step`: the cosine (best -1) and the relative squared distance (best 0)."""
+def inverse_errors(prediction: Tensor, step: Tensor, weights: Tensor, softening: float = 0.0) -> tuple[Tensor, Tensor]:
+    """How far `prediction` is from undoing `step`: the cosine (best -1) and the relative squared distance (best 0).
+
+    Both divide by the step's length, so the few voxels that hardly move dominate the gradient and hold predictions
+    near zero. `softening` adds that share of the sample's mean square to the squared lengths.
+    """
     moved = pull(prediction, step, padding="border")
     step_square = step.square().sum(1, keepdim=True)
-    lengths = (moved.square().sum(1, keepdim=True) * step_square + 1e-16).sqrt()
+    floor = softening * step_square.mean(list(range(1, step.ndim)), keepdim=True)
+    lengths = ((moved.square().sum(1, keepdim=True) + floor) * (step_square + floor) + 1e-16).sqrt()
     angle = (moved * step).sum(1, keepdim=True) / lengths
-    distance = (moved + step).square().sum(1, keepdim=True) / (step_square + 1e-7)
+    distance = (moved + step).square().sum(1, keepdim=True) / (step_square + floor + 1e-7)
     return weighted_mean(angle, weights), weighted_mean(distance, weights)
 
 

@@ -51,7 +51,7 @@ class Objectives:
         deformation = ForwardProcess(settings.control_grid).draw(t.tolist(), images.shape[2:], images.device)
         deformed = visible * pull(images, deformation.total)
         prediction = network(deformed, condition.image, t.to(images.device), self._text(batch))
-        angle, distance = inverse_errors(prediction, deformation.step, visible)
+        angle, distance = inverse_errors(prediction, deformation.step, visible, settings.softening)
         terms = {
             "angle": 2 * angle,
             "distance": 2 * distance,

@@ -42,10 +42,11 @@ class DiffusionSettings:
     control_grid: int = 64
     blind_probability: float = 0.6
     conditions: dict[str, float] = field(default_factory=lambda: dict.fromkeys(DEGRADATIONS, 1.0) | {"uncon": 3.0})
+    softening: float = 0.0  # of the losses' division by the step's length; short runs need it
     regulariser_weight: float = 4.0
 
     def __post_init__(self) -> None:
-        _require_within(0, math.inf, "diffusion.", self, "every", "regulariser_weight")
+        _require_within(0, math.inf, "diffusion.", self, "every", "softening", "regulariser_weight")
         _require_within(TINY, math.inf, "diffusion.", self, "clip_norm")
         _require_within(0, 1, "diffusion.", self, "blind_probability")
         _require_odds("diffusion.conditions", self.conditions)

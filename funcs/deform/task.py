@@ -60,12 +60,16 @@ class DeformTask(Task):
             return {"pairs": self._pair_set(files, [self._prompt] * len(files))}
         collection, sets = self._collection, {}
         for split in ("val", "test"):
-            cases = self._splits.cases.get(split, [])
+            cases, in_training = self._splits.cases.get(split, []), split == "val"
             if pairs := self._splits.pairs.get(split) or _first_with_last(cases):
                 files = [PairFiles(collection.files_of(fixed), collection.files_of(moving)) for fixed, moving in pairs]
-                sets[split] = self._pair_set(files, [collection.texts.get(fixed.name) for fixed, _ in pairs])
+                sets[split] = self._pair_set(
+                    files, [collection.texts.get(fixed.name) for fixed, _ in pairs], in_training
+                )
             if described := [case for case in cases if case.name in collection.texts]:
-                sets[f"{split}_text"] = EvalSet(SingleImages(collection, described), kind="text")
+                sets[f"{split}_text"] = EvalSet(
+                    SingleImages(collection, described), kind="text", in_training=in_training
+                )
         return sets
 
     def build_model(self) -> DeformationNet:
@@ -157,8 +161,10 @@ class DeformTask(Task):
             )
         return vector - np.array(self.facts["text_mean"], np.float32)
 
-    def _pair_set(self, files: Sequence[PairFiles], texts: Sequence[NDArray[np.float32] | None]) -> EvalSet:
-        return EvalSet(EvalPairs(files, self._reader, self.settings.align, texts), collate=list, kind="pairs")
+    def _pair_set(
+        self, files: Sequence[PairFiles], texts: Sequence[NDArray[np.float32] | None], in_training: bool = True
+    ) -> EvalSet:
+        return EvalSet(EvalPairs(files, self._reader, self.settings.align, texts), list, "pairs", in_training)
 
 
 def _first_with_last(cases: Sequence[Case]) -> list[tuple[Case, Case]]:

@@ -13,7 +13,7 @@ from models.deform.fields import axis_lengths, central_gradient, compose, pull, 
 TIME_CODE_WIDTH = 100
 ATTENTION_HEADS = 4
 MAX_TOKENS_PER_AXIS = 8
-LEAK = 0.01
+LEAK = 0.2  # nearer to ReLU, the features die while the noisy diffusion loss holds the output near zero
 TIME_STEPS = 80
 # A step moves about 1% of the side at the last time and grows as t ** 0.6. In that unit the outputs are of order one.
 OUTPUT_UNIT = 0.01

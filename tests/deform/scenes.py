@@ -2,6 +2,7 @@
 
 import nibabel
 import numpy as np
+import SimpleITK as sitk
 import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
@@ -39,3 +40,10 @@ def save(path, array, affine=None):
 
 def load(path):
     return np.asarray(nibabel.load(path).dataobj)
+
+
+def warped_by_simpleitk(source, reference, field, nearest=False):
+    transform = sitk.DisplacementFieldTransform(sitk.ReadImage(field, sitk.sitkVectorFloat64))
+    interpolator = sitk.sitkNearestNeighbor if nearest else sitk.sitkLinear
+    warped = sitk.Resample(sitk.ReadImage(source), sitk.ReadImage(reference), transform, interpolator)
+    return sitk.GetArrayFromImage(warped).T

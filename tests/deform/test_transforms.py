@@ -15,7 +15,7 @@ from data.nifti import Grid
 from funcs.deform.metrics import field_scores, jacobian, pair_scores
 from funcs.deform.refinement import refine
 from funcs.deform.settings import RefineSettings
-from tests.deform.scenes import load, oblique_affine, save, smooth_field, texture
+from tests.deform.scenes import load, oblique_affine, save, smooth_field, texture, warped_by_simpleitk
 
 
 def pair_of(fixed, moving, dims, alignment="header"):
@@ -34,13 +34,6 @@ def oblique_case(folder, dims, seed, alignment):
     return paths, pair, Transform(pair.fixed.grid, pair.moving.grid, pair.shift, smooth_field(seed, shapes[0], 0.8))
 
 
-def warped_by_simpleitk(source, reference, field, interpolator=sitk.sitkLinear):
-    transform = sitk.DisplacementFieldTransform(sitk.ReadImage(field, sitk.sitkVectorFloat64))
-    return sitk.GetArrayFromImage(
-        sitk.Resample(sitk.ReadImage(source), sitk.ReadImage(reference), transform, interpolator)
-    ).T
-
-
 @pytest.mark.parametrize("dims", [2, 3])
 @pytest.mark.parametrize(("seed", "alignment"), [(0, "header"), (11, "grid_centre"), (20, "centre_of_mass")])
 def test_simpleitk_reproduces_the_warp_and_its_inverse(tmp_path, dims, seed, alignment):
@@ -51,7 +44,7 @@ def test_simpleitk_reproduces_the_warp_and_its_inverse(tmp_path, dims, seed, ali
     ours = transform.warp_image(pair.moving.values)[0]
     assert 0.2 < (ours > 0).mean() < 1
     np.testing.assert_allclose(ours, warped_by_simpleitk(moving, fixed, field), atol=2e-3)
-    nearest = warped_by_simpleitk(moving, fixed, field, sitk.sitkNearestNeighbor).astype(int)
+    nearest = warped_by_simpleitk(moving, fixed, field, nearest=True).astype(int)
     assert np.array_equal(transform.warp_labels(pair.moving.values[0].astype(int)), nearest)
 
     inverse, error = transform.inverse()
