@@ -19,9 +19,11 @@ def open_image(path: Path, upright: bool = True, at_least: int | None = None) ->
     """
     too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels, the limit. Shrink it or cut it into tiles.")
     try:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also turned.
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as image,
+            path.open("rb") as file,
+            Image.open(file) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
@@ -34,7 +36,8 @@ def open_image(path: Path, upright: bool = True, at_least: int | None = None) ->
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError) as error:  # Pillow raises all three for damaged files
-        raise InputError(f"{path} is not a readable image ({error}). Replace or remove it.") from error
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"{path} is not a readable image ({cause}). Replace or remove it.") from error
 
 
 def read_rgb(path: Path, upright: bool = True, at_least: int | None = None) -> Image.Image:

@@ -80,14 +80,7 @@ class Engine:
 
     def train(self) -> TrainResult:
         """Start the run, or resume it from its newest sound checkpoint. The loop is `Training._loop`."""
-        config = self.config
-        check_trackers(config.log.trackers)
-        config.train.sharded |= launcher_flag("ACCELERATE_USE_FSDP")
-        ranks, task = self.start(
-            log_with=config.log.trackers or None,
-            project_dir=self.run_dir / "logs",
-            fsdp_plugin=fsdp_plugin(config.train.shard_modules) if config.train.sharded else None,
-        )
+        ranks, task = self._start_training()
         folder = RunFolder(self.run_dir)
         with ExitStack() as stack:
             checkpoint = ranks.on_main(partial(folder.open, stack, self._restart))
@@ -95,6 +88,15 @@ class Engine:
             setup = set_up(task, ranks, checkpoint, self._accept_changes)
             self.model = setup.learner.model
             return Training(task, setup, folder, ranks, stack, self._started).run()
+
+    def dry_run(self) -> str:
+        """Rehearse two steps, an evaluation batch, a save and a reload, and report the run's sizes and costs."""
+        from engines.dry_run import dry_run
+
+        ranks, task = self._start_training()
+        report = dry_run(task, ranks)
+        log.info(report)
+        return report
 
     def eval(self) -> Results:
         """Score each evaluation set, and return what its `metrics.json` holds."""
@@ -164,6 +166,16 @@ class Engine:
         self.accelerator = ranks.accelerator
         self.task = bind_task(config, self._given_task, self.run_dir, ranks.device)
         return ranks, self.task
+
+    def _start_training(self) -> tuple[Ranks, Task]:
+        config = self.config
+        check_trackers(config.log.trackers)
+        config.train.sharded |= launcher_flag("ACCELERATE_USE_FSDP")
+        return self.start(
+            log_with=config.log.trackers or None,
+            project_dir=self.run_dir / "logs",
+            fsdp_plugin=fsdp_plugin(config.train.shard_modules) if config.train.sharded else None,
+        )
 
     def _load(self, ranks: Ranks, task: Task) -> Predictor:
         if self._checkpoint or task.needs_checkpoint():

@@ -63,6 +63,8 @@ class Loader:
         base = self._base()
         if base._iterator is not None:
             base._iterator._shutdown_workers()
+            for worker in base._iterator._workers:  # one that is stuck in a read
+                worker.kill()
             base._iterator = None
 
     def _base(self) -> Any:

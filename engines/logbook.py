@@ -1,5 +1,6 @@
 """Reporting a training run's progress: to the console, `metrics.jsonl` and the trackers."""
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ from engines.faults import Faults
 from engines.meter import Meter
 from engines.progress import Progress
 from engines.ranks import Ranks
+from engines.report.page import write_report
 from engines.run_folder import RunFolder
 from engines.run_log import log
 from engines.scoreboard import scalars
@@ -22,9 +24,11 @@ from engines.trackers import Trackers
 from engines.training_setup import Setup
 from engines.updates import Update
 
+_SECONDS_BETWEEN_REPORTS = 60
+
 
 class Logbook:
-    """Every method but `close` is collective."""
+    """Every method is collective, but for `close` and the main rank's `refresh_report`."""
 
     def __init__(self, task: Task, setup: Setup, folder: RunFolder, faults: Faults, ranks: Ranks) -> None:
         self._setup, self._folder, self._faults, self._ranks = setup, folder, faults, ranks
@@ -32,6 +36,7 @@ class Logbook:
         self._written_step = setup.step
         self.meter = Meter(name_objectives=len(task.objectives()) > 1)
         self._trackers: Any = None
+        self._reported_at = time.monotonic()
 
         def start_trackers() -> None:
             with writing(folder.path):
@@ -76,10 +81,16 @@ class Logbook:
 
         def record() -> None:
             self._record(step, scalars(results))
+            self._folder.add_metrics(step, self.meter.read_seconds())
             with writing(self._folder.path):
                 self._trackers.add_evaluation(step, results, folder)
 
         self._ranks.on_main(record)
+
+    def refresh_report(self, at_once: bool = True) -> None:
+        if at_once or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            write_report([self._folder.path], self._folder.path / "report.html")
+            self._reported_at = time.monotonic()
 
     def close(self) -> None:
         self._progress.close()

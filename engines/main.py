@@ -14,9 +14,11 @@ from engines.signals import exit_with_parent
 
 # Each is a module of `engines.commands` with a `main(arguments)`.
 _COMMANDS = {
+    "report": "build the HTML report of one run, or of several side by side",
+    "export": "write a weights-only folder with a model card",
     "replay": "run one training step again, and name the samples and operation at fault",
 }
-_TRAINING_FLAGS = ("restart", "accept_changes")
+_TRAINING_FLAGS = ("restart", "accept_changes", "dry_run")
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,6 +53,7 @@ def _parser() -> Parser:
     add("--output_dir", metavar="DIR", help="default: <run_dir>/eval, or <run_dir>/infer/<input folder's name>")
     add("--restart", action="store_true", help="move the old run aside and train from the start")
     add("--accept_changes", action="store_true", help="resume although settings or data have changed")
+    add("--dry_run", action="store_true", help="rehearse training in a scratch folder, and print sizes and costs")
     add("--list", action="store_true", help="list the presets")
     add("--print_config", action="store_true", help="print the resulting config and stop")
     add("overrides", nargs="*", metavar="dotted.key=value", help="config overrides, such as train.epochs=5")
@@ -58,7 +61,7 @@ def _parser() -> Parser:
 
 
 def _check_flags(options: argparse.Namespace) -> None:
-    if options.mode is None and not options.print_config:
+    if options.mode is None and not (options.print_config or options.dry_run):
         raise UserError("Pass --mode train, eval or infer. See stepkeel --help.")
     for word in options.overrides:
         if "=" not in word:
@@ -83,18 +86,23 @@ def _run(arguments: Sequence[str]) -> int:
 
     from engines.config_files import to_yaml
     from engines.engine import Engine
+    from engines.ranks import leave_process_group
 
     flags = ("overrides", "run_dir", "checkpoint", "input_dir", "output_dir", "restart", "accept_changes")
     engine = Engine(options.config, options.mode or "train", **{flag: getattr(options, flag) for flag in flags})
+    failed = False
     if options.print_config:
         print(to_yaml(engine.config), end="")
+    elif options.dry_run:
+        engine.dry_run()
     elif options.mode == "train":
         engine.train()
     elif options.mode == "eval":
         engine.eval()
     else:
-        return int(any("error" in line for line in engine.infer()))
-    return 0
+        failed = any("error" in line for line in engine.infer())
+    leave_process_group()
+    return int(failed)
 
 
 def _leave_message_to_main_rank(error: Exception) -> bool:

@@ -14,6 +14,7 @@ from engines.errors import UserError, did_you_mean
 DEFAULT_PRESET = "image/digits"
 BUILT_IN_FOLDER = Path(__file__).parent.parent / "configs"
 MAX_CONFIG_BYTES = 1_000_000
+_SECTIONS = ("task", "train", "optimizer", "schedule", "checkpoint", "eval", "infer", "log")
 
 
 def presets_in(folder: Path) -> dict[str, Path]:
@@ -68,7 +69,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def with_base(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    own = dict(values)
+    # A section heading whose keys are all commented out reads as null, and must not wipe the base's section.
+    own = {key: value for key, value in values.items() if value is not None or key not in _SECTIONS}
     base = own.pop("base", None)
     if base is not None and not isinstance(base, str):
         raise UserError(f"base is {base!r}; name one preset or file.")

@@ -36,6 +36,14 @@ def gloo_group(purpose: str) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
+def leave_process_group() -> None:
+    """Collective. A group left to the interpreter's exit can abort a process that has succeeded."""
+    if dist.is_initialized():
+        dist.barrier(gloo_group("agreement"))
+        gloo_group.cache_clear()
+        dist.destroy_process_group()
+
+
 def _start_accelerator(**options: Any) -> Accelerator:
     for variable, back_end in _UNSUPPORTED.items():
         if launcher_flag(variable):

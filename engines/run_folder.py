@@ -25,6 +25,7 @@ from engines.storage import (
 )
 
 METRICS_LOG, EVENTS, STATUS = "metrics.jsonl", "logs/events.jsonl", "status.json"
+_SAVED_STATES = ("running", "finished", "paused", "interrupted")  # recorded at a step that has a checkpoint
 
 
 class RunFolder:
@@ -37,15 +38,12 @@ class RunFolder:
         """Hold the folder until `stack` closes, and return the checkpoint to resume."""
         if self.path.is_file():
             raise UserError(f"--run_dir: {self.path} is a file. Name a folder.")
-        if (
-            (self.path / CONFIG).exists()
-            and not (self.path / EVENTS).exists()
-            and not (self.path / CHECKPOINTS).exists()
-        ):
+        was_used = (self.path / EVENTS).exists() or (self.path / CHECKPOINTS).exists()
+        if (self.path / CONFIG).exists() and not was_used:
             raise UserError(
                 f"--run_dir: {self.path} has a {CONFIG} that no run wrote, and would lose it. Name another folder."
             )
-        if restart and (self.path / CHECKPOINTS).is_dir():
+        if restart and was_used:
             with locked(self.path, "training in"), writing(self.path.parent):
                 real = self.path.resolve()
                 aside = unused_path(real.with_name(f"{real.name}.{time.strftime('%Y%m%d-%H%M%S')}"))
@@ -60,7 +58,14 @@ class RunFolder:
             for parent in (CHECKPOINTS, HISTORY):
                 for leftover in (self.path / parent).glob(".*.partial"):
                     shutil.rmtree(leftover)
-            return newest_sound(self.path / CHECKPOINTS)
+            checkpoint = newest_sound(self.path / CHECKPOINTS)
+        saved = [event["step"] for event in read_json_lines(self.path / EVENTS) if event["event"] in _SAVED_STATES]
+        if checkpoint is None and any(saved):
+            raise UserError(
+                f"{self.path} had a checkpoint at step {max(saved)}, but has none now. Restore one to {CHECKPOINTS}/, "
+                "or pass --restart to move this run aside and train from the start."
+            )
+        return checkpoint
 
     def rewind(self, step: int, config_text: str) -> None:
         """Forget what was logged after `step`: those steps are about to run again."""
@@ -84,13 +89,14 @@ class RunFolder:
             write_text(self.path / EVENTS, "".join(map(json_line, kept)))
 
     def add_metrics(self, step: int, values: Mapping[str, Any]) -> None:
-        """One line per step: more values for the last step rewrite its line."""
+        """One line per step: more values for the last step rewrite its line, and its seconds add up."""
         with writing(self.path), (self.path / METRICS_LOG).open("ab") as file:
             if self._last_line.get("step") == step:
                 file.truncate(self._last_line_offset)
             else:
                 self._last_line, self._last_line_offset = {"step": step}, file.tell()
-            self._last_line |= values
+            spent = {key: self._last_line.get(key, 0) + values[key] for key in values if key.startswith("seconds/")}
+            self._last_line |= {**values, **spent}
             file.write(json_line(self._last_line).encode())
 
     def add_event(self, event: str, step: int, **details: Any) -> None:

@@ -1,5 +1,6 @@
 """Showing the tables and confusion matrices of a `metrics.json`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,11 @@ def format_cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}"
     return "-" if value is None else str(value)
+
+
+def markdown_text(text: str) -> str:
+    """Names and captions stay text: no tags, links, emphasis or table cells come out of them."""
+    return re.sub(r"[&<>\[\]|*`\\\n]", lambda found: f"&#{ord(found[0])};", text)
 
 
 def headline(metrics: Mapping[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """Sending values, tables and pictures to TensorBoard and Accelerate's other trackers. Main process only."""
 
-import html
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from engines.config import Config
 from engines.config_files import flatten, to_values
 from engines.errors import UserError, did_you_mean
-from engines.tables import as_table, format_cell
+from engines.tables import as_table, format_cell, markdown_text
 
 _PICTURES_PER_SET = 8
 
@@ -56,7 +55,7 @@ class Trackers:
             for key, value in metrics.items():
                 if table := as_table(value):
                     rows = [table.columns, ["---"] * len(table.columns), *table.rows]
-                    cells = [[html.escape(format_cell(cell)).replace("|", "&#124;") for cell in row] for row in rows]
+                    cells = [[markdown_text(format_cell(cell)) for cell in row] for row in rows]
                     self._board.add_text(f"{name}/{key}", "\n".join(f"| {' | '.join(row)} |" for row in cells), step)
             for path in sorted((folder / name / "pictures").glob("*.png"))[:_PICTURES_PER_SET]:
                 with Image.open(path) as picture:

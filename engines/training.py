@@ -96,12 +96,13 @@ class Training:
                 except Interrupted:
                     self._conclude("interrupted")
                     raise
+                if signal_number := max(self.ranks.gather(self.stop.signal_number)):  # during the last save
+                    raise shared(Interrupted(signal_number, f"The run is {result.state} and saved."))
         except Exception as error:
             if self.ranks.is_main and not isinstance(error, Interrupted):
                 with suppress(RunFailed):
-                    self.folder.set_status(
-                        "failed", self.step, cause=describe(error), seconds=self.logbook.meter.seconds
-                    )
+                    self.folder.set_status("failed", self.step, cause=describe(error))
+                    self.logbook.refresh_report()
             raise
         if result.state == "paused":
             log.info(f"Paused at step {self.step} by train.max_minutes. Run the same command again to continue.")
@@ -172,6 +173,7 @@ class Training:
         self.logbook.add_evaluation(self.step, results, staging_for(folder), is_best=self._best_step() == self.step)
         with writing(folder):  # from here on the evaluation counts as made
             self.ranks.on_main(partial(staging_for(folder).rename, folder))
+        self.ranks.on_main(partial(self.logbook.refresh_report, at_once=False))
 
     def _best_step(self) -> int | None:
         return next(iter(self.scoreboard.ranking()), None)
@@ -191,7 +193,8 @@ class Training:
         def tidy() -> Path | None:
             with writing(parent):
                 checkpoints.prune(parent, self.config.checkpoint.keep, self._best_step())
-            self.folder.set_status(state, self.step, seconds=self.logbook.meter.seconds)
+            self.folder.set_status(state, self.step)
+            self.logbook.refresh_report()
             return checkpoints.by_step(parent).get(self.step)
 
         scores = self.scoreboard.scores

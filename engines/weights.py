@@ -34,10 +34,7 @@ def describing_files(config: Config, facts: Mapping[str, Any]) -> dict[str, str]
 
 
 def save_weights(
-    folder: str | Path,
-    config: Config,
-    facts: Mapping[str, Any],
-    state_dict: Mapping[str, Tensor],
+    folder: str | Path, config: Config, facts: Mapping[str, Any], state_dict: Mapping[str, Tensor], card: str = ""
 ) -> None:
     """Write a new folder that eval, infer, `load` and `train.init_from` accept as a checkpoint."""
     folder = Path(folder).absolute()
@@ -53,6 +50,8 @@ def save_weights(
         for name, text in describing_files(config, facts).items():
             (staging / name).write_text(text, encoding="utf-8")
         checkpoints.publish(staging, folder, {})
+        if card:  # outside the manifest, so that editing it does not count as damage
+            (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def read_weights(source: str) -> dict[str, Tensor]:

@@ -15,8 +15,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engines import Engine, checkpoints
+from engines import checkpoints
 from engines.batches import Loaded, to_device
+from engines.engine import Engine
 from engines.errors import UserError
 from engines.feeds import SampleReader
 from engines.locating import CHECKPOINTS, config_from

@@ -72,6 +72,17 @@ def test_no_sound_checkpoint_stops_every_launch(copy, command):
     assert len(list(copy.parent.glob("moved run.*/ckpts/*"))) == 6
 
 
+def test_a_run_that_lost_its_checkpoints_does_not_start_again_in_silence(copy, command):
+    shutil.rmtree(copy / "ckpts")
+    assert "had a checkpoint at step 12" in command(*toy.train(copy), code=2)
+    assert len(read_json_lines(copy / "metrics.jsonl")) == 12
+
+
+def test_a_users_own_config_is_not_overwritten(tmp_path, command):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "that no run wrote" in command(*toy.train(tmp_path), code=2)
+
+
 def test_eval_passes_over_a_damaged_checkpoint_and_refuses_a_named_one(copy, command):
     flip_bit("model.safetensors", last_checkpoint(copy))
     assert "epoch_3_step_10/model" in command(*toy.use("eval", copy, "--checkpoint", "latest"))

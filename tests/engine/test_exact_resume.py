@@ -62,7 +62,7 @@ def test_resume_reads_no_skipped_sample(tmp_path):
 
 
 def test_another_seed_gives_other_weights(reference):
-    with pytest.raises(AssertionError, match="not (close|equal)"):
+    with pytest.raises(AssertionError, match="not close"):
         assert_same_weights(reference(), reference("seed=1"), atol=1e-2)
 
 

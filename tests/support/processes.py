@@ -18,19 +18,19 @@ import torch
 from safetensors.torch import load_file
 
 from engines.checkpoints import by_step
+from engines.main import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "datasets",
-        "engines.engine",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.utils.tensorboard",
-        "transformers.optimization",
-    ]
-)
+
+
+def preload(*more_modules):
+    """Takes effect until the first job starts."""
+    ours = ["engines.engine", "datasets", "transformers.optimization"]
+    torchs = ["_dynamo", "distributed.checkpoint", "distributed.fsdp", "utils.tensorboard"]
+    _CONTEXT.set_forkserver_preload([*ours, *(f"torch.{name}" for name in torchs), *more_modules])
+
+
+preload()
 
 
 def free_port():
@@ -39,7 +39,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(arguments, environment, log_path, before):
+def _rank_main(arguments, environment, log_path, before, program):
     os.setpgid(0, 0)  # so that a signal can reach the rank and its workers, as a terminal's or a scheduler's does
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
@@ -47,17 +47,15 @@ def _rank_main(arguments, environment, log_path, before):
     os.dup2(log, 1)
     os.dup2(log, 2)
     torch.set_num_threads(1)
-    from engines.main import main
-
     if before:
         before()
-    sys.exit(main(arguments))
+    sys.exit(program(arguments))
 
 
 class Job:
     """`stepkeel ARGUMENTS` on some ranks. `before` is a picklable callable that each runs first."""
 
-    def __init__(self, *arguments, ranks=1, env=None, before=None, on_gpu=False):
+    def __init__(self, *arguments, ranks=1, env=None, before=None, on_gpu=False, program=main):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115  (lives as long as the job)
         shared = {"ACCELERATE_USE_CPU": str(not on_gpu), "OMP_NUM_THREADS": "1", **(env or {})}
         if ranks > 1:
@@ -66,7 +64,7 @@ class Job:
         self.processes = []
         for rank in range(ranks):
             environment = shared | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})
-            job = ([str(word) for word in arguments], environment, self._log.name, before)
+            job = ([str(word) for word in arguments], environment, self._log.name, before, program)
             self.processes.append(_CONTEXT.Process(target=_rank_main, args=job))
             self.processes[-1].start()
 

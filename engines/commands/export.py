@@ -1,0 +1,30 @@
+"""`stepkeel export`: a weights-only folder with a model card, to share or to upload to the Hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from engines.locating import find_checkpoint
+from engines.main import Parser
+from engines.model_card import model_card
+from engines.predictor import load, run_dir_of
+from engines.scoreboard import HISTORY, read_results
+from engines.weights import save_weights
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("stepkeel export", "Write a weights-only folder with a model card.")
+    parser.add_argument("--run_dir", type=Path, metavar="DIR")
+    parser.add_argument("--checkpoint", metavar="latest|best|PATH", help="default: best, or else latest")
+    parser.add_argument("--config", metavar="FILE", help="needed for a task that is not built in")
+    parser.add_argument("--output_dir", required=True, type=Path, metavar="DIR", help="a new folder")
+    options = parser.parse(arguments)
+    if options.run_dir is None and options.checkpoint in (None, "best", "latest"):
+        parser.error("Pass --run_dir, or a checkpoint's path")
+
+    checkpoint = find_checkpoint(options.checkpoint, options.run_dir)
+    predictor = load(checkpoint.folder, config=options.config, device="cpu")
+    results = read_results(run_dir_of(checkpoint, predictor.config) / HISTORY / checkpoint.folder.name)
+    card = model_card(predictor, checkpoint.manifest.get("step"), results)
+    save_weights(options.output_dir, predictor.config, predictor.task.facts, predictor.model.state_dict(), card)
+    print(f"Exported {checkpoint.weights_file} to {options.output_dir}")
+    return 0

@@ -1,0 +1,38 @@
+"""What the report reads from a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.checkpoints import CONFIG, by_step
+from engines.errors import UserError
+from engines.presets import read_yaml
+from engines.run_folder import EVENTS, METRICS_LOG
+from engines.scoreboard import HISTORY, read_results
+from engines.storage import read_json_lines
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    config: dict[str, Any]
+    lines: list[dict[str, Any]]  # metrics.jsonl
+    events: list[dict[str, Any]]
+    evaluation: Path | None  # the folder of the last evaluation made in training
+    results: dict[str, dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path, label: str) -> "Run":
+        if not (folder / CONFIG).is_file() or not (folder / METRICS_LOG).is_file():
+            raise UserError(
+                f"{folder} is not a run folder: it has no {CONFIG} and {METRICS_LOG}. Name a --run_dir of training."
+            )
+        evaluation = next(reversed(by_step(folder / HISTORY).values()), None)
+        logs = read_json_lines(folder / METRICS_LOG), read_json_lines(folder / EVENTS)
+        return cls(label, read_yaml(folder / CONFIG), *logs, evaluation, read_results(evaluation) if evaluation else {})
+
+    def curve(self, key: str) -> list[tuple[float, float]]:
+        return [(line["step"], line[key]) for line in self.lines if isinstance(line.get(key), int | float)]
+
+    def seconds(self, activity: str) -> float:
+        return sum(value for _, value in self.curve(f"seconds/{activity}"))

@@ -1,0 +1,100 @@
+"""The real launchers, in fresh interpreters."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import toy
+from tests.support.processes import assert_same_weights, free_port, last_checkpoint, run, wait_until
+
+ROOT = Path(__file__).parent.parent
+ACCELERATE = [Path(sys.executable).with_name("accelerate"), "launch"]
+
+
+def start(*command, **env):
+    words = list(map(str, command))
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | env
+    return subprocess.Popen(
+        words, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process):
+    output = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.skipif(not (ROOT / ".venv/installed").exists(), reason="launch.sh has not set up this checkout")
+def test_launch_script_runs_two_real_ranks_that_die_with_their_launcher(tmp_path):
+    arguments = toy.train(tmp_path, "train.num_workers=1")[2:]
+    launcher = start(ROOT / "launch.sh", "train", *arguments, NUM_PROCESSES="2", TOY_SLEEP="600")
+    family = []
+    try:
+        wait_until(
+            lambda: (
+                len(psutil.Process(launcher.pid).children(recursive=True)) >= 4 and (tmp_path / "status.json").exists()
+            ),
+            400,
+        )
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert "2 process(es)" in (tmp_path / "logs/train.log").read_text()
+        launcher.kill()
+        wait_until(lambda: not any(map(is_alive, family)), 30)
+    finally:
+        launcher.kill()
+        for process in filter(is_alive, family):
+            process.kill()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.fixture
+def two_machines():
+    """Two network namespaces joined by a cable."""
+    names = [f"keel{os.getpid()}{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    try:
+        steps = [f"netns add {names[1]}", f"link add eth0 netns {names[0]} type veth peer name eth0 netns {names[1]}"]
+        for number, name in enumerate(names, start=1):
+            steps += [f"-n {name} addr add 10.77.0.{number}/24 dev eth0"]
+            steps += [f"-n {name} link set {link} up" for link in ("eth0", "lo")]
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_two_machines_train_the_same_bits_as_two_local_ranks(two_machines, tmp_path):
+    options = ["--multi_gpu", "--num_machines", 2, "--num_processes", 2]
+    options += ["--main_process_ip", "10.77.0.1", "--main_process_port", free_port()]
+    job = ["-m", "engines.main", *toy.train(tmp_path / "machines")]
+    launchers = [
+        start(
+            "ip", "netns", "exec", name, *ACCELERATE, *options, "--machine_rank", rank, *job, GLOO_SOCKET_IFNAME="eth0"
+        )
+        for rank, name in enumerate(two_machines)
+    ]
+    try:
+        for launcher in launchers:
+            finish(launcher)
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+    assert json.loads((last_checkpoint(tmp_path / "machines") / "manifest.json").read_text())["processes"] == 2
+    run(*toy.train(tmp_path / "local"), ranks=2)
+    assert_same_weights(tmp_path / "machines", tmp_path / "local")
