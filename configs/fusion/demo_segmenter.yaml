@@ -2,6 +2,7 @@
 base: image/segment
 task:
   class_names: [grass, road, building, tree, pole]
+  class_weights: [1, 1, 1, 1.5, 4]  # unweighted, it never predicts a pole in degraded photos
   widths: [8, 16, 32]
   crop: 64
   augment: {zoom: 1.0, brightness: 0.0, contrast: 0.0}

@@ -31,7 +31,7 @@ def _column(views: SceneViews, number: int) -> Image.Image:
     stops = np.linspace(0, 1, len(_NEAR_TO_FAR))
     colours = np.column_stack([np.interp(rank, stops, channel) for channel in _NEAR_TO_FAR.T])
     x, y = (hit.u * _PANEL_WIDTH / lens.width).astype(int), (hit.v * height / lens.height).astype(int)
-    reach, marked = int(len(rows) < 10_000), plain.copy()
+    reach, marked = int(len(rows) < 40_000), plain.copy()
     for down, right in np.ndindex(2 * reach + 1, 2 * reach + 1):
         at = np.clip(y + down - reach, 0, height - 1), np.clip(x + right - reach, 0, _PANEL_WIDTH - 1)
         marked[at] = 0.7 * colours + 0.3 * plain[at]

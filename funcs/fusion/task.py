@@ -147,7 +147,10 @@ class FusionTask(Task):
         if splits == ["val", "test"] and "target" not in BatchFile(self.files["test"][0], lazy=True).contents:
             splits.remove("test")
         selection = self.selection(self.class_names)
-        return {split: EvalSet(BatchFiles(self.files[split], selection), list, "fusion") for split in splits}
+        return {
+            split: EvalSet(BatchFiles(self.files[split], selection), list, "fusion", in_training=split == "val")
+            for split in splits
+        }
 
     # Model
 

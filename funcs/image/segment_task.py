@@ -90,7 +90,9 @@ class SegmentTask(Task):
 
     def eval_sets(self) -> dict[str, EvalSet]:
         return {
-            split: EvalSet(self._photos(split), list, "segmentation") for split in ("val", "test") if self.pairs[split]
+            split: EvalSet(self._photos(split), list, "segmentation", in_training=split == "val")
+            for split in ("val", "test")
+            if self.pairs[split]
         }
 
     # Model

@@ -33,9 +33,13 @@ def mean(probs: Tensor, mask: Tensor) -> Decision:
     return _decide(_average(probs, mask), mask)
 
 
+def log_mean_scores(probs: Tensor, mask: Tensor) -> Tensor:
+    return _average(probs.clamp(min=PROBABILITY_FLOOR).log(), mask)
+
+
 def log_mean(probs: Tensor, mask: Tensor) -> Decision:
     """The normalised geometric mean."""
-    return _decide(_average(probs.clamp(min=PROBABILITY_FLOOR).log(), mask).softmax(1), mask)
+    return _decide(log_mean_scores(probs, mask).softmax(1), mask)
 
 
 def vote(probs: Tensor, mask: Tensor) -> Decision:
