@@ -5,11 +5,14 @@ task:
   allow_missing_sequences: true
   model: {name: minkunet, depth: 10, width: 0.375, standardise: true}
   features: [x, y, z, radius, intensity]
-  voxel_size: 0.15
-  # Four narrow sectors vary more than one whole scan does, at half the cost. The small yaw leaves the road along x,
-  # which a few scans cannot afford to forget.
-  augment: {sector_degrees: 45, yaw_degrees: 20}
-train: {max_steps: 800, steps_per_epoch: 200, batch_size: 4, clip_norm: 10}
+  # A coarse voxel near the sensor holds dozens of points: use them all, and let it count for as many.
+  voxel_size: 0.2
+  voxel_pooling: mean_and_spread
+  weigh_by_points: true
+  class_weights: {road: 0.2} # the commonest class, which otherwise takes every flat surface
+  # Augmentation is mild, because a short run relies on the road lying along x and a kerb's height below the sensor.
+  augment: {sector_degrees: 60, yaw_degrees: 20, scale: [0.98, 1.02], shift: 0.02, lasermix: 0.2, polarmix: 0.5}
+train: {max_steps: 600, steps_per_epoch: 150, batch_size: 4, clip_norm: 10, num_workers: 1}
 optimizer: {name: adamw, lr: 0.006}
 schedule: {name: cosine, warmup_fraction: 0.03}
 checkpoint: {best_metric: val/miou}

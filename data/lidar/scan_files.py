@@ -123,7 +123,7 @@ def rings_from_order(scan: Scan) -> NDArray[np.int64]:
     turned = scan.azimuth
     turned[turned < 0] += 2 * np.pi
     steps = np.diff(turned, prepend=turned[:1])
-    rings = np.cumsum(steps < -np.pi)
+    rings = np.cumsum((steps < -np.pi).astype(np.int64))
     in_order = len(scan) and 7 <= rings[-1] < 128 and np.mean(steps >= 0) > 0.9 and not (steps > np.pi).any()
     return rings if in_order else np.full(len(scan), NO_RING)
 

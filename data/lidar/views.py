@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from data.lidar.scan import NO_RING, Scan
+
+Pooling = Literal["first", "mean", "mean_and_spread"]  # the last doubles the channels
 
 GEOMETRIC_FEATURES = ("x", "y", "z", "radius")
 _MAX_CELL = 65_000  # either side of the origin; what a sparse grid's keys can hold
@@ -52,6 +54,9 @@ class View:
     point_cells: Tensor  # (N,) each point's index in the flattened targets
     point_labels: Tensor  # (N,)
 
+    def points_per_cell(self) -> Tensor:
+        return torch.bincount(self.point_cells, minlength=self.targets.numel()).view_as(self.targets)
+
 
 def collate(views: Sequence[View]) -> View:
     starts = np.cumsum([0, *(view.targets.numel() for view in views[:-1])]).tolist()
@@ -87,16 +92,32 @@ def _voxels(scan: Scan, size: float) -> tuple[NDArray[np.int64], NDArray[np.int6
     return _occupied(cells - cells.min(axis=0, initial=_MAX_CELL))
 
 
-def voxel_view(scan: Scan, size: float, features: Sequence[str], image: RangeImage | None = None) -> View:
-    """A voxel takes the features and label of its first point. With `image`, RPVNet's range inputs come too."""
+def _pool(scan: Scan, features: Sequence[str], voxels: NDArray[np.int64], pooling: Pooling) -> list[NDArray[Any]]:
+    points, columns = np.bincount(voxels), _columns(scan, features)
+    means = [np.bincount(voxels, column) / points for column in columns]
+    if pooling == "mean":
+        return means
+    squares = [(column - mean[voxels]) ** 2 for column, mean in zip(columns, means, strict=True)]
+    # The root of the standard deviation, because millimetres of roughness tell asphalt from grass.
+    return means + [(np.bincount(voxels, square) / points) ** 0.25 for square in squares]
+
+
+def voxel_view(
+    scan: Scan, size: float, features: Sequence[str], pooling: Pooling = "first", image: RangeImage | None = None
+) -> View:
+    """A voxel takes its first point's label, and that point's features or a summary of all its points'.
+
+    With `image`, RPVNet's range inputs come too.
+    """
     coords, first, inverse = _voxels(scan, size)
-    inputs = {"features": np.stack(_columns(scan.select(first), features), axis=1), "coords": coords}
+    values = _columns(scan.select(first), features) if pooling == "first" else _pool(scan, features, inverse, pooling)
+    inputs: dict[str, NDArray[Any]] = {"features": np.stack(values, axis=1, dtype=np.float32), "coords": coords}
     if image is not None:
         rows, columns = _project(scan, image)
         if (scan.rings != NO_RING).all() and scan.rings.max(initial=0) < image.rows:
             rows = scan.rings  # read from the file, before mixing and augmentation changed the order
         attributes = [name for name in features if name not in GEOMETRIC_FEATURES]
-        channels = [1 / np.maximum(scan.range, 0.1), *_columns(scan, [*attributes, "x", "y", "z"])]
+        channels: list[NDArray[Any]] = [1 / np.maximum(scan.range, 0.1), *_columns(scan, [*attributes, "x", "y", "z"])]
         nearest = _nearest_points(rows * image.columns + columns, scan.range, image)
         inputs |= {"image": _fill(channels, nearest)[None], "pixels": np.stack([rows, columns], axis=1)[first]}
     return _view(scan, scan.labels[first], inverse, **inputs)
@@ -124,7 +145,7 @@ def range_view(scan: Scan, image: RangeImage, attributes: Sequence[str]) -> View
     pixels = rows * image.columns + columns
     nearest = _nearest_points(pixels, scan.range, image)
     x, y, z, *others = _columns(scan, ["x", "y", "z", *attributes])
-    channels = [x / 50, y / 50, z / 3, *others, scan.range / 80, np.ones_like(x)]
+    channels: list[NDArray[Any]] = [x / 50, y / 50, z / 3, *others, scan.range / 80, np.ones_like(x)]
     return _view(scan, _fill([scan.labels], nearest), pixels, image=_fill(channels, nearest)[None])
 
 

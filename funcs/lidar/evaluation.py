@@ -36,7 +36,7 @@ class PointScores(EvalFunc["LidarTask"]):
                 totals[name] += confusion_matrix(torch.from_numpy(truth), predicted, len(classes) + 1)
             if settings.pictures and index < _PICTURED_CASES:
                 scan = case.pieces[0].scan.select(case.pieces[0].own)
-                panels = {"truth": scan.labels, "prediction": found[0]}
+                panels: dict[str, NDArray[Any]] = {"truth": scan.labels, "prediction": found[0]}
                 save_picture(self.picture_path(f"case_{index}"), scan.xyz, panels, classes)
         return totals
 

@@ -1,4 +1,7 @@
-"""Segmentation losses. Targets are train ids, of which 0 is ignored; all of it is computed in float32."""
+"""Segmentation losses, computed in float32.
+
+Targets are train ids, of which 0 is ignored. Given `repeats` (N,), each row counts that many times.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,12 +10,13 @@ from torch import Tensor
 from engines import Summed
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0, repeats: Tensor | None = None) -> Tensor:
     """Summed over labelled items. The target is (1 - smoothing) * one-hot + smoothing / outputs."""
-    return F.cross_entropy(logits.float(), targets, ignore_index=0, reduction="sum", label_smoothing=smoothing)
+    losses = F.cross_entropy(logits.float(), targets, ignore_index=0, reduction="none", label_smoothing=smoothing)
+    return (losses if repeats is None else losses * repeats).sum()
 
 
-def lovasz(probabilities: Tensor, targets: Tensor) -> Tensor:
+def lovasz(probabilities: Tensor, targets: Tensor, repeats: Tensor | None = None) -> Tensor:
     """Lovász-softmax (Berman, Triki and Blaschko, 2018) of (N, C) rows, averaged over the classes present."""
     labelled = targets.nonzero().squeeze(1)
     targets = targets[labelled]
@@ -21,10 +25,10 @@ def lovasz(probabilities: Tensor, targets: Tensor) -> Tensor:
     errors = (truth.float() - probabilities.index_select(0, labelled).T.index_select(0, present)).abs()
     with torch.no_grad():
         order = errors.argsort(dim=1, descending=True, stable=True)
-        found = truth.gather(1, order).cumsum(dim=1)
+        sizes = torch.ones_like(order) if repeats is None else repeats[labelled][order]
+        found, rank = (truth.gather(1, order) * sizes).cumsum(dim=1), sizes.cumsum(dim=1)
         total = found[:, -1:]
-        rank = torch.arange(1, len(targets) + 1, device=targets.device)
-        jaccard = 1 - (total - found) / (total + rank - found)
+        jaccard = rank / (total + rank - found)  # the loss if the worst `rank` rows were all wrong
         weights = torch.empty_like(errors).scatter_(1, order, jaccard - F.pad(jaccard, (1, 0))[:, :-1])
     return (errors * weights).sum() / max(len(present), 1)
 
@@ -49,11 +53,13 @@ def _mean_where(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
-def cell_losses(logits: Tensor, targets: Tensor, smoothing: float) -> dict[str, Tensor | Summed]:
+def cell_losses(
+    logits: Tensor, targets: Tensor, smoothing: float, repeats: Tensor | None = None
+) -> dict[str, Tensor | Summed]:
     """For (M, C) logits of voxels or cylindrical cells."""
     return {
-        "cross_entropy": Summed(cross_entropy(logits, targets, smoothing), "cells"),
-        "lovasz": lovasz(logits.float().softmax(dim=1), targets),
+        "cross_entropy": Summed(cross_entropy(logits, targets, smoothing, repeats), "cells"),
+        "lovasz": lovasz(logits.float().softmax(dim=1), targets, repeats),
     }
 
 

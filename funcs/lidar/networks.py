@@ -22,7 +22,8 @@ CREDITS = {
 
 def build_network(settings: LidarSettings, num_classes: int) -> nn.Module:
     model, outputs = settings.model, num_classes + 1
-    features, attributes = len(settings.features), len(settings.attributes)
+    features = len(settings.features) * (2 if settings.voxel_pooling == "mean_and_spread" else 1)
+    attributes = len(settings.attributes)
     trunk = (model.width, model.blocks or BLOCKS[model.depth], model.dropout, model.standardise)
     match model.name:
         case "minkunet":
@@ -41,9 +42,11 @@ def build_network(settings: LidarSettings, num_classes: int) -> nn.Module:
 def to_view(settings: LidarSettings, scan: Scan) -> View:
     match settings.model.name:
         case "minkunet" | "spvcnn":
-            return voxel_view(scan, settings.voxel_size, settings.features)
+            return voxel_view(scan, settings.voxel_size, settings.features, settings.voxel_pooling)
         case "rpvnet":
-            return voxel_view(scan, settings.voxel_size, settings.features, settings.range_image)
+            return voxel_view(
+                scan, settings.voxel_size, settings.features, settings.voxel_pooling, settings.range_image
+            )
         case "cylinder3d":
             return cylinder_view(scan, settings.cylinder, settings.attributes)
         case "cenet":

@@ -10,7 +10,7 @@ from data.lidar.label_maps import MAX_RAW_ID, LabelMap
 from data.lidar.scan_files import BinLayout
 from data.lidar.simulated import Simulation
 from data.lidar.survey import SurveySettings
-from data.lidar.views import GEOMETRIC_FEATURES, CylinderGrid, RangeImage
+from data.lidar.views import GEOMETRIC_FEATURES, CylinderGrid, Pooling, RangeImage
 from models.lidar.minkunet import BLOCKS
 
 SENSOR_CENTRED_MODELS = ("cylinder3d", "rpvnet", "cenet")
@@ -69,11 +69,14 @@ class LidarSettings:
     model: ModelSettings = field(default_factory=ModelSettings)
     features: list[str] = field(default_factory=lambda: ["x", "y", "z", "intensity"])
     voxel_size: float = 0.05  # metres
+    voxel_pooling: Pooling = "first"  # how a voxel's features come from its points'
     cylinder: CylinderGrid = field(default_factory=CylinderGrid)
     range_image: RangeImage = field(default_factory=RangeImage)
 
     augment: Augmentation = field(default_factory=Augmentation)
     label_smoothing: float = 0.0
+    weigh_by_points: bool = False  # in the loss a cell counts once for each of its points, as it does in the scores
+    class_weights: dict[str, float] = field(default_factory=dict)  # class name -> weight in the loss; others weigh 1
 
     tta: bool = False
     range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
@@ -83,6 +86,8 @@ class LidarSettings:
     def __post_init__(self) -> None:
         if not self.voxel_size >= 0.001 or not 0 <= self.label_smoothing < 1:
             raise ValueError("task.voxel_size must be 0.001 or more, and task.label_smoothing at least 0 and below 1.")
+        if (self.weigh_by_points or self.class_weights) and self.model.name == "cenet":
+            raise ValueError("task.weigh_by_points and task.class_weights are not for cenet. Remove them.")
         self._check_dataset()
         self._check_classes()
 
@@ -114,6 +119,8 @@ class LidarSettings:
         names = self.label_map.names
         if not set(self.augment.paste_classes or []) <= set(names):
             raise ValueError(f"task.augment.paste_classes is {self.augment.paste_classes}; choose from {names}.")
+        if not all(name in names and weight > 0 for name, weight in self.class_weights.items()):
+            raise ValueError(f"task.class_weights is {self.class_weights}; give weights above 0 to some of {names}.")
 
     @property
     def label_map(self) -> LabelMap:

@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from data.lidar import waymo
 from data.lidar.label_maps import LabelMap
@@ -41,7 +42,10 @@ class LidarTask(Task):
         "scribblekitti_submission": SemanticKittiSubmission,
         "nuscenes_submission": NuScenesSubmission,
     }
-    harmless_keys = ("root", "tta", "range_vote", "pictures", "las.output_field", "las.cache_dir", "las.max_points")
+    harmless_keys = (
+        "root", "ignore_unknown", "tta", "range_vote", "pictures", "las.output_field", "las.cache_dir",
+        "las.max_points",
+    )  # fmt: skip
     input_suffixes = (*SCAN_SUFFIXES, *SURVEY_SUFFIXES)
 
     @property
@@ -84,14 +88,19 @@ class LidarTask(Task):
     def build_model(self) -> nn.Module:
         return build_network(self.settings, len(self.label_map.names))
 
+    def _cell_weights(self, batch: View) -> Tensor:
+        by_class = [0.0, *(self.settings.class_weights.get(name, 1.0) for name in self.label_map.names)]
+        weights = torch.tensor(by_class, device=batch.targets.device)[batch.targets]
+        return weights * batch.points_per_cell() if self.settings.weigh_by_points else weights
+
     def counts(self, batch: View) -> Mapping[str, float]:
-        return {"cells": int(batch.targets.count_nonzero()), "points": int(batch.point_labels.count_nonzero())}
+        return {"cells": float(self._cell_weights(batch).sum()), "points": int(batch.point_labels.count_nonzero())}
 
     def loss(self, model: Any, batch: View, step: Step) -> Losses:
         logits, smoothing = model(**batch.inputs), self.settings.label_smoothing
         if self.settings.model.name == "cenet":
             return range_losses([logits.main, *logits.auxiliary], batch.targets, smoothing)
-        terms = cell_losses(logits.main, batch.targets, smoothing)
+        terms = cell_losses(logits.main, batch.targets, smoothing, self._cell_weights(batch))
         if logits.auxiliary:
             terms["point_head"] = Summed(cross_entropy(logits.auxiliary[0], batch.point_labels, smoothing), "points")
         return terms

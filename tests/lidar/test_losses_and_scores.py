@@ -36,6 +36,15 @@ def test_lovasz_of_hard_predictions_is_one_minus_miou():
     assert loss.item() == pytest.approx(1 - jaccard_score(truth, predicted, average="macro"))
 
 
+def test_a_weighted_row_counts_as_that_many_copies():
+    torch.manual_seed(0)
+    logits, targets, repeats = torch.randn(30, 4), torch.randint(0, 4, (30,)), torch.randint(1, 6, (30,))
+    weighted = cell_losses(logits, targets, 0.1, repeats)
+    copied = cell_losses(logits.repeat_interleave(repeats, dim=0), targets.repeat_interleave(repeats), 0.1)
+    torch.testing.assert_close(weighted["lovasz"], copied["lovasz"])
+    torch.testing.assert_close(weighted["cross_entropy"].total, copied["cross_entropy"].total)
+
+
 def test_smoothing_spreads_over_all_outputs():
     logits = torch.tensor([[0.1, 0.2, 0.7], [0.3, 0.3, 0.4]]).log()
     wanted = -(0.9 * np.log(0.7) + 0.1 / 3 * np.log(0.1 * 0.2 * 0.7))

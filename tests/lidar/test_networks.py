@@ -12,6 +12,7 @@ from funcs.lidar.prediction import predict
 from funcs.lidar.settings import LidarSettings, ModelSettings
 from funcs.lidar.task import LidarTask
 from models.lidar.cenet import neighbour_vote
+from models.lidar.layers import Logits
 from models.lidar.minkunet import pyramid
 
 SCANS = [simulate(Simulation(rings=16, columns=48), "train", index) for index in range(2)]
@@ -67,6 +68,15 @@ def test_every_parameter_learns_and_the_loss_falls(name):
         optimizer.step()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
     assert losses[-1] < 0.85 * losses[0]
+
+
+def test_counts_are_the_weights_that_the_loss_sums():
+    task = LidarTask(LidarSettings("simulated", voxel_size=1.0, weigh_by_points=True, class_weights={"person": 0.5}))
+    xyz = np.array([[0, 0, 0]] * 3 + [[5, 0, 0]] * 2 + [[9, 0, 0]])
+    batch = to_view(task.settings, Scan.of(xyz, [1, 1, 1, 2, 2, 0], intensity=np.zeros(6)))
+    terms = task.loss(lambda **_: Logits(torch.zeros(3, 10)), batch, Step(0, 0, 1, {}))
+    assert task.counts(batch)["cells"] == 3 + 2 * 0.5
+    assert terms["cross_entropy"].total.item() == pytest.approx(4 * np.log(10))
 
 
 @pytest.mark.parametrize("name", CREDITS)

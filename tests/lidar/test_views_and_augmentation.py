@@ -27,6 +27,12 @@ def test_a_voxel_takes_its_first_point_and_every_point_finds_its_voxel():
     assert np.array_equal(view.targets, STREET.labels[first])
 
 
+def test_a_voxel_can_take_the_mean_and_spread_of_its_points():
+    view = voxel_view(Scan.of(np.array([[5, 0, 0.1], [0, 0, 0], [5, 0, 0.3]])), 1.0, ["z"], "mean_and_spread")
+    assert view.inputs["features"].flatten().tolist() == pytest.approx([0, 0, 0.2, 0.1**0.5])
+    assert view.points_per_cell().tolist() == [1, 2]
+
+
 def test_a_cylinder_cell_takes_its_commonest_label_and_outliers_are_clamped():
     xyz = np.array([[10, 0, 0]] * 6 + [[0, 90, 9]])
     view = cylinder_view(Scan.of(xyz, [0, 0, 0, 2, 3, 3, 1]), CylinderGrid(), [])
@@ -45,7 +51,7 @@ def test_a_pixel_shows_its_nearest_point():
 
 def test_rpvnet_rows_are_the_rings_read_before_mixing():
     mixed = polar_mix(STREET, STREET, [1], np.random.default_rng(0)).moved(1.0, shift=[0, 0, 2])
-    view = voxel_view(mixed, 0.001, ["z"], RangeImage(32, 96))
+    view = voxel_view(mixed, 0.001, ["z"], image=RangeImage(32, 96))
     assert set(STREET.rings) == set(range(32))
     assert np.array_equal(view.inputs["pixels"][view.point_cells, 0], mixed.rings)
 
