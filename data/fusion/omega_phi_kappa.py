@@ -26,6 +26,7 @@ _ALIASES = {
     "kappa": ("kappaest", "kappa", "κ"),
 } | {name: (name,) for name in _MATRIX}
 _UNIT = re.compile(r"\s*[(\[].*?[)\]]|[_ ](m|deg|degrees|rad|radians|gon|grad)$")
+_NUMBERS = re.compile(r"[-+\d.,e]+(\s+[-+\d.,e]+)+")
 # Photogrammetry's camera looks along -z, with y up.
 _FLIP = np.diag([1.0, -1.0, -1.0])
 _LAYOUT = "Each row needs: id, X, Y, Z, omega, phi, kappa (degrees), in that order or under a header with these names."
@@ -63,10 +64,10 @@ def write_poses(path: Path, cameras: Sequence[Camera]) -> None:
 
 
 def _cells(line: str) -> list[str]:
-    """Commas come last, since they may be decimal marks."""
+    """Commas come last, since they may be decimal marks. A split that leaves two numbers in a cell is the wrong one."""
     for delimiter in "\t;|,":
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        if len(cells) >= len(_COLUMNS) and not (delimiter == "," and re.search(r"\d,\d+ +-?\d+,\d", line)):
+        if len(cells) >= len(_COLUMNS) and not (delimiter in "\t," and any(map(_NUMBERS.fullmatch, cells[1:]))):
             return cells
     return next(csv.reader([" ".join(line.split())], delimiter=" "))
 

@@ -79,8 +79,9 @@ class RandomCrops:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         photo, mask = self.photos.read(index)
         augment, random = self.augment, np.random
-        side = self.size / (self.photos.scale * augment.zoom ** random.uniform(-1, 1))  # in the photo's pixels
-        width, height = min(round(side) or 1, photo.width), min(round(side) or 1, photo.height)
+        zoom = self.photos.scale * augment.zoom ** random.uniform(-1, 1)
+        side = max(round(self.size / zoom), 1)  # in the photo's pixels
+        width, height = min(side, photo.width), min(side, photo.height)
         left, top = random.randint(photo.width - width + 1), random.randint(photo.height - height + 1)
         box = (left, top, left + width, top + height)
         columns, rows = (int(np.clip(round(length * self.size / side), 1, self.size)) for length in (width, height))

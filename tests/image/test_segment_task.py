@@ -1,0 +1,82 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+from sklearn.metrics import jaccard_score
+
+import engines
+from engines import Engine, load_config
+from funcs.image.segment_inference import score_map
+from models.image.segmenter import Segmenter, tiled_probabilities
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("run")
+    settings = ["train.max_steps=60", "optimizer.lr=0.03", "eval.every_epochs=20", "checkpoint.every_epochs=20"]
+    settings.append("task.class_weights=[1,4,4]")
+    Engine(load_config("image/segment_smoke", settings), "train", run_dir=run_dir).train()
+    return run_dir
+
+
+def test_miou_is_that_of_the_written_masks(trained, tmp_path):
+    metrics = Engine(None, "eval", run_dir=trained).eval()["test"]
+    lines = engines.load(trained).predict(trained / "shapes/test", tmp_path)
+    truth = np.ravel([Image.open(trained / "shapes/test" / line["input"].replace("images", "masks")) for line in lines])
+    masks = np.array([Image.open(tmp_path / line["outputs"]["mask"]) for line in lines])
+    assert metrics["miou"] == pytest.approx(jaccard_score(truth, masks.ravel(), average="macro"))
+    assert jaccard_score(truth == 0, masks.ravel() == 0) > 0.9
+    scores = np.load(tmp_path / lines[0]["outputs"]["scores"])
+    assert np.abs(scores.sum(0) - 1).max() < 2e-3 and (scores.argmax(0) == masks[0]).mean() > 0.99
+
+
+@pytest.mark.parametrize("size", [(5, 7), (32, 32), (33, 90)])
+@pytest.mark.parametrize("fixed_size", [False, True])
+def test_tiles_cover_every_pixel(size, fixed_size):
+    image, model = torch.randint(256, (3, *size), dtype=torch.uint8), torch.nn.Conv2d(3, 4, 1).requires_grad_(False)
+    torch.testing.assert_close(tiled_probabilities(model, image, 32, 8, fixed_size), model(image / 255).softmax(0))
+
+
+def test_tiles_leave_no_seam(trained):
+    model = engines.load(trained).model.requires_grad_(False)
+    image = torch.from_numpy(np.array(Image.open(trained / "samples/0000.png"))).permute(2, 0, 1)
+    whole = tiled_probabilities(model, image, 999, 0)
+    faded, abutting = ((tiled_probabilities(model, image, 32, overlap) - whole).abs().max() for overlap in (16, 0))
+    assert faded < abutting / 3
+
+
+def test_the_network_takes_any_size():
+    assert Segmenter(5, [4, 4, 4]).eval()(torch.rand(1, 3, 13, 1)).shape == (1, 5, 13, 1)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_score_maps_lie_over_the_stored_pixels(trained, tmp_path, orientation):
+    exif, stored = Image.Exif(), Image.open(trained / "samples/0000.png")
+    exif[ExifTags.Base.Orientation] = orientation
+    stored.save(tmp_path / "turned.png", exif=exif)
+    scores = score_map(engines.load(trained).task, lambda pixels: pixels, tmp_path / "turned.png")
+    np.testing.assert_allclose(scores, torch.tensor(np.array(stored) / 255).softmax(2).permute(2, 0, 1), atol=1e-3)
+
+
+def test_large_score_maps_shrink_and_masks_keep_the_photos_size(trained, tmp_path):
+    predictor = engines.load(trained, ["task.scale=0.5", "task.score_max_side=20"])
+    outputs = predictor.predict(trained / "samples/0000.png", tmp_path)["outputs"]
+    assert Image.open(tmp_path / outputs["mask"]).size == Image.open(tmp_path / outputs["overlay"]).size == (80, 64)
+    scores = np.load(tmp_path / outputs["scores"])
+    assert scores.shape == (3, 16, 20) and np.abs(scores.sum(0) - 1).max() < 2e-3
+
+
+def test_a_transformers_backbone_is_loaded_and_then_lives_in_the_checkpoint(tmp_path):
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    published = ViTModel(ViTConfig(image_size=32, patch_size=8, **sizes))
+    published.save_pretrained(tmp_path / "vit")
+    settings = [f"task.backbone={tmp_path / 'vit'}", "task.freeze_backbone=true", "task.tile=null", "train.max_steps=2"]
+    Engine(load_config("image/segment_smoke", settings), "train", run_dir=tmp_path / "run").train()
+    shutil.rmtree(tmp_path / "vit")
+    predictor = engines.load(tmp_path / "run")
+    torch.testing.assert_close(predictor.model.backbone.network.state_dict(), published.state_dict())
+    assert predictor.predict(tmp_path / "run/samples/0000.png")["width"] == 80
