@@ -149,7 +149,8 @@ class Evaluator:
             loader.close()
 
     def _score(self, name: str, func: EvalFunc[Task], forward: Forward, stop: StopRequest) -> dict[str, Any]:
-        ranks, rounds, own = self._ranks, self._rounds[name], {}
+        ranks, rounds = self._ranks, self._rounds[name]
+        own: dict[str, Any] = {}
         with Progress(f"eval {name}", "batch", len(rounds) // ranks.count, shown=ranks.is_main) as progress:
             for item in self._loaders[name]:
                 # Agreeing before each forward lets a sharded model's ranks all stay out of it.

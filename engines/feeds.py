@@ -30,8 +30,8 @@ def fingerprint(dataset: Any) -> str:
         spread = [tensor[:: len(tensor) // 64 + 1].detach().cpu().flatten().clone() for tensor in dataset.tensors]
         digest = _digest(b"".join(part.view(torch.uint8).numpy().tobytes() for part in spread))
     elif isinstance(dataset, Subset):
-        spread = [int(index) for index in dataset.indices[:: len(dataset) // 1024 + 1]]
-        digest = _digest(f"{fingerprint(dataset.dataset)}{spread}".encode())
+        indices = [int(index) for index in dataset.indices[:: len(dataset) // 1024 + 1]]
+        digest = _digest(f"{fingerprint(dataset.dataset)}{indices}".encode())
     else:
         digest = getattr(dataset, "_fingerprint", None)  # a `datasets.Dataset`
     size = "streamed" if isinstance(dataset, IterableDataset) else f"{len(dataset)} samples"

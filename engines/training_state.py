@@ -25,7 +25,7 @@ _SETTINGS = {"params", "lr", "weight_decay", "betas", "eps", "momentum", "nester
 
 def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest: dict[str, Any]) -> Contents:
     """Live tensors, not copies."""
-    names = {parameter: name for name, parameter in learner.model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in learner.model.named_parameters()}
     moments: dict[str, Tensor] = {}
     optimizers = {}
     for label, optimizer in learner.optimizers.items():

@@ -43,8 +43,8 @@ def random_view(image: Image.Image, size: int, augment: Augmentation) -> Tensor:
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     view = image.resize((size, size), Image.Resampling.BILINEAR, box)
     if augment.rotation or augment.shift:
-        shift = (random.uniform(-1, 1) * augment.shift * size, random.uniform(-1, 1) * augment.shift * size)
-        view = view.rotate(random.uniform(-1, 1) * augment.rotation, Image.Resampling.BILINEAR, translate=shift)
+        right, down = (round(random.uniform(-1, 1) * augment.shift * size) for _ in range(2))
+        view = view.rotate(random.uniform(-1, 1) * augment.rotation, Image.Resampling.BILINEAR, translate=(right, down))
     if augment.flip and random.random() < 0.5:
         view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return _to_tensor(view).mul_(1 + random.uniform(-1, 1) * augment.brightness).clamp_(0, 1)
