@@ -13,7 +13,6 @@ from torch import Tensor
 from data.mesh.augmentation import Augmentation, augment, resize
 from data.mesh.rasteriser import rasterise
 from data.mesh.scenes import People, Scene
-from models.mesh.architecture import CELL, Architecture
 from models.mesh.boxes import from_corners
 from models.mesh.camera import NEAREST_DEPTH, project
 
@@ -21,12 +20,21 @@ FEWEST_JOINTS_IN_FRAME = 4
 BOX_MARGIN = 1.2
 
 
+@dataclass(frozen=True)
+class Framing:
+    """How the network wants its images, in pixels."""
+
+    long_side: int
+    pad_multiple: int
+    cell: int  # of the scale map
+
+
 @dataclass
 class Sample:
     scene: Scene  # at the network's size, without the people who are out of frame
     in_frame: Tensor  # (P, 45) bool
     boxes: Tensor  # (P, 4): cx, cy, w, h over input_size
-    scale_map: Tensor  # (rows, columns, 2); empty when it is not needed
+    scale_map: Tensor  # (rows, columns, 2); empty in evaluation
 
 
 @dataclass
@@ -54,9 +62,9 @@ def person_boxes(joint_pixels: Tensor, height: int, width: int) -> Tensor:
     return from_corners(corners.minimum(torch.tensor([width, height] * 2)))
 
 
-def true_scale_map(people: People, boxes: Tensor, faces: np.ndarray, height: int, width: int) -> Tensor:
+def true_scale_map(people: People, boxes: Tensor, faces: np.ndarray, height: int, width: int, cell: int) -> Tensor:
     """Marks the cells that hold a vertex or whose centre a face covers. The person of least depth/focal wins a cell."""
-    rows, columns = -(-height // CELL), -(-width // CELL)
+    rows, columns = -(-height // cell), -(-width // cell)
     scale_map = np.zeros((rows, columns, 2), np.float32)
     pixels, depths = project(people.vertices, people.intrinsics).numpy(), people.vertices[..., 2].numpy()
     scales = boxes[:, 2:].norm(dim=1).clamp(max=1).tolist()
@@ -64,9 +72,9 @@ def true_scale_map(people: People, boxes: Tensor, faces: np.ndarray, height: int
         x, y = pixels[person].T
         seen = (x >= 0) & (x < width) & (y >= 0) & (y < height) & (depths[person] > NEAREST_DEPTH)
         touched = np.zeros((rows, columns), bool)
-        touched[(y[seen] / CELL).astype(int), (x[seen] / CELL).astype(int)] = True
-        if max(np.ptp(x), np.ptp(y)) > 6 * CELL:  # only on a large figure can a whole cell fall between vertices
-            touched |= rasterise(pixels[person, None] / CELL, depths[person, None], faces, rows, columns) >= 0
+        touched[(y[seen] / cell).astype(int), (x[seen] / cell).astype(int)] = True
+        if max(np.ptp(x), np.ptp(y)) > 6 * cell:  # only on a large figure can a whole cell fall between vertices
+            touched |= rasterise(pixels[person, None] / cell, depths[person, None], faces, rows, columns) >= 0
         scale_map[touched] = (1, scales[person])
     return torch.from_numpy(scale_map)
 
@@ -75,9 +83,9 @@ class Samples:
     """A dataset of scenes, made ready for the network. It is for training when `augmentation` is given."""
 
     def __init__(
-        self, scenes: Any, sizes: Architecture, faces: np.ndarray, augmentation: Augmentation | None = None
+        self, scenes: Any, framing: Framing, faces: np.ndarray, augmentation: Augmentation | None = None
     ) -> None:
-        self.scenes, self.sizes, self.faces, self.augmentation = scenes, sizes, faces, augmentation
+        self.scenes, self.framing, self.faces, self.augmentation = scenes, framing, faces, augmentation
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -89,7 +97,7 @@ class Samples:
         return str(self.scenes.fingerprint())
 
     def __getitem__(self, index: int) -> Sample:
-        scene, long_side = self.scenes[index], self.sizes.input_size
+        scene, long_side = self.scenes[index], self.framing.long_side
         if self.augmentation and self.augmentation.enabled:
             scene = augment(scene, long_side, self.augmentation, np.random.default_rng(np.random.randint(2**31)))
         else:
@@ -101,8 +109,7 @@ class Samples:
         boxes = person_boxes(people.joint_pixels(), height, width) / long_side
         scale_map = torch.zeros(0, 0, 2)
         if self.augmentation:
-            if self.sizes.scale_adaptive:
-                scale_map = true_scale_map(people, boxes, self.faces, height, width)
+            scale_map = true_scale_map(people, boxes, self.faces, height, width, self.framing.cell)
             people = replace(people, vertices=torch.empty(len(people), 0, 3))  # only evaluation reads them
         return Sample(replace(scene, people=people), in_frame[kept], boxes, scale_map)
 
@@ -142,10 +149,10 @@ def pad_images(images: Sequence[np.ndarray], multiple: int) -> tuple[Tensor, Ten
     return torch.from_numpy(padded), torch.from_numpy(sizes)
 
 
-def collate(samples: list[Sample], pad_multiple: int) -> Batch:
+def collate(samples: list[Sample], framing: Framing) -> Batch:
     scenes = [sample.scene for sample in samples]
-    images, image_sizes = pad_images([scene.image for scene in scenes], pad_multiple)
-    scale_map = torch.zeros(len(samples), images.shape[2] // CELL, images.shape[3] // CELL, 2)
+    images, image_sizes = pad_images([scene.image for scene in scenes], framing.pad_multiple)
+    scale_map = torch.zeros(len(samples), images.shape[2] // framing.cell, images.shape[3] // framing.cell, 2)
     for slot, sample in zip(scale_map, samples, strict=True):
         slot[: sample.scale_map.shape[0], : sample.scale_map.shape[1]] = sample.scale_map
     counts = [len(scene.people) for scene in scenes]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from data.file_lists import require_folder
 from data.image_files import IMAGE_SUFFIXES
-from data.mesh.batches import Batch, Concatenation, Samples, collate, pad_images
+from data.mesh.batches import Batch, Concatenation, Framing, Samples, collate, pad_images
 from data.mesh.body_files import Bodies
 from data.mesh.own_sets import open_own_set
 from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
@@ -23,6 +23,7 @@ from funcs.mesh.inference import Photo, read_photo, write_results
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
 from funcs.mesh.settings import MeshSettings
+from models.mesh.architecture import CELL
 from models.mesh.body import Body
 from models.mesh.network import SatHmr
 from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
@@ -60,6 +61,10 @@ class MeshTask(Task):
     def faces(self) -> np.ndarray:
         return self.bodies["neutral"].faces.numpy()
 
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.settings.model.input_size, self.settings.model.pad_multiple, CELL)
+
     # Data
 
     def scenes(self, name: str) -> Any:
@@ -91,18 +96,18 @@ class MeshTask(Task):
         for name in settings.train_sets:
             # The mannequins' left and right limbs differ in colour, so a mirror image would be mislabelled.
             augmentation = replace(settings.augment, flip=0) if name in SPLITS else settings.augment
-            sets[name] = Samples(self.scenes(name), settings.model, self.faces, augmentation)
+            sets[name] = Samples(self.scenes(name), self.framing, self.faces, augmentation)
         dataset: Any = Concatenation(list(sets.values()))
         if settings.train_weights:
             dataset = Mix(dict(zip(sets, zip(sets.values(), settings.train_weights, strict=True), strict=True)))
-        return {"train": Stream(dataset, partial(collate, pad_multiple=settings.model.pad_multiple))}
+        return {"train": Stream(dataset, partial(collate, framing=self.framing))}
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
-        sizes, sets = self.settings.model, {}
+        sets = {}
         for name in self.settings.eval_sets:
-            samples = Samples(self.scenes(name), sizes, self.faces)
+            samples = Samples(self.scenes(name), self.framing, self.faces)
             kind = name if name in self.eval_func_maps else "meshes"
-            sets[name] = EvalSet(samples, partial(collate, pad_multiple=sizes.pad_multiple), kind)
+            sets[name] = EvalSet(samples, partial(collate, framing=self.framing), kind, in_training=name != AGORA_TEST)
             # A missing file should stop the run now, and not after an epoch of training.
             for needed in getattr(self.eval_func_maps[kind], "smpl_extras", ()):
                 getattr(self.bodies, needed)

@@ -52,8 +52,8 @@ def make_task(*overrides):
 
 
 def batch_of(task, name):
-    samples = Samples(task.scenes(name), task.settings.model, task.faces)
-    return collate([samples[index] for index in range(len(samples))], 56)
+    samples = Samples(task.scenes(name), task.framing, task.faces)
+    return collate([samples[index] for index in range(len(samples))], task.framing)
 
 
 def evaluate(task, name, batch, prediction, folder):

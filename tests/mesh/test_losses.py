@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from data.mesh.augmentation import Augmentation
-from data.mesh.batches import Samples, collate
+from data.mesh.batches import Framing, Samples, collate
 from data.mesh.synthetic import Synthetic, SyntheticScenes
 from funcs.mesh.losses import NEEDS_3D, axis_angle_distance, denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.settings import MeshSettings
@@ -16,6 +16,7 @@ from models.mesh.network import SatHmr
 from tests.mesh.oracle import truth_as_prediction
 from tests.mesh.test_network import TINY
 
+FRAMING = Framing(168, 56, 28)
 SETTINGS = MeshSettings(model=replace(TINY, queries=4), denoising=Denoising(groups=0))
 
 
@@ -23,7 +24,7 @@ SETTINGS = MeshSettings(model=replace(TINY, queries=4), denoising=Denoising(grou
 def samples(anny):
     """With 0, 1, 2 and 3 people."""
     scenes = SyntheticScenes(Synthetic(empty_share=0.25), "synthetic", anny)
-    ready = Samples(scenes, TINY, anny["neutral"].faces.numpy(), Augmentation(enabled=False))
+    ready = Samples(scenes, FRAMING, anny["neutral"].faces.numpy(), Augmentation(enabled=False))
     by_count = {len(sample.boxes): sample for sample in map(ready.__getitem__, range(16))}
     return [by_count[count] for count in range(4)]
 
@@ -35,14 +36,14 @@ def terms(prediction, batch, bodies, settings=SETTINGS, noisy=None, counts=None)
 
 
 def test_truth_costs_nothing(samples, anny):
-    batch = collate(samples, 56)
+    batch = collate(samples, FRAMING)
     losses = terms(truth_as_prediction(batch, SETTINGS.model, layers=2), batch, anny)
     assert set(losses) == set(vars(SETTINGS.loss))
     assert max(losses.values()) < 1e-4
 
 
 def test_terms_by_hand(samples, anny):
-    batch = collate(samples[1:2], 56)
+    batch = collate(samples[1:2], FRAMING)
     prediction = truth_as_prediction(batch, SETTINGS.model)
     prediction.logits[:] = 0
     prediction.boxes[..., 2] *= 2
@@ -78,7 +79,7 @@ def test_pose_loss_does_not_jump_at_a_half_turn():
 
 
 def test_unknown_things_are_not_penalised(samples, anny):
-    batch = collate(samples, 56)
+    batch = collate(samples, FRAMING)
     prediction = truth_as_prediction(batch, SETTINGS.model)
     prediction.logits[..., 0] = prediction.encoding.map_logits[..., 0] = 20
     batch.people.joints[:, 30] += 1
@@ -91,7 +92,7 @@ def test_unknown_things_are_not_penalised(samples, anny):
 
 
 def network_terms(model, samples, bodies, settings, counts=None):
-    batch = collate(samples, 56)
+    batch = collate(samples, FRAMING)
     noisy = denoising_queries(batch, settings.denoising)
     prediction = model(batch.images, batch.image_sizes, batch.scale_map, noisy)
     return terms(prediction, batch, bodies, settings, noisy, counts), prediction
@@ -100,7 +101,7 @@ def network_terms(model, samples, bodies, settings, counts=None):
 def test_loss_does_not_depend_on_how_the_batch_is_split(samples, anny):
     torch.manual_seed(0)
     settings = replace(SETTINGS, model=replace(TINY, queries=2), denoising=Denoising(2, 0, 0))  # too few queries, too
-    model, counts = SatHmr(settings.model), loss_counts(collate(samples, 56))
+    model, counts = SatHmr(settings.model), loss_counts(collate(samples, FRAMING))
     whole, _ = network_terms(model, samples, anny, settings)
     parts = [network_terms(model, [sample], anny, settings, counts)[0] for sample in samples]
     assert all(set(part) == set(whole) for part in parts)
@@ -126,7 +127,7 @@ def test_detach_j3ds_leaves_the_2d_loss_only_the_translation(samples, anny):
 
 
 def test_a_diverged_forward_gives_a_non_finite_loss_and_no_error(samples, anny):
-    batch = collate(samples, 56)
+    batch = collate(samples, FRAMING)
     prediction = truth_as_prediction(batch, SETTINGS.model)
     prediction.boxes[:] = math.nan
     assert terms(prediction, batch, anny)["boxes"].isnan()

@@ -8,12 +8,11 @@ import torch
 from scipy import ndimage
 
 from data.mesh.augmentation import Augmentation, augment, resize, resize_image, warp_scene
-from data.mesh.batches import Samples, person_boxes, true_scale_map
+from data.mesh.batches import Framing, Samples, person_boxes, true_scale_map
 from data.mesh.rasteriser import rasterise
 from data.mesh.scenes import Scene, pose_people
 from data.mesh.synthetic import PoseSampler, Synthetic, SyntheticScenes
 from funcs.mesh.metrics import mean_distance, on_hips
-from models.mesh.architecture import Architecture
 from models.mesh.body import MIRRORED_JOINTS
 from models.mesh.camera import project
 
@@ -107,7 +106,7 @@ def test_scale_map_marks_covered_cells_and_the_nearest_person_wins(anny):
     # A close-up that leaves the frame at the left, and a small figure behind it.
     people = standing(anny, [[-0.3, 0.3, 1], [-0.4, 0, 5]], [[1100, 0, 400], [0, 1100, 300], [0, 0, 1]])
     faces, boxes = anny["neutral"].faces.numpy(), torch.tensor([[0, 0, 0.9, 0.9], [0, 0, 0.12, 0.16]])
-    scale_map = true_scale_map(people, boxes, faces, 616, 812).numpy()
+    scale_map = true_scale_map(people, boxes, faces, 616, 812, 28).numpy()
     drawn = rasterise(
         project(people.vertices, people.intrinsics).numpy(), people.vertices[..., 2].numpy(), faces, 616, 812
     )
@@ -121,6 +120,6 @@ def test_scale_map_marks_covered_cells_and_the_nearest_person_wins(anny):
 def test_people_out_of_frame_go_with_their_flags(anny):
     people = standing(anny, [[9, 0, 4], [0, 0, -4], [0, 0, 4]], [[150, 0, 80], [0, 150, 45], [0, 0, 1]])
     scene = Scene("", np.zeros((90, 160, 3), np.uint8), replace(people, kids=torch.tensor([False, False, True])))
-    sample = Samples([scene], Architecture(input_size=56), anny["neutral"].faces.numpy())[0]
+    sample = Samples([scene], Framing(56, 56, 28), anny["neutral"].faces.numpy())[0]
     assert sample.scene.people.kids.tolist() == [True]
     np.testing.assert_allclose(resize(scene, 56).people.joint_pixels()[2, 0], [28, 15.5], atol=1e-3)
