@@ -128,8 +128,8 @@ class Engine:
         ranks, task = self.start()
         predictor = self._load(ranks, task)
         output_dir = self._output_dir or self.run_dir / "infer" / folder.resolve().name
-        identity = self._checkpoint.identity if self._checkpoint else ""
-        return FolderInference(task, predictor.forward, identity, ranks, output_dir).run(folder)
+        identities = [predictor.identity, *ranks.main_first(task.prepare_inference)]
+        return FolderInference(task, predictor.forward, identities, ranks, output_dir).run(folder)
 
     def _configure_training(self, run_dir: Path | None) -> tuple[Config, Path]:
         if self._source is None and run_dir and (run_dir / CONFIG).is_file() and (run_dir / CHECKPOINTS).is_dir():

@@ -90,10 +90,10 @@ def _load(task: Task, setting: str, output_dir: Path, job: _Job | None) -> Loade
 
 
 class FolderInference:
-    def __init__(self, task: Task, forward: Forward, weights_identity: str, ranks: Ranks, output_dir: Path) -> None:
+    def __init__(self, task: Task, forward: Forward, identities: Sequence[str], ranks: Ranks, output_dir: Path) -> None:
         self._task, self._forward, self._ranks, self._output_dir = task, forward, ranks, output_dir
         values = to_values(task.config)
-        relevant = [weights_identity, *(values.get(key) for key in ("task_class", "task", "seed", "precision"))]
+        relevant = [list(identities), *(values.get(key) for key in ("task_class", "task", "seed", "precision"))]
         self._setting = json.dumps(relevant, sort_keys=True)
         self._journal = output_dir / _JOURNALS / f"rank_{ranks.index}.jsonl"
 

@@ -39,6 +39,7 @@ class Predictor:
 
     def __init__(self, task: Task, checkpoint: Checkpoint | None) -> None:
         self.task, self.config = task, task.config
+        self.identity = checkpoint.identity if checkpoint else ""  # a digest of the weights and facts
         task.facts = checkpoint.read_json(FACTS) if checkpoint else {}
         seed_host(derive_seed(task.config.seed, "init"))
         self.model = task.build_model()

@@ -137,6 +137,13 @@ class Task:
 
     # Inference
 
+    def prepare_inference(self) -> Sequence[str]:
+        """Load what every input needs (an ensemble, a text encoder), so that a mistake in it is one error, not one
+        per input. Return digests of whatever decides the results besides the checkpoint and settings, such as another
+        model's `Predictor.identity`: earlier outputs are reused only while those are unchanged.
+        """
+        return ()
+
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
         """What to process in `folder`: by default every file in the tree that ends in one of `input_suffixes`."""
         if not self.input_suffixes:

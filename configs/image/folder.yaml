@@ -4,8 +4,9 @@ task:
   image_size: 64
   label_smoothing: 0.1
 train:
-  epochs: 100
+  epochs: 80
   batch_size: 32
+  num_workers: 1
 optimizer:
   lr: 3e-3
   weight_decay: 0.05

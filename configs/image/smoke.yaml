@@ -5,6 +5,7 @@ task:
 train:
   max_steps: 6
   batch_size: 8
+  num_workers: 0
 eval:
   max_samples: 21
   batch_size: 4

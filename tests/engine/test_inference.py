@@ -60,6 +60,12 @@ def test_another_checkpoint_redoes_everything(reference, infer):
         assert infer("--checkpoint", reference() / "ckpts" / name) == NAMES
 
 
+def test_a_change_in_what_the_task_depends_on_redoes_everything(infer, monkeypatch):
+    for digest, read in [("one", NAMES), ("one", []), ("two", NAMES)]:
+        monkeypatch.setattr(toy.ToyTask, "prepare_inference", lambda self, digest=digest: [digest])
+        assert infer() == read
+
+
 def test_a_bad_input_gets_an_error_line_and_the_rest_are_processed(inputs, infer, tmp_path):
     (inputs / "a.txt").write_text("not numbers")
     (inputs / "a.b.txt").write_text("1 2")  # reads well, fails in the model
