@@ -1,8 +1,8 @@
 # Small 3D crops from task.root, such as the Decathlon's hippocampus, in under 30 minutes on two cores.
 task_class: funcs.deform.task.DeformTask
 train:
-  max_steps: 1000
-  steps_per_epoch: 250
+  max_steps: 600
+  steps_per_epoch: 150
   batch_size: 2
   num_workers: 1
 optimizer:

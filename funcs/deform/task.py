@@ -63,13 +63,11 @@ class DeformTask(Task):
             cases, in_training = self._splits.cases.get(split, []), split == "val"
             if pairs := self._splits.pairs.get(split) or _first_with_last(cases):
                 files = [PairFiles(collection.files_of(fixed), collection.files_of(moving)) for fixed, moving in pairs]
-                sets[split] = self._pair_set(
-                    files, [collection.texts.get(fixed.name) for fixed, _ in pairs], in_training
-                )
+                texts = [collection.texts.get(fixed.name) for fixed, _ in pairs]
+                sets[split] = self._pair_set(files, texts, in_training)
             if described := [case for case in cases if case.name in collection.texts]:
-                sets[f"{split}_text"] = EvalSet(
-                    SingleImages(collection, described), kind="text", in_training=in_training
-                )
+                images = SingleImages(collection, described)
+                sets[f"{split}_text"] = EvalSet(images, kind="text", in_training=in_training)
         return sets
 
     def build_model(self) -> DeformationNet:
