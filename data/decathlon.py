@@ -56,7 +56,7 @@ def read_layout(root: Path) -> Layout:
         listed = [_listed_case(entry, path) for entry in description.get("training", [])]
     except InputError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise InputError(
             f'{path} is not a dataset description ({error!r}). It should look like {{"channel_names": {{"0": "MRI"}}, '
             '"labels": {"background": 0, "liver": 1}}.'
@@ -184,8 +184,12 @@ def _class_names(labels: dict[str, Any], path: Path) -> dict[int, str]:
     if any(isinstance(value, list) for value in labels.values()):
         raise InputError(f"{path} defines overlapping regions, which are not supported. Give each label one id.")
     if all(key.strip().isdecimal() for key in labels):
-        return {int(key): str(name) for key, name in labels.items()}
-    return {int(key): name for name, key in labels.items()}
+        names = {int(key): str(name) for key, name in labels.items()}
+    else:
+        names = {int(key): name for name, key in labels.items()}
+    if len(names) < len(labels) or not all(0 <= label < 2**31 for label in names):
+        raise InputError(f"{path} repeats a label id or has one out of range. Give each label its own, from 0 upward.")
+    return dict(sorted(names.items()))
 
 
 def _read_json(path: Path) -> Any:

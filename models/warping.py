@@ -94,13 +94,22 @@ def _vote(labels: Tensor, coordinates: Tensor) -> Tensor:
     offsets = [sum(corner) for corner in itertools.product(*((0, stride) for stride in strides))]
     neighbours = torch.stack([padded.flatten()[offset:].index_select(0, first) for offset in offsets])
 
-    # Most voxels lie inside one label; only the rest need weights.
-    winners = neighbours[0].clone()
-    contested = (neighbours.amin(0) != neighbours.amax(0)).nonzero()[:, 0]
-    candidates = neighbours[:, contested]
+    # Most voxels lie inside one label, and of the rest most give a label an outright majority: few need a full count.
+    winners = neighbours.amin(0)
+    contested = (winners != neighbours.amax(0)).nonzero()[:, 0]
+    candidates = neighbours.gather(1, contested.expand(len(neighbours), -1))
     weights = points.new_ones(1, len(contested))
-    for fraction in points[:, contested].frac():
-        weights = torch.stack([weights * (1 - fraction), weights * fraction], dim=1).flatten(0, 1)
-    votes = torch.stack([(weights * (candidates == candidate)).sum(0) for candidate in candidates], dim=1)
-    winners[contested] = candidates.gather(0, votes.argmax(1)[None])[0]
+    for fraction in points.gather(1, contested.expand(ndim, -1)).frac_():
+        weights = (weights[:, None] * torch.stack([1 - fraction, fraction])).flatten(0, 1)
+
+    def votes_for(label: Tensor) -> Tensor:
+        return (candidates == label).float().mul_(weights).sum(0)
+
+    low, high = candidates.amin(0), candidates.amax(0)
+    low_votes, high_votes = votes_for(low), votes_for(high)
+    winners.scatter_(0, contested, torch.where(high_votes > low_votes, high, low))
+    undecided = (torch.maximum(low_votes, high_votes) < 0.5).nonzero()[:, 0]
+    candidates, weights = candidates[:, undecided], weights[:, undecided]
+    votes = torch.stack([votes_for(candidate) for candidate in candidates], dim=1)
+    winners[contested[undecided]] = candidates.gather(0, votes.argmax(1)[None])[0]
     return winners.view(coordinates.shape[1:])

@@ -19,6 +19,7 @@ task:
     zero_background: 0
     stamping: 0
     texture: 0
+    skip_warp: 0.6
     lens: 0
     perspective: 0
     shift: 0.1

@@ -5,5 +5,5 @@ task:
   millimetres: 3
   class_names: [grey_matter, white_matter]
 train:
-  max_steps: 250
-  steps_per_epoch: 125
+  max_steps: 300
+  steps_per_epoch: 100

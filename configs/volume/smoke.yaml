@@ -4,7 +4,7 @@ task:
   millimetres: 8
   plan: {patch: [16, 16, 16]}
   model: {widths: [4, 8, 8]}
-  augment: {simulate_modality: 0.5, occlusion: 0.5}
+  augment: {simulate_modality: 0.5, occlusion: 0.5, mirror_axes: [x]}
   predict: {overlap: 0.25}
 train:
   max_steps: 6

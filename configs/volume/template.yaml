@@ -24,10 +24,9 @@ task:
     shift: 0.1
     scale: 0.2
     aspect: 0.1
-    mirror_axes: [x]
   predict: {mask_opening: 0.25, window_batch: 4}
 train:
-  max_steps: 2000
+  max_steps: 1500
   steps_per_epoch: 250
   batch_size: 2
   micro_batch_size: null

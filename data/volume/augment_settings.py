@@ -20,6 +20,7 @@ class AugmentSettings:
     diffuse: float = 0.5
     specular: float = 0.5
     bias_field: float = 0.0
+    skip_warp: float = 0.0  # the sample then keeps its sharpness, which interpolation would soften
     distortion: float = 0.25
     zero_background: float = 0.25
     stamping: float = 0.5

@@ -121,10 +121,14 @@ def halvings(shape: Sequence[int], levels: int) -> list[int]:
 def fit_patch(
     shape: Sequence[int], spacing: NDArray[np.float64], voxels: float, multiple_of: Callable[[list[int]], Sequence[int]]
 ) -> list[int]:
-    """`shape`, rounded up for the network and shortened along its longest side in millimetres until it fits."""
+    """`shape`, rounded up for the network, then shortened until it has at most `voxels`.
+
+    Sides that reach past `shape` give way first, the furthest first; after that, the longest in millimetres does.
+    """
     sides = list(shape)
     while True:
         patch = [-(-side // multiple) * multiple for side, multiple in zip(sides, multiple_of(sides), strict=True)]
         if math.prod(patch) <= voxels or max(sides) == 1:
             return patch
-        sides[int(np.argmax((np.array(sides) - 1) * spacing))] -= 1
+        reach = np.divide(patch, shape) * (np.array(sides) > 1)
+        sides[int(np.argmax(reach if reach.max() > 1 else (np.array(sides) - 1) * spacing))] -= 1

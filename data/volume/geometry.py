@@ -30,6 +30,8 @@ class Warp:
     @classmethod
     def draw(cls, shape: Sequence[int], spacing: Vector, settings: AugmentSettings, rng: np.random.Generator) -> "Warp":
         extent = np.multiply(shape, spacing)
+        if settings.skip_warp and rng.random() < settings.skip_warp:
+            settings = AugmentSettings.none()
         foci = [
             (rng.uniform(-0.2, 0.2, 3) * extent, rng.uniform(0.1, 0.5) * extent[2], rng.uniform(0.05, 0.1))
             for _ in range(rng.integers(1, 4) if rng.random() < settings.distortion else 0)
@@ -60,8 +62,9 @@ class Warp:
         if self.lens:
             points *= 1 - self.lens * squared_distance(axes, np.zeros(3))
         for focus, radius, strength in self.foci:
-            # ρm·sin(πr/ρ)/r is πm·sinc(r/ρ), which is defined at the focus and reaches 0 at the radius.
-            pull = (squared_distance(axes, focus).sqrt_() / radius).clamp_(max=1).sinc_().mul_(np.pi * strength)
+            # ρm·sin(πr/ρ)/r; the clamp keeps it defined at the focus and makes it 0 beyond the radius.
+            phase = squared_distance(axes, focus).sqrt_().mul_(np.pi / radius).clamp_(1e-6, np.pi)
+            pull = phase.sin().div_(phase).mul_(np.pi * strength)
             for point, axis, position in zip(points, axes, focus, strict=True):
                 point.addcmul_(pull, position - axis)
         if self.perspective.any():

@@ -19,7 +19,7 @@ Method = Literal["zscore", "zscore_nonzero", "ct", "otsu", "otsu_zscore_nonzero"
 
 @dataclass(frozen=True)
 class Normalisation:
-    """Of one channel. The numbers are for `ct`: the dataset's foreground window, mean and deviation in its own units."""
+    """Of one channel. The numbers are for `ct`: the window, mean and deviation of the dataset's foreground."""
 
     method: Method
     low: float = 0.0

@@ -80,7 +80,8 @@ def _model_of(records: Records, architecture: str, plan: Plan, path: Path) -> UN
     for index, (size, tensor) in enumerate(itertools.zip_longest(sizes, tensors)):
         if size != (found := None if tensor is None else tensor.size):
             raise UserError(
-                f"{path}: tensor{index} has {found or 0} values, but its architecture needs {size or 0}. Fetch it again."
+                f"{path}: tensor{index} has {found or 0} values, but its architecture needs {size or 0}. "
+                "Fetch it again."
             )
     model = UNet(architecture, len(plan.channels))
     if model.out_channels != plan.outputs:

@@ -1,5 +1,6 @@
 """Settling a new run's plan and architecture, from the settings and the data's fingerprint."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from data.volume.plan import Plan
 from engines import UserError
 from funcs.volume.settings import OUTPUTS_MARK, VolumeSettings
 from models.volume.architecture import default_architecture, parse_architecture
+
+log = logging.getLogger("stepkeel.volume")
 
 
 def derive_plan(
@@ -68,6 +71,10 @@ def derive_plan(
         class_names=unique_class_names(label_ids, names_by_id),
         target_scales=data.target_scales,
         shading_mm=wanted.shading * data.longest_side,
+    )
+    log.info(
+        f"From {len(cases)} training case(s): spacing {plan.spacing[::-1]} mm, patch {patch[::-1]}, normalisation "
+        f"{', '.join(channel.method for channel in plan.channels)}, {outputs} output channels."
     )
     return plan, architecture
 

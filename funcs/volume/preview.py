@@ -5,7 +5,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from data.nifti import Grid
-from engines import Config, UserError, load_config, run_command
+from engines import Config, UserError, import_task_class, load_config, run_command
 from funcs.slice_pictures import captioned_sheet, three_planes
 from funcs.volume.task import VolumeTask
 
@@ -22,8 +21,7 @@ _MAX_SAMPLES = 64
 
 def preview(config: Config, count: int, whole: bool) -> Image.Image:
     """A case as it is, then `count` samples. With `whole`, they show the whole model grid instead of one patch."""
-    module, _, name = str(config.task_class).rpartition(".")
-    task = getattr(import_module(module), name)(config.task)
+    task = import_task_class(config.task_class)(config.task)
     if not isinstance(task, VolumeTask):
         raise UserError(f"{config.name} is not a config of the volume recipe. Try --config volume/demo.")
     rng = np.random.default_rng(config.seed)

@@ -191,7 +191,7 @@ class VolumeTask(Task):
         same_target = set(data.label_ids) <= set(plan.label_ids) and len(data.target_scales) == len(plan.target_scales)
         if not same_target or len(data.foreground) != len(plan.channels):
             raise UserError(
-                f"train.init_from: {checkpoint} takes {len(plan.channels)} channels and knows the ids {plan.label_ids}, "
+                f"train.init_from: {checkpoint} takes {len(plan.channels)} channels and has the ids {plan.label_ids}, "
                 f"but the data has {len(data.foreground)} channels and the ids {data.label_ids}. {advice}"
             )
         return task.facts

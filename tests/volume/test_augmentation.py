@@ -22,7 +22,7 @@ GEOMETRY = {
     "scale": 0.25,
     "aspect": 0.25,
 }
-STEPS = [entry.name for entry in fields(OFF) if getattr(OFF, entry.name) == 0]
+STEPS = [entry.name for entry in fields(OFF) if getattr(OFF, entry.name) == 0 and entry.name != "skip_warp"]
 SHAPE = (22, 18, 16)
 
 
@@ -38,8 +38,9 @@ def draw(source, seed=0, patch=SHAPE, foreground_share=0, **steps):
     return augment(source, np.random.default_rng(seed))
 
 
-def test_with_every_step_off_nothing_changes(source):
-    image, classes = draw(source)
+@pytest.mark.parametrize("steps", [{}, {**GEOMETRY, "skip_warp": 1}])
+def test_with_every_step_off_nothing_changes(source, steps):
+    image, classes = draw(source, **steps)
     torch.testing.assert_close(image, source.image)
     assert torch.equal(classes, source.classes.long())
 

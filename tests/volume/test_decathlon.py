@@ -85,6 +85,8 @@ def test_nnunets_own_folds(tmp_path):
         ({"splits": {"train": [0], "validation": [1]}}, "'validation' does not fit"),
         ({"dataset": {"labels": {"background": 0, "whole": [1, 2]}}}, "regions"),
         ({"dataset": {"training": [{"image": "imagesTr/gone.nii.gz"}]}}, "gone.nii.gz, which does not exist"),
+        ({"dataset": {"labels": {"background": 0, "liver": -1}}}, "out of range"),
+        ({"dataset": {"labels": {"liver": float("inf")}}}, "not a dataset description"),
         ({"dataset": []}, "not a dataset description"),
     ],
 )

@@ -10,7 +10,7 @@ from data.decathlon import Case
 from data.input_errors import InputError
 from data.nifti import Grid, Reorientation, Volume, read_grid
 from data.volume.cases import read_truth
-from data.volume.fingerprint import PlanSettings
+from data.volume.fingerprint import PlanSettings, fit_patch
 from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading
 from data.volume.plan import Plan, axes_after, place
 from engines import UserError
@@ -75,6 +75,13 @@ def test_a_plan_for_thick_ct_slices(tmp_path):
 def test_settings_that_do_not_fit_the_data(tmp_path, settings, cause):
     with pytest.raises(UserError, match=cause):
         derive_plan(VolumeSettings(**settings), [write_case(tmp_path, "a", *phantom())], [], {})
+
+
+@pytest.mark.parametrize(
+    ("shape", "voxels", "patch"), [([36, 50, 35], 50_000, [32, 48, 32]), ([300, 512, 512], 128**3, [128] * 3)]
+)
+def test_a_patch_loses_its_padding_before_its_long_side(shape, voxels, patch):
+    assert fit_patch(shape, np.ones(3), voxels, lambda sides: [8, 8, 8]) == patch
 
 
 def test_labels_on_another_grid_are_laid_through_the_affines(tmp_path):
