@@ -69,9 +69,8 @@ def main():
             Engine(load_config("fusion/scenes", overrides, task), task=task, run_dir=Path(folder, model)).train()
             starts, ends = np.transpose(task.bare_spans[WARM_UP_STEPS:])
             bare, engine = (ends - starts)[:-1].mean(), (starts[1:] - ends[:-1]).mean()
-            print(
-                f"{model}: {POINTS / engine:,.0f} points/s from files, {POINTS / bare:,.0f} in memory: {bare / engine:.1%}"
-            )
+            speeds = f"{POINTS / engine:,.0f} points/s from files, {POINTS / bare:,.0f} in memory"
+            print(f"{model}: {speeds}: {bare / engine:.1%}")
 
 
 if __name__ == "__main__":

@@ -187,6 +187,9 @@ class BatchFile:
         return probs
 
     def _target(self, selection: Selection) -> Tensor:
+        if "target" not in self.contents:
+            fix = "Prepare a cloud with labels, named by task.prepare.label_field; without any, infer with fusion/mean"
+            raise self._error("target", f"is missing. {fix}")
         target = self._tensor("target", self.num_points).long()
         for label in selection.ignore_labels:
             target = target.masked_fill(target == label, UNLABELLED)

@@ -27,6 +27,7 @@ _ALIASES = {
 } | {name: (name,) for name in _MATRIX}
 _UNIT = re.compile(r"\s*[(\[].*?[)\]]|[_ ](m|deg|degrees|rad|radians|gon|grad)$")
 _NUMBERS = re.compile(r"[-+\d.,e]+(\s+[-+\d.,e]+)+")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")  # 2,600,000.5 or 2.600.000,5
 # Photogrammetry's camera looks along -z, with y up.
 _FLIP = np.diag([1.0, -1.0, -1.0])
 _LAYOUT = "Each row needs: id, X, Y, Z, omega, phi, kappa (degrees), in that order or under a header with these names."
@@ -65,11 +66,15 @@ def write_poses(path: Path, cameras: Sequence[Camera]) -> None:
 
 def _cells(line: str) -> list[str]:
     """Commas come last, since they may be decimal marks. A split that leaves two numbers in a cell is the wrong one."""
+    splits = []
     for delimiter in "\t;|,":
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        if len(cells) >= len(_COLUMNS) and not (delimiter in "\t," and any(map(_NUMBERS.fullmatch, cells[1:]))):
+        if delimiter in "\t," and any(map(_NUMBERS.fullmatch, cells[1:])):
+            continue
+        if len(cells) >= len(_COLUMNS):
             return cells
-    return next(csv.reader([" ".join(line.split())], delimiter=" "))
+        splits.append(cells)
+    return max(next(csv.reader([" ".join(line.split())], delimiter=" ")), *splits, key=len)
 
 
 def _header(path: Path, line: str) -> dict[str, int]:
@@ -100,8 +105,8 @@ def _is_pose_row(line: str) -> bool:
 
 def _number(cell: str) -> float:
     text = cell.replace("−", "-").removesuffix("°")
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+\.\d+", text):
-        text = text.replace(",", "")
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
     try:
         value = float(text.replace(",", "."))
     except ValueError:
@@ -120,6 +125,8 @@ def _camera(cells: list[str], header: dict[str, int], lens: Lens) -> Camera:
     columns = header or {name: index for index, name in enumerate(_COLUMNS + _MATRIX)}
     if len(cells) <= max(columns[name] for name in _COLUMNS):
         raise ValueError(f"it has only {len(cells)} values")
+    if not cells[columns["id"]]:
+        raise ValueError("it names no photo")
     x, y, z, *angles = (_number(cells[columns[name]]) for name in _COLUMNS[1:])
     matrix = Rotation.from_euler("XYZ", angles, degrees=True).as_matrix().T
     if all(columns.get(name, len(cells)) < len(cells) for name in _MATRIX):

@@ -90,7 +90,8 @@ def open_scene(folder: Path, options: PrepareOptions) -> Scene:
     photos = _NameIndex(images, IMAGE_SUFFIXES)
     score_maps = None if options.segmenter else _NameIndex(_find_scores(folder, options), (".npy",))
 
-    matched, posed, unmatched = [], {}, defaultdict(list)
+    posed: dict[Path, Camera] = {}
+    matched, unmatched = [], defaultdict(list)
     for camera in sorted(cameras, key=lambda camera: camera.name):
         path = photos.find(camera.name)
         if path is None:

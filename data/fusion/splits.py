@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def hold_out(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     groups = _tile_groups(paths)
     by_tile = groups.max() > 0
     if not by_tile:
-        groups = np.arange(len(paths))
+        groups = np.arange(len(paths), dtype=np.int32)
     count = int(groups.max()) + 1
     chosen = np.random.RandomState(_SPLIT_SEED).permutation(count)[: max(1, round(_HELD_OUT_SHARE * count))]
     held = np.isin(groups, chosen)
@@ -70,7 +71,7 @@ def hold_out(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
         f"There are no validation files, so {held.sum()} of {len(paths)} training files are held out"
         + (", by tile." if by_tile else ". They share a tile with the rest, so their scores may be optimistic.")
     )
-    return [paths[i] for i in np.flatnonzero(~held)], [paths[i] for i in np.flatnonzero(held)]
+    return list(compress(paths, ~held)), list(compress(paths, held))
 
 
 def _tile_groups(paths: Sequence[Path]) -> NDArray[np.int32]:

@@ -47,8 +47,6 @@ def _scene_input(root: Path, folder: Path, options: PrepareOptions) -> InferInpu
         files = open_scene(folder, options).files()
     except InputError:
         files = []  # opening it again gives its line the error
-    if options.segmenter:
-        files += find_files(Path(options.segmenter).expanduser(), (".safetensors",))
     return InferInput(_name(root, folder), folder, tuple(files))
 
 

@@ -132,7 +132,7 @@ class _SceneJob:
     def _signature(self) -> str:
         # Sizes alone would miss score maps that a better network wrote again.
         files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.scene.files()]
-        network = self.segmenter.fingerprint() if self.segmenter else None
+        network = self.segmenter.identity if self.segmenter else None
         inputs = [self.split, files, self.scene.unmatched, network, self._method(), self.class_names]
         return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
 

@@ -1,6 +1,5 @@
 """A trained image/segment run as the source of a scene's scores."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +18,8 @@ class TrainedSegmenter:
                 f"task.prepare.segmenter: {run_or_checkpoint} is not an image/segment run. Point it at one."
             )
         self._model, self._task = predictor.model, predictor.task
+        self.identity = predictor.identity
         self.class_names: list[str] = predictor.task.facts["class_names"]
 
     def __call__(self, photo: Path) -> NDArray[np.float16]:
         return score_map(self._task, self._model, photo)
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self._model.state_dict().values():
-            digest.update(tensor.float().cpu().numpy().tobytes())
-        return digest.hexdigest()

@@ -189,6 +189,9 @@ class FusionTask(Task):
     def segmenter(self) -> TrainedSegmenter | None:
         return TrainedSegmenter(self.settings.prepare.segmenter) if self.settings.prepare.segmenter else None
 
+    def prepare_inference(self) -> list[str]:
+        return [self.segmenter.identity] if self.segmenter else []
+
     def infer_inputs(self, folder: Path) -> list[InferInput]:
         return find_inputs(folder, self.settings.prepare)
 

@@ -46,7 +46,8 @@ class PixelScores(EvalFunc["SegmentTask"]):
     def _draw(self, photo: Tensor, *masks: Tensor) -> Image.Image:
         height, width = (max(side * _PANEL_SIDE // max(photo.shape[1:]), 1) for side in photo.shape[1:])
         plain = np.asarray(Image.fromarray(photo.permute(1, 2, 0).cpu().numpy()).resize((width, height)))
-        small = (
+        small = [
             Image.fromarray(mask.cpu().numpy()).resize((width, height), Image.Resampling.NEAREST) for mask in masks
-        )
-        return Image.fromarray(np.hstack([plain, *(blend_labels(plain, mask, self.task.colours) for mask in small)]))
+        ]
+        panels = [blend_labels(plain, np.asarray(mask), self.task.colours) for mask in small]
+        return Image.fromarray(np.hstack([plain, *panels]))

@@ -80,7 +80,8 @@ def segment_photo(task: "SegmentTask", model: Any, path: Path, photo: Image.Imag
         mask.putpalette(task.colours.tobytes())
         mask.save(outputs.path("mask", ".png"))
     if "overlay" in task.settings.outputs:
-        Image.fromarray(blend_labels(photo, labels, task.colours)).save(outputs.path("overlay", ".jpg"), quality=90)
+        overlay = blend_labels(np.asarray(photo), labels, task.colours)
+        Image.fromarray(overlay).save(outputs.path("overlay", ".jpg"), quality=90)
     if "scores" in task.settings.outputs:
         np.save(outputs.path("scores", ".npy"), _as_stored(task, scores, path))
     shares = np.bincount(labels.ravel(), minlength=len(names)) / labels.size

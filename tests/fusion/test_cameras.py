@@ -142,6 +142,7 @@ TABLES = {
     f"{ROW} {' '.join(map(str, pose_matrix().ravel()))}\n".replace(ROW, ROW.replace(" ", "\t")).encode(),
     "csv": CSV.encode(),
     "excel": ("sep=;\r\nFlight 3\r\n" + CSV.replace(",", ";").replace(".", ",") + "\r\n;;;;;;\r\n").encode("cp1252"),
+    "grouped digits": "é1;2.600.000,125;5'200'000.5;410,75;10,5;-20,25;130".encode(),
     "utf-16": CSV.replace(",", "\t").encode("utf-16"),
     "decimal commas": ROW.replace(".", ",").encode("utf-8-sig"),
     "reordered": b'id,Kappa (deg),Phi (deg),Omega (deg),Northing,Easting,Altitude [m],"File name",note\n'
@@ -167,6 +168,8 @@ def test_pose_tables_as_people_save_them(tmp_path, form):
         ("name,x,y,z,yaw,pitch,roll", "yaw, pitch and roll"),
         ("name,x,y,z,omega[rad],phi[rad],kappa[rad]", "degrees"),
         ("name,longitude,latitude,z,omega,phi,kappa", "lacks x, y"),
+        (",1,2,3,4,5,6", "names no photo"),
+        ("a,1,2,3,4,5", "it has 6 values"),
         ("# nothing", "no poses"),
     ],
 )
