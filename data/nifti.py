@@ -36,7 +36,7 @@ class Grid:
     @property
     def spacing(self) -> NDArray[np.float64]:
         """Millimetres per voxel along each array axis."""
-        return np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0)
+        return np.asarray(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0), np.float64)
 
     @property
     def voxel_ml(self) -> float:

@@ -64,13 +64,14 @@ class Fingerprint:
     @classmethod
     def of(cls, cases: Sequence[Case], continuous: bool) -> "Fingerprint":
         """Reads every case, so that a bad file stops the run before it trains."""
-        sizes, intensities, squares = [], [], []
+        sizes, squares = [], []
+        intensities: list[NDArray[np.float32]] = []
         ids = {0}
         for case in cases:
             scan = read_scan(case.images, len(intensities[0]) if intensities else None)
             truth = read_truth(case, scan.grid, continuous)
             turn = Reorientation(scan.grid, TENSOR_AXES)
-            occupied = [side.stop - side.start for side in bounding_box(turn.apply(scan.array.any(0)))]
+            occupied = [side.stop - side.start for side in bounding_box(turn.apply(np.asarray(scan.array.any(0))))]
             sizes.append(np.array([(1, 1, 1), turn.grid.shape, occupied]) * turn.grid.spacing)
             labelled = truth.any(0) if continuous else truth > 0
             intensities.append(scan.array[:, labelled][:, :: 1 + labelled.sum() // _INTENSITIES_PER_CASE].copy())

@@ -87,7 +87,7 @@ def place(scan: Volume, plan: Plan) -> Placed:
     turn = Reorientation(scan.grid, plan.axes)
     turned = turn.apply(scan.array)
     unit = np.stack([rule.to_unit_range(channel) for rule, channel in zip(plan.channels, turned, strict=True)])
-    box = bounding_box(unit.any(0)) if plan.placement == "sliding_window" else _subject_box(unit[0])
+    box = bounding_box(unit.max(0) > 0) if plan.placement == "sliding_window" else _subject_box(unit[0])
     origin, step, shape = _lay_out(box, turn.grid.spacing, plan)
     if np.prod(shape, dtype=np.float64) > MAX_MODEL_VOXELS:
         raise InputError(

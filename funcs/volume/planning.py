@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from data.decathlon import Case
 from data.volume.fingerprint import Fingerprint, fit_patch, halvings
@@ -32,7 +33,7 @@ def derive_plan(
     outputs = len(label_ids or data.target_scales)
     spacing = np.array(wanted.spacing[::-1], dtype=float) if wanted.spacing else data.spacing(wanted.max_side)
 
-    def in_voxels(millimetres: Sequence[float]) -> list[int]:
+    def in_voxels(millimetres: ArrayLike) -> list[int]:
         return [max(1, math.ceil(side - 1e-3)) for side in np.divide(millimetres, spacing)]
 
     def architecture_for(shape: Sequence[int]) -> str:

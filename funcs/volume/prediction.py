@@ -132,7 +132,7 @@ def _outputs_by_slab(
         thickness = max(1, _SLAB_VALUES // (channels * _voxels(block[1:])))
         for start in range(block[0].start, block[0].stop, thickness):
             slab = (slice(start, min(start + thickness, block[0].stop)), *block[1:])
-            yield slab, [view.on_scan_grid(*held, slab) for view, *held in zip(views, outputs, regions, strict=True)]
+            yield slab, [view.on_scan_grid(outputs[i], regions[i], slab) for i, view in enumerate(views)]
         del outputs  # before the next block's are allocated
 
 
