@@ -42,7 +42,7 @@ def main():
     if arguments.figure == "template":
         preset, overrides = "volume/template", [*template_data(data, run_dir), "eval.sets=[fit]"]
     else:
-        preset, overrides = "volume/decathlon", [f"task.root={data}/hippocampus", "eval.sets=[val]"]
+        preset, overrides = "volume/decathlon", [f"task.root={data}/hippocampus"]
 
     started, started_cpu = time.monotonic(), time.process_time()
     Engine(load_config(preset, [*overrides, *arguments.overrides]), "train", run_dir=run_dir).train()

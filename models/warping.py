@@ -37,6 +37,8 @@ def sample(images: Tensor, coordinates: Tensor, padding: Padding = "zeros") -> T
     # align_corners=False gives the same result as True here, and stays defined for a side of one voxel.
     axes = zip(coordinates.float().unbind(1), images.shape[2:], strict=True)
     grid = torch.stack([position * (2 / side) + (1 / side - 1) for position, side in axes][::-1], dim=-1)
+    if padding == "border" and torch.is_grad_enabled():
+        grid = grid.nan_to_num(0.0)  # on a NaN, PyTorch's 2D CPU kernel writes out of bounds in backward
     with torch.autocast(images.device.type, enabled=False):
         return functional.grid_sample(images.float(), grid, "bilinear", padding, align_corners=False)
 

@@ -20,7 +20,7 @@ from models.volume.architecture import parse_architecture
 
 def export_nz(checkpoint: str, path: Path) -> list[str]:
     """Returns a warning for each part of the pipeline that the format cannot hold."""
-    task, model = load_volume_model(checkpoint, "The checkpoint")
+    task, loaded = load_volume_model(checkpoint, "The checkpoint")
     plan, predict = task.plan, task.settings.predict
     architecture = parse_architecture(task.facts["architecture"])
     methods = {channel.method for channel in plan.channels}
@@ -41,7 +41,7 @@ def export_nz(checkpoint: str, path: Path) -> list[str]:
     records: dict[str, str | NDArray[Any]] = {
         "channels": np.array([len(plan.channels), plan.outputs], np.int32),
         "architecture": architecture.text,
-        "dimension": (shape + -shape % model.multiple)[::-1].astype(np.int32),
+        "dimension": (shape + -shape % architecture.multiple)[::-1].astype(np.int32),
         "voxel_size": np.array(plan.spacing[::-1], np.float32),
         "fov_strategy": plan.placement,
         "preproc": "zscore_nonzero" if methods == {"otsu_zscore_nonzero"} else "",
@@ -50,7 +50,7 @@ def export_nz(checkpoint: str, path: Path) -> list[str]:
         "labels": "\n".join(" ".join(name.split()) for name in plan.class_names[1:]),
         **task.facts.get("nz", {}),
     }
-    for index, parameter in enumerate(_with_statistics_folded(model).parameters()):
+    for index, parameter in enumerate(_with_statistics_folded(loaded.model).parameters()):
         records[f"tensor{index}"] = parameter.detach().cpu().contiguous().numpy()
     write_records(path, records)
     losses = {

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -98,7 +98,9 @@ class VolumeTask(Task):
     def eval_sets(self) -> Mapping[str, EvalSet]:
         cases, kind = self.cases(), "labels" if self.plan.label_ids else "image"
         roles = [role for role in sorted(cases, key=lambda role: role != "val") if role != "train"]  # validation leads
-        return {role: EvalSet(WholeScans(cases[role], self.plan), collate=list, kind=kind) for role in roles}
+        return {
+            role: EvalSet(WholeScans(cases[role], self.plan), list, kind, in_training=role != "test") for role in roles
+        }
 
     # Model and training
 
@@ -125,22 +127,21 @@ class VolumeTask(Task):
     # Prediction
 
     def segment(self, model: UNet, scan: Volume, keep_probabilities: bool = False) -> Segmentation:
-        members = [self.member(model), *self._further_members]
-        return prediction.segment(members, scan, self.settings.predict, self.device, keep_probabilities)
+        return prediction.segment(self._members(model), scan, self.settings.predict, self.device, keep_probabilities)
 
     def regress(self, model: UNet, scan: Volume) -> NDArray[np.float32]:
-        return prediction.regress(
-            [self.member(model), *self._further_members], scan, self.settings.predict, self.device
-        )
+        return prediction.regress(self._members(model), scan, self.settings.predict, self.device)
 
-    def member(self, model: UNet) -> Member:
+    def member(self, model: torch.nn.Module) -> Member:
         if not self.settings.predict.mirror:
             return Member(model, self.plan)
         dims = sorted({AXES.index(axis) - 3 for axis in self.settings.augment.mirror_axes})
         return Member(averaged_over_flips(model, dims, self._mirrored_classes()), self.plan)
 
+    def prepare_inference(self) -> Sequence[str]:
+        return [other.identity for other in self._ensemble]
+
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        self._further_members  # noqa: B018 - a bad ensemble stops the run here, instead of failing every input
         files = super().infer_inputs(folder)
         return group_channels(files) if len(self.plan.channels) > 1 else files
 
@@ -161,19 +162,25 @@ class VolumeTask(Task):
         )
 
     @cached_property
-    def _further_members(self) -> list[Member]:
-        members, mine, settings = [], self.plan, self.settings.predict
+    def _ensemble(self) -> list[engines.Predictor]:
+        """The further models, which predict with this one's window and mirroring."""
+        settings = self.settings.predict
+        shared = [f"task.predict.mirror={settings.mirror}", f"task.predict.window={settings.window or 'null'}"]
+        others = []
         for checkpoint in settings.ensemble:
-            shared = [f"task.predict.mirror={settings.mirror}", f"task.predict.window={settings.window or 'null'}"]
-            task, model = load_volume_model(checkpoint, "task.predict.ensemble", shared)
-            traits = [(plan.label_ids, plan.outputs, len(plan.channels), plan.axes) for plan in (task.plan, mine)]
+            task, loaded = load_volume_model(checkpoint, "task.predict.ensemble", shared)
+            traits = [(plan.label_ids, plan.outputs, len(plan.channels), plan.axes) for plan in (task.plan, self.plan)]
             if traits[0] != traits[1]:
                 raise UserError(
                     f"task.predict.ensemble: {checkpoint} has the label ids, outputs, inputs and axes {traits[0]}, but "
                     f"this model has {traits[1]}. Combine models trained for the same task."
                 )
-            members.append(task.member(model.to(self.device)))
-        return members
+            loaded.model.to(self.device)
+            others.append(loaded)
+        return others
+
+    def _members(self, model: UNet) -> list[Member]:
+        return [self.member(model), *(cast(VolumeTask, other.task).member(other.model) for other in self._ensemble)]
 
     def _training_cases(self) -> dict[str, list[Case]]:
         cases = {role: members for role, members in self.cases().items() if role in (FIT_SET, "train")}
@@ -209,9 +216,9 @@ class VolumeTask(Task):
             raise UserError(f"{key} names the label id {unknown[0]}. Choose from {known}.")
 
 
-def load_volume_model(checkpoint: str, key: str, overrides: Sequence[str] = ()) -> tuple[VolumeTask, Any]:
+def load_volume_model(checkpoint: str, key: str, overrides: Sequence[str] = ()) -> tuple[VolumeTask, engines.Predictor]:
     """`key` says in errors where the checkpoint was named."""
     loaded = engines.load(checkpoint, overrides=overrides)
     if not isinstance(loaded.task, VolumeTask):
         raise UserError(f"{key}: {checkpoint} is not a model of the volume recipe. Point at one that is.")
-    return loaded.task, loaded.model
+    return loaded.task, loaded

@@ -52,3 +52,9 @@ def test_a_warp_pulls_back():
     image, displacement = torch.rand(1, 1, 4, 6), torch.zeros(1, 2, 4, 6)
     displacement[:, 1] = 2
     torch.testing.assert_close(warping.warp(image, displacement)[..., :4], image[..., 2:])
+
+
+def test_a_nan_displacement_does_not_crash_the_backward_pass():
+    image = torch.rand(2, 2, 16, 16, requires_grad=True)
+    warping.warp(image, torch.full((2, 2, 16, 16), torch.nan, requires_grad=True), "border").sum().backward()
+    assert image.grad.isfinite().all()
