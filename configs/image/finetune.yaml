@@ -5,7 +5,7 @@ task:
   image_size: 154
   augment: {min_area: 0.5}
 train:
-  epochs: 4
+  epochs: 3
   batch_size: 16
   clip_norm: 1.0
 optimizer:
@@ -14,7 +14,7 @@ optimizer:
 schedule:
   warmup_fraction: 0.1
 checkpoint:
-  every_epochs: 2
+  every_epochs: 1
 eval:
-  every_epochs: 2
+  every_epochs: 1
   batch_size: 32
