@@ -2,8 +2,8 @@
 
     python -m benchmarks.lidar_overfit .../semantickitti
 
-The networks are narrowed and the grids coarsened so that this takes minutes on a CPU. `ceiling` is the accuracy of
-giving every point its own cell's target, which the grid's resolution sets. Exits 1 if a network stays below --accuracy.
+The networks are narrowed and the grids coarsened so that this takes minutes on a CPU. `targets` is the accuracy of
+giving every point its own cell's target: what the coarse grid costs. Exits 1 if a network stays below --accuracy.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def overfit(name, piece, steps):
         optimizer.step()
         schedule.step()
     with torch.no_grad():
-        predicted = torch.from_numpy(predict(model.eval(), settings, piece))
+        predicted = torch.from_numpy(predict(model.eval(), settings, SEMANTICKITTI.names, piece))
     return [
         PointScores.metrics(confusion_matrix(view.point_labels, labels, 20).numpy(), SEMANTICKITTI.names)
         for labels in (predicted, view.targets.flatten()[view.point_cells])
@@ -57,20 +57,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("root", type=Path, help="a SemanticKITTI folder; the first scan of sequence 00 is used")
     parser.add_argument("--models", nargs="+", choices=list(CREDITS), default=list(CREDITS))
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--accuracy", type=float, default=0.95)
     arguments = parser.parse_args()
     files = list_scans(arguments.root, [0], "labels", allow_missing=False)
     (piece,) = ScanDataset(arguments.root, files, BinLayout(), SEMANTICKITTI)[0].pieces
 
-    print("model       accuracy  ceiling  miou_present  CPU seconds")
+    print("model       accuracy  targets  miou_present  CPU seconds")
     passed = True
     for name in arguments.models:
         start = time.process_time()
-        learnt, ceiling = overfit(name, piece, arguments.steps)
+        learnt, targets = overfit(name, piece, arguments.steps)
         passed &= learnt["accuracy"] >= arguments.accuracy
         print(
-            f"{name:11} {learnt['accuracy']:8.3f} {ceiling['accuracy']:8.3f} {learnt['miou_present']:13.3f}"
+            f"{name:11} {learnt['accuracy']:8.3f} {targets['accuracy']:8.3f} {learnt['miou_present']:13.3f}"
             f" {time.process_time() - start:12.0f}",
             flush=True,
         )

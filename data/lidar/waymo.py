@@ -44,6 +44,8 @@ def _listed(paths: list[Path], frame_list: Path, folder: Path) -> list[Path]:
                     f"{frame_list}, line {number}: {folder} has no frame '{name}'. Fix or remove the line."
                 )
             listed.append(by_name[name])
+    if not listed:
+        raise InputError(f"task.frame_lists: {frame_list} names no frames. List one .npy file a line.")
     return list(dict.fromkeys(listed))
 
 

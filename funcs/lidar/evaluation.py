@@ -31,7 +31,7 @@ class PointScores(EvalFunc["LidarTask"]):
         for index, case in zip(indices, batch, strict=True):
             truth = np.concatenate([scan.labels[own] for scan, own in case.pieces])
             for name, tta in variants.items():
-                found = [predict(model, settings, piece, tta) for piece in case.pieces]
+                found = [predict(model, settings, classes, piece, tta) for piece in case.pieces]
                 predicted = torch.from_numpy(np.concatenate(found))
                 totals[name] += confusion_matrix(torch.from_numpy(truth), predicted, len(classes) + 1)
             if settings.pictures and index < _PICTURED_CASES:

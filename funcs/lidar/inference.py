@@ -55,7 +55,7 @@ def load_scan(path: Path, settings: LidarSettings) -> LoadedScan:
 
 def label_scan(task: "LidarTask", model: nn.Module, loaded: LoadedScan, outputs: Outputs) -> dict[str, Any]:
     settings, name, (scan, own) = task.settings, loaded.path.name, loaded.piece
-    labels = predict(model, settings, loaded.piece, settings.tta)
+    labels = predict(model, settings, task.label_map.names, loaded.piece, settings.tta)
     encoded = encode_labels(labels, settings.dataset, task.label_map)
     scan_ending, label_ending = _FILE_ENDINGS.get(settings.dataset, _KITTI_ENDINGS)
     # Only the dataset's own kind of scan gets the conventional name, so that no two inputs share one.
@@ -81,7 +81,7 @@ def label_survey(task: "LidarTask", model: nn.Module, path: Path, outputs: Outpu
     labels = np.zeros(len(survey.xyz), np.uint8)
     for tile in range(len(survey.keys)):
         for piece, rows in windows.covering(tile):
-            labels[survey.file_rows[rows]] = predict(model, settings, piece, settings.tta)
+            labels[survey.file_rows[rows]] = predict(model, settings, task.label_map.names, piece, settings.tta)
     _write_survey(path, outputs.path("labels", path.suffix.lower()), settings, task.label_map.to_raw(labels))
     if settings.pictures:
         shown = np.arange(0, len(labels), len(labels) // _PICTURED_POINTS + 1)

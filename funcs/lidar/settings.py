@@ -78,6 +78,7 @@ class LidarSettings:
     weigh_by_points: bool = False  # in the loss a cell counts once for each of its points, as it does in the scores
     class_weights: dict[str, float] = field(default_factory=dict)  # class name -> weight in the loss; others weigh 1
 
+    class_bias: dict[str, float] = field(default_factory=dict)  # class name -> added to its logit when predicting
     tta: bool = False
     range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
     submit: Literal["val", "test"] | None = None  # eval writes this split's submission archive instead of scoring
@@ -119,6 +120,8 @@ class LidarSettings:
         names = self.label_map.names
         if not set(self.augment.paste_classes or []) <= set(names):
             raise ValueError(f"task.augment.paste_classes is {self.augment.paste_classes}; choose from {names}.")
+        if not set(self.class_bias) <= set(names):
+            raise ValueError(f"task.class_bias is {self.class_bias}; choose its keys from {names}.")
         if not all(name in names and weight > 0 for name, weight in self.class_weights.items()):
             raise ValueError(f"task.class_weights is {self.class_weights}; give weights above 0 to some of {names}.")
 

@@ -34,7 +34,7 @@ class Submission(EvalFunc["LidarTask"]):
     def score(self, model: Any, batch: Sequence[Case], indices: Sequence[int]) -> Totals:
         settings, points = self.task.settings, 0
         for case in batch:
-            labels = predict(model, settings, case.pieces[0], settings.tta)
+            labels = predict(model, settings, self.task.label_map.names, case.pieces[0], settings.tta)
             path = self.folder / self.member(case.name)
             path.parent.mkdir(parents=True, exist_ok=True)
             encode_labels(labels, settings.dataset, self.task.label_map).tofile(path)

@@ -44,7 +44,7 @@ class LidarTask(Task):
     }
     harmless_keys = (
         "root", "ignore_unknown", "tta", "range_vote", "pictures", "las.output_field", "las.cache_dir",
-        "las.max_points",
+        "las.max_points", "class_bias",
     )  # fmt: skip
     input_suffixes = (*SCAN_SUFFIXES, *SURVEY_SUFFIXES)
 

@@ -72,10 +72,10 @@ def neighbour_vote(
     """Each point's share of votes (N, C), from the pixels around its own that are closest to it in range.
 
     Without it, a point hidden behind another in the same pixel takes that point's class (Milioto et al., 2019).
-    `probabilities` is (C, H, W); `pixel_ranges` (H, W), in metres, is infinite where empty; `point_pixels` is (N,), as
+    `probabilities` is (H, W, C); `pixel_ranges` (H, W), in metres, is infinite where empty; `point_pixels` is (N,), as
     flat indices. A point's own pixel settles ties, and decides alone when no pixel lies within `cutoff` metres.
     """
-    _, height, width = probabilities.shape
+    height, width, _ = probabilities.shape
     steps = torch.arange(window, device=point_pixels.device) - window // 2
     rows = (point_pixels // width)[:, None, None] + steps[:, None]
     columns = (point_pixels % width)[:, None, None] + steps
@@ -84,7 +84,7 @@ def neighbour_vote(
     gaps = (pixel_ranges.flatten()[around] - point_ranges[:, None]).abs().masked_fill(beyond_edge, torch.inf)
     gaps, closest = gaps.topk(neighbours, dim=1, largest=False)
 
-    by_pixel = probabilities.flatten(1).T
+    by_pixel = probabilities.flatten(0, 1)
     choices = by_pixel.argmax(dim=1)[around.gather(1, closest)]
     votes = (0.5 * by_pixel[point_pixels]).scatter_add_(1, choices, (gaps <= cutoff).to(by_pixel.dtype))
     return votes / votes.sum(dim=1, keepdim=True)

@@ -98,9 +98,9 @@ def test_nearly_empty_scans_train_and_predict(name, points):
     scan = SCANS[0].select(np.arange(points))
     total_loss(task, model, [scan]).backward()
     assert all(tensor.isfinite().all() for tensor in [*model.buffers(), *(p.grad for p in model.parameters())])
-    assert predict(model.eval().requires_grad_(False), task.settings, Piece(scan, np.ones(points, bool))).shape == (
-        points,
-    )
+    assert predict(
+        model.eval().requires_grad_(False), task.settings, task.label_map.names, Piece(scan, np.ones(points, bool))
+    ).shape == (points,)
 
 
 @pytest.mark.parametrize("name", CREDITS)
@@ -119,7 +119,10 @@ def test_faulty_points_get_a_label_and_change_no_other(name):
     clean = Scan.of(SCANS[0].xyz, intensity=SCANS[0].attributes["intensity"])
     faults = [[np.nan, 0, 0], [0, np.inf, 0], [1e30, 0, 0]]
     faulty = Scan.of(np.vstack([faults, clean.xyz]), intensity=np.append([np.nan, 0, 0], clean.attributes["intensity"]))
-    labels = [predict(model.eval(), task.settings, Piece(scan, np.ones(len(scan), bool))) for scan in (clean, faulty)]
+    labels = [
+        predict(model.eval(), task.settings, task.label_map.names, Piece(scan, np.ones(len(scan), bool)))
+        for scan in (clean, faulty)
+    ]
     assert np.array_equal(labels[1][3:], labels[0])
     assert labels[1].min() >= 1
 
@@ -127,6 +130,6 @@ def test_faulty_points_get_a_label_and_change_no_other(name):
 def test_a_hidden_point_takes_the_class_of_neighbours_at_its_own_range():
     classes, ranges = torch.zeros(5, 8, dtype=torch.long), torch.full((5, 8), 20.0)
     classes[:, 0], ranges[:, 0] = 1, 5.0  # a pole in front of a wall, on the image's seam
-    probabilities = torch.nn.functional.one_hot(classes).permute(2, 0, 1).float()
+    probabilities = torch.nn.functional.one_hot(classes).float()
     votes = neighbour_vote(probabilities, ranges, torch.tensor([16, 16, 16]), torch.tensor([5.0, 20.2, 60.0]))
     assert votes.argmax(dim=1).tolist() == [1, 0, 1]

@@ -64,7 +64,7 @@ def test_eval_equals_scoring_the_inferred_files(kitti, tmp_path):
     assert len(list(tmp_path.rglob("*.png"))) == 4
 
 
-def test_tta_averages_probabilities_over_ten_turns():
+def test_tta_averages_probabilities_over_turns_and_a_bias_shifts_the_decision():
     class East(torch.nn.Linear):
         """Fairly sure of class 1 east of the sensor, and all but undecided elsewhere; class 0 tops both."""
 
@@ -72,8 +72,10 @@ def test_tta_averages_probabilities_over_ten_turns():
             scores = torch.where(features[:, :1] > 0, torch.tensor([9, 2.0, 0]), torch.tensor([9, 0, 0.1]))
             return Logits(scores)
 
+    classes = ["car", "road"]
     west = Piece(Scan.of(np.array([[-5.0, 0, 0]]), intensity=np.zeros(1)), np.ones(1, bool))
-    assert [predict(East(1, 1), LidarSettings(), west, tta).item() for tta in (False, True)] == [2, 1]
+    assert [predict(East(1, 1), LidarSettings(), classes, west, tta).item() for tta in (False, True)] == [2, 1]
+    assert predict(East(1, 1), LidarSettings(class_bias={"road": -0.2}), classes, west).item() == 1
 
 
 def test_semantickitti_submission_has_folder_entries_and_raw_ids(kitti, tmp_path):
