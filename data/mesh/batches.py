@@ -152,7 +152,7 @@ def pad_images(images: Sequence[np.ndarray], multiple: int) -> tuple[Tensor, Ten
 def collate(samples: list[Sample], framing: Framing) -> Batch:
     scenes = [sample.scene for sample in samples]
     images, image_sizes = pad_images([scene.image for scene in scenes], framing.pad_multiple)
-    scale_map = torch.zeros(len(samples), images.shape[2] // framing.cell, images.shape[3] // framing.cell, 2)
+    scale_map = torch.zeros(len(samples), *(-(-side // framing.cell) for side in images.shape[2:]), 2)
     for slot, sample in zip(scale_map, samples, strict=True):
         slot[: sample.scale_map.shape[0], : sample.scale_map.shape[1]] = sample.scale_map
     counts = [len(scene.people) for scene in scenes]
