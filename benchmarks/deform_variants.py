@@ -1,6 +1,6 @@
 """How far a trained model's variants move and how much they fold, and the strength of the forward process.
 
-    python -m benchmarks.deform_variants RUN_DIR [--images 3] [task.key=value ...]
+    python -m benchmarks.deform_variants RUN_DIR [--images 3] [--strengths 48 64] [--forward_process] [task.key=value ...]
 
 Uses the validation images of the dataset that the run was trained on.
 """
@@ -23,17 +23,17 @@ from models.deform.fields import axis_lengths, pull
 def print_forward_process():
     print("| t | n, k | Total, % of side | Step, % | Folded, % |\n" + "|---" * 5 + "|")
     for t in (20, 40, 64, 79):
-        drawn = ForwardProcess().draw([t] * 6, (64, 64, 64))
+        drawn = ForwardProcess().draw([t] * 4, (64, 64, 64))
         total, step = (100 * field.norm(dim=1).mean() for field in drawn)
         folded = 100 * np.mean([field_scores(64 * field)["folding"] for field in drawn.total])
         print(f"| {t} | {composition_counts(t)} | {total:.1f} | {step:.2f} | {folded:.3f} |")
 
 
 @torch.no_grad()
-def print_variants(network, scans, settings):
+def print_variants(network, scans, settings, strengths):
     print("| Strength | Start: moved, % | folded, % | Variant: moved, % | folded, % | worst, % | Cosine |")
     print("|---" * 7 + "|")
-    for strength in sorted({48, settings.variants.strength, 79}):
+    for strength in strengths:
         starts, variants, cosines = [], [], []
         for scan in scans:
             chosen = replace(settings, variants=replace(settings.variants, strength=strength))
@@ -58,15 +58,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run_dir")
     parser.add_argument("--images", type=int, default=3)
+    parser.add_argument("--strengths", type=int, nargs="+", default=[64])
+    parser.add_argument("--forward_process", action="store_true", help="also print its table")
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_intermixed_args()
     predictor = engines.load(args.run_dir, args.overrides, device="cpu")
     pairs = predictor.task.eval_sets()["val"].dataset
     torch.manual_seed(0)
     scans = [pairs[index][1].fixed for index in range(min(args.images, len(pairs)))]
-    print_variants(predictor.model, scans, predictor.task.settings)
-    print()
-    print_forward_process()
+    print_variants(predictor.model, scans, predictor.task.settings, args.strengths)
+    if args.forward_process:
+        print_forward_process()
 
 
 if __name__ == "__main__":

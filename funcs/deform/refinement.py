@@ -49,11 +49,11 @@ def refine(pair: Pair, field: Tensor, settings: RefineSettings, device: torch.de
             optimizer.param_groups[0]["lr"] = settings.step_size * min(1, 2 * (1 - step / settings.steps))
             correction = filter_axes(parameters, blur)
             indices = transform_coordinates(to_moving, start + filter_axes(correction, enlarge)[0] * voxels_per_unit)
-            gradient = forward_gradient(correction) * cells_per_unit
+            gradient = start_gradient + forward_gradient(correction) * cells_per_unit
             loss = (
                 -similarity(sample(moving, indices[None], "border")).mean()
                 + settings.stiffness * gradient.square().mean()
-                + settings.fold_weight * fold_penalty(start_gradient + gradient, FOLD_MARGIN).mean()
+                + settings.fold_weight * fold_penalty(gradient, FOLD_MARGIN).mean()
             )
             optimizer.zero_grad()
             # Summed over the control points, or on a large image each one's gradient sinks below Adam's epsilon.

@@ -113,7 +113,7 @@ class RefineSettings:
     control_spacing: float = 2.0  # voxels
     smoothing: float = 1.0  # Gaussian sigma, in control points
     window: int = 9
-    stiffness: float = 2.0
+    stiffness: float = 1.0
     fold_weight: float = 10.0
     max_voxels: int = 2**22  # larger images are refined on a coarser grid
 

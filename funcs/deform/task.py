@@ -1,5 +1,6 @@
 """Deformation diffusion: one network, trained without labels, that registers pairs and makes variants of images."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -79,8 +80,10 @@ class DeformTask(Task):
     def needs_checkpoint(self) -> bool:
         return self.settings.action == "augment" or self.settings.network_steps > 0
 
+    def prepare_inference(self) -> Sequence[str]:
+        return [] if self._prompt is None else [hashlib.sha256(self._prompt.tobytes()).hexdigest()]
+
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        _ = self._prompt  # a bad prompt is one error, not one per input
         return pair_inputs(folder) if self.settings.action == "register" else image_inputs(folder)
 
     def read_input(self, item: InferInput) -> Any:
