@@ -3,7 +3,8 @@
     python -m benchmarks.lidar_overfit .../semantickitti
 
 The networks are narrowed and the grids coarsened so that this takes minutes on a CPU. `targets` is the accuracy of
-giving every point its own cell's target: what the coarse grid costs. Exits 1 if a network stays below --accuracy.
+giving every point its own cell's target: what the coarse grid costs. Exits 1 if a network ends more than --gap
+below that.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from funcs.lidar.networks import CREDITS, to_view
 from funcs.lidar.prediction import predict
 from funcs.lidar.settings import LidarSettings, ModelSettings
 from funcs.lidar.task import LidarTask
+
+STEPS = {"cenet": 200, "cylinder3d": 90}
 
 
 def overfit(name, piece, steps):
@@ -57,8 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("root", type=Path, help="a SemanticKITTI folder; the first scan of sequence 00 is used")
     parser.add_argument("--models", nargs="+", choices=list(CREDITS), default=list(CREDITS))
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--accuracy", type=float, default=0.95)
+    parser.add_argument("--gap", type=float, default=0.03)
     arguments = parser.parse_args()
     files = list_scans(arguments.root, [0], "labels", allow_missing=False)
     (piece,) = ScanDataset(arguments.root, files, BinLayout(), SEMANTICKITTI)[0].pieces
@@ -67,8 +69,8 @@ def main():
     passed = True
     for name in arguments.models:
         start = time.process_time()
-        learnt, targets = overfit(name, piece, arguments.steps)
-        passed &= learnt["accuracy"] >= arguments.accuracy
+        learnt, targets = overfit(name, piece, STEPS.get(name, 60))
+        passed &= learnt["accuracy"] >= targets["accuracy"] - arguments.gap
         print(
             f"{name:11} {learnt['accuracy']:8.3f} {targets['accuracy']:8.3f} {learnt['miou_present']:13.3f}"
             f" {time.process_time() - start:12.0f}",
