@@ -1,6 +1,6 @@
 """How far a trained model's variants move and how much they fold, and the strength of the forward process.
 
-    python -m benchmarks.deform_variants RUN_DIR [--images 3] [--strengths 48 64] [--forward_process] [task.key=value ...]
+    python -m benchmarks.deform_variants RUN_DIR [--images 3] [--strengths 48 64] [--forward_process] [key=value ...]
 
 Uses the validation images of the dataset that the run was trained on.
 """

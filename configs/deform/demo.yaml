@@ -1,4 +1,4 @@
-# Drawn 2D chest sections with captions: all three objectives in about two minutes on a CPU, with no download.
+# Drawn 2D chest sections with captions: all three objectives in under three minutes on a CPU, with no download.
 task_class: funcs.deform.task.DeformTask
 train:
   max_steps: 500

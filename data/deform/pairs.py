@@ -80,7 +80,7 @@ def _check_overlap(pair: Pair, files: PairFiles) -> None:
     names = f"{files.fixed.image} and {files.moving.image}"
     if len(fixed.shape) == 2:
         normals = [np.cross(*(grid.affine[:3, :2] / grid.spacing).T) for grid in (fixed, moving)]
-        if np.linalg.norm(np.cross(*normals)) > 0.01:
+        if np.linalg.norm(np.cross(normals[0], normals[1])) > 0.01:
             raise InputError(f"{names} are slices in planes that are not parallel. Give them the same orientation.")
     matrix = moving.indices_in(fixed)
     half = np.array(moving.shape) / 2

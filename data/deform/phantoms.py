@@ -29,7 +29,7 @@ def draw_phantom(seed: int) -> Phantom:
     rng = np.random.default_rng(seed)
     traits = rng.integers(0, 2, len(TRAITS))
     thick, dilated, spotted = traits
-    points = np.stack(np.indices(GRID.shape), axis=-1)
+    points = np.moveaxis(np.indices(GRID.shape), 0, -1)
 
     def ellipse(centre: Any, radii: Any) -> NDArray[np.bool_]:
         return (((points - centre) / radii) ** 2).sum(-1) < 1

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.deform.fields import axis_lengths, determinant, forward_gradient, pull, window_mean
+from models.deform.fields import axis_lengths, determinant, forward_gradient, pull, region, window_mean
 
 GRADIENT_ALLOWANCE = 0.0128  # voxels per voxel that cost nothing
 MAX_CENTRE_SHIFT = 0.7
@@ -42,7 +42,7 @@ def range_penalty(field: Tensor, reach: float) -> Tensor:
         for axis in range(dims)
         for sign, face in ((-1, 0), (1, -1))
     ]
-    centre = field[(..., *(side // 2 for side in field.shape[2:]))]
+    centre = region(field, (side // 2 for side in field.shape[2:]))
     return torch.stack(faces).sum(0) / dims + F.relu(centre.abs() - MAX_CENTRE_SHIFT).mean(1)
 
 

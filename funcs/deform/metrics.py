@@ -55,7 +55,7 @@ def shared_labels(pair: Pair) -> list[int]:
 def staged_scores(pair: Pair, stages: dict[str, Transform]) -> dict[str, float]:
     """The final scores under plain names, beside those of the earlier stages: `dice`, `network_dice` ..."""
     by_field: dict[int, dict[str, float]] = {}  # a stage that was left out repeats the one before
-    scores = {}
+    scores: dict[str, float] = {}
     for stage in ("final", "network", "unregistered"):
         transform = stages[stage]
         if id(transform.field) not in by_field:

@@ -32,17 +32,13 @@ class Objectives:
         self.settings = settings
 
     def listed(self, has_text: bool) -> list[Objective]:
-        settings = self.settings
-        parts = [
-            ("diffusion", settings.diffusion, self.diffusion, None, "singles"),
-            ("contrastive", settings.contrastive, self.contrastive, _count_texts, "singles"),
-            ("registration", settings.registration, self.registration, None, "pairs"),
+        diffusion, contrast, pairs = self.settings.diffusion, self.settings.contrastive, self.settings.registration
+        objectives = [
+            Objective("diffusion", self.diffusion, None, "singles", diffusion.every, diffusion.clip_norm),
+            Objective("contrastive", self.contrastive, _count_texts, "singles", contrast.every, contrast.clip_norm),
+            Objective("registration", self.registration, None, "pairs", pairs.every, pairs.clip_norm),
         ]
-        return [
-            Objective(name, loss, counts, stream, part.every, part.clip_norm)
-            for name, part, loss, counts, stream in parts
-            if part.every and (has_text or name != "contrastive")
-        ]
+        return [one for one in objectives if one.every and (has_text or one.name != "contrastive")]
 
     def diffusion(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
         settings, images = self.settings.diffusion, batch["image"]

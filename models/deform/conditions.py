@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.deform.diffusion import ForwardProcess
-from models.deform.fields import pull, resize
+from models.deform.fields import pull, region, resize
 from models.deform.network import TIME_STEPS
 
 DEGRADATIONS = ("none", "adding", "downsample", "slice", "slice1", "uncon")
@@ -69,7 +69,7 @@ def _warped_box(shape: Sequence[int], device: torch.device) -> Tensor:
     lengths = [math.ceil(random.uniform(0.5, 1) * side) for side in shape]
     starts = [random.randint(0, side - length) for side, length in zip(shape, lengths, strict=True)]
     box = torch.zeros(1, 1, *shape, device=device)
-    box[(..., *(slice(start, start + length) for start, length in zip(starts, lengths, strict=True)))] = 1
+    region(box, (slice(start, start + length) for start, length in zip(starts, lengths, strict=True))).fill_(1)
     # A field of its own: the image's would let the network read the answer off the box's edges.
     field = OUTLINE_PROCESS.draw([random.randrange(1, TIME_STEPS)], shape, device).total
     return (pull(box, field)[0] > 0.5).float()

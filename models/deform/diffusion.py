@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.deform.fields import compose, pull, resize
+from models.deform.fields import compose, pull, region, resize
 from models.deform.network import TIME_STEPS, DeformationNet, Text
 
 SIGMA = 4e-5  # of the finest noise, in fractions of the control grid's side
@@ -51,8 +51,8 @@ class ForwardProcess:
             velocity = velocity + pull(JITTER * self._velocity(len(shape), device), velocity, padding="border")
             fields.append(torch.cat(powers(velocity, composition_counts(t))))
         # The rim is dropped because composition there reads beyond the grid; the side halves, so fractions double.
-        centre = (..., *[slice(self.control_grid // 4, 3 * self.control_grid // 4)] * len(shape))
-        both = 2 * resize(torch.cat(fields)[centre], shape)
+        centre = [slice(self.control_grid // 4, 3 * self.control_grid // 4)] * len(shape)
+        both = 2 * resize(region(torch.cat(fields), centre), shape)
         return Deformation(both[0::2], both[1::2])
 
     def _velocity(self, dims: int, device: torch.device | str) -> Tensor:

@@ -3,7 +3,7 @@
 `pull` and `compose` take fractions of each axis's length, the network's unit. Gradients take any unit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -35,11 +35,17 @@ def resize(values: Tensor, shape: Sequence[int], align_corners: bool = True) -> 
     return F.interpolate(values, tuple(shape), mode=mode, align_corners=align_corners)
 
 
+def region(values: Tensor, spans: Iterable[slice | int]) -> Tensor:
+    """A view of (B,C,*S) values, with one slice or index per spatial axis."""
+    index: tuple[slice | int, ...] = (slice(None), slice(None), *spans)
+    return values[index]
+
+
 def forward_gradient(values: Tensor) -> Tensor:
     """(B,C,*S) -> (B,C,D,*(S-1))."""
     dims = values.ndim - 2
-    corner = values[(..., *[slice(-1)] * dims)]
-    ahead = [values[(..., *(slice(1, None) if i == axis else slice(-1) for i in range(dims)))] for axis in range(dims)]
+    corner = region(values, [slice(-1)] * dims)
+    ahead = [region(values, (slice(1, None) if i == axis else slice(-1) for i in range(dims))) for axis in range(dims)]
     return torch.stack(ahead, dim=2) - corner[:, :, None]
 
 

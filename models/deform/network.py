@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.deform.fields import axis_lengths, central_gradient, compose, pull, resize
+from models.deform.fields import axis_lengths, central_gradient, compose, pull, region, resize
 
 TIME_CODE_WIDTH = 100
 ATTENTION_HEADS = 4
@@ -217,7 +217,7 @@ class DeformationNet(nn.Module):
             detail = head(self._join(x, *forces), code)
             step = detail if step is None else detail + resize(step, shape, align_corners=False)
         assert step is not None
-        step = resize(step.contiguous(), both.shape[2:], align_corners=False)[(..., *map(slice, image.shape[2:]))]
+        step = region(resize(step.contiguous(), both.shape[2:], align_corners=False), map(slice, image.shape[2:]))
         limit = 1 - 1 / axis_lengths(step)
         return (unit * step).clamp(-limit, limit)
 

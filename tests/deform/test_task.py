@@ -180,7 +180,13 @@ def watch_objectives(folder):
 
 def test_two_replicas_stay_equal_and_skip_one_ranks_nan_together(tmp_path):
     command = "--mode", "train", "--config", "deform/smoke", "--run_dir", tmp_path / "run", "train.max_steps=5"
-    run(*command, "task.registration.batch_share=1", ranks=2, before=partial(watch_objectives, tmp_path))
+    run(
+        *command,
+        "task.registration.batch_share=1",
+        "schedule.warmup_steps=0",
+        ranks=2,
+        before=partial(watch_objectives, tmp_path),
+    )
     first, second = ([line.split() for line in (tmp_path / rank).read_text().splitlines()] for rank in "01")
     assert first == second
     assert len(first) == 13
