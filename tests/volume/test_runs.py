@@ -25,7 +25,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    train(folder, f"task.root={root}", "train.max_steps=50", "optimizer.lr=0.03", "task.augment.mirror_axes=[x]")
+    train(folder, f"task.root={root}", "train.max_steps=200", "optimizer.lr=0.03", "task.augment.mirror_axes=[x]")
     return folder
 
 
