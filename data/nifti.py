@@ -36,7 +36,7 @@ class Grid:
     @property
     def spacing(self) -> NDArray[np.float64]:
         """Millimetres per voxel along each array axis."""
-        return np.asarray(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0), np.float64)
+        return np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0)
 
     @property
     def voxel_ml(self) -> float:
@@ -45,7 +45,7 @@ class Grid:
     def indices_in(self, source: "Grid") -> NDArray[np.float64]:
         """The (D+1, D+1) matrix from an index of this grid to the index of the same point in `source`."""
         axes = [*range(len(self.shape)), 3]
-        return np.linalg.solve(source.affine, self.affine)[np.ix_(axes, axes)]
+        return np.linalg.solve(source.affine, self.affine)[np.ix_(axes, axes)].astype(np.float64)
 
     def matches(self, other: "Grid") -> bool:
         """Whether the voxels coincide, to a hundredth of a voxel."""
