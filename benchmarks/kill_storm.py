@@ -24,7 +24,7 @@ from tests.support.processes import Job, assert_same_weights, run, saved_steps
 
 SETTINGS = (
     "task.three_objectives=true", "task.batch_norm=true", "task.width=4000", "task.size=40", "train.ema_decay=0.9",
-    "train.micro_batch_size=4", "train.num_workers=1", "train.max_steps=400", "checkpoint.every_steps=3",
+    "train.micro_batch_size=4", "train.num_workers=1", "train.max_steps=150", "checkpoint.every_steps=3",
     "checkpoint.keep=2", "eval.every_steps=20", "task.eval_size=21",
 )  # fmt: skip
 

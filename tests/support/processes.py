@@ -78,8 +78,12 @@ class Job:
 
     def signal(self, number, rank=None):
         for process in self.processes if rank is None else [self.processes[rank]]:
-            with contextlib.suppress(ProcessLookupError):
+            try:
                 os.killpg(process.pid, number)
+            except ProcessLookupError:  # it has ended, or is too young to have its own group
+                with contextlib.suppress(ProcessLookupError):
+                    if process.is_alive():
+                        os.kill(process.pid, number)
 
     def wait(self, timeout=240):
         deadline = time.monotonic() + timeout
