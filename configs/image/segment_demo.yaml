@@ -1,4 +1,4 @@
-# Tell discs from boxes in synthetic pictures: segmentation with no data, in about a minute.
+# Tell discs from boxes in synthetic pictures: segmentation with no data.
 base: image/segment
 task:
   demo_photos: 256
