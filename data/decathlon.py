@@ -1,7 +1,6 @@
 """Datasets of volumes in the Medical Segmentation Decathlon or nnU-Net v2 layout, and their splits."""
 
 import hashlib
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from typing import Any
 from data.file_lists import find_files
 from data.input_errors import InputError
 from data.nifti import VOLUME_SUFFIXES, volume_stem
+from data.split_names import SPLITS
+from data.text_files import read_json
 
-SPLIT_NAMES = ("train", "val", "test")
 _CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 
@@ -48,7 +48,7 @@ def read_layout(root: Path) -> Layout:
     if not (root / "imagesTr").is_dir():
         raise InputError(f"{root} has no imagesTr folder. Point at a dataset in the Decathlon or nnU-Net layout.")
     path = root / "dataset.json"
-    description = _read_json(path) if path.exists() else {}
+    description = read_json(path) if path.exists() else {}
     try:
         channels = description.get("channel_names", description.get("modality", {}))
         channel_names = [str(channels[key]) for key in sorted(channels, key=int)]
@@ -99,7 +99,7 @@ def read_splits(layout: Layout, fold: int | None = None, folds: int = 5) -> Spli
     test split are dealt into `folds` folds by a hash of their names.
     """
     path = next((p for name in ("splits.json", "splits_final.json") if (p := layout.root / name).exists()), None)
-    stated = _read_json(path) if path else {}
+    stated = read_json(path) if path else {}
     if isinstance(stated, list):
         if not 0 <= (fold or 0) < len(stated):
             raise InputError(f"{path} has {len(stated)} folds, numbered from 0, so there is no fold {fold}.")
@@ -112,7 +112,7 @@ def read_splits(layout: Layout, fold: int | None = None, folds: int = 5) -> Spli
         fold = 0 if fold is None and "val" not in cases else fold
     if fold is not None:
         cases["train"], cases["val"] = _deal([*cases["train"], *cases.get("val", [])], fold, folds)
-    return Splits({name: cases[name] for name in SPLIT_NAMES if cases.get(name) or name == "train"}, pairs)
+    return Splits({name: cases[name] for name in SPLITS if cases.get(name) or name == "train"}, pairs)
 
 
 def _deal(cases: Sequence[Case], fold: int, folds: int) -> tuple[list[Case], list[Case]]:
@@ -141,20 +141,20 @@ def _resolve_splits(
         return matches[0]
 
     expected = f'{path} should look like {{"train": ["case_1", "case_2"], "val": ["case_3"], "test": ["case_4"]}}.'
-    if not isinstance(stated, dict) or not stated.keys() & SPLIT_NAMES:
+    if not isinstance(stated, dict) or not stated.keys() & SPLITS:
         raise InputError(expected)
-    lists = {*SPLIT_NAMES, *(f"{name}_pairs" for name in SPLIT_NAMES)}
+    lists = {*SPLITS, *(f"{name}_pairs" for name in SPLITS)}
     for key, value in stated.items():
         if (key in lists) != isinstance(value, list):
             raise InputError(f"{expected} Its entry {key!r} does not fit.")
-    cases = {name: [find(entry) for entry in stated[name]] for name in SPLIT_NAMES if name in stated}
+    cases = {name: [find(entry) for entry in stated[name]] for name in SPLITS if name in stated}
     seen: dict[Case, str] = {}
     for name, members in cases.items():
         for case in members:
             if case in seen:
                 raise InputError(f"{path} lists {case.name} in {seen[case]} and again in {name}. Keep one.")
             seen[case] = name
-    pairs = {name: stated[f"{name}_pairs"] for name in SPLIT_NAMES if f"{name}_pairs" in stated}
+    pairs = {name: stated[f"{name}_pairs"] for name in SPLITS if f"{name}_pairs" in stated}
     if not all(isinstance(pair, list) and len(pair) == 2 for listed in pairs.values() for pair in listed):
         raise InputError(f"{path} has a pair that is not [fixed, moving]. Give two cases per pair.")
     return cases, {name: [(find(fixed), find(moving)) for fixed, moving in listed] for name, listed in pairs.items()}
@@ -190,10 +190,3 @@ def _class_names(labels: dict[str, Any], path: Path) -> dict[int, str]:
     if len(names) < len(labels) or not all(0 <= label < 2**31 for label in names):
         raise InputError(f"{path} repeats a label id or has one out of range. Give each label its own, from 0 upward.")
     return dict(sorted(names.items()))
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte-order marks
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Correct it and save it as UTF-8.") from error

@@ -1,6 +1,5 @@
 """Lists of pairs, captions and landmarks, as spreadsheets save them."""
 
-import codecs
 import csv
 import difflib
 import io
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.input_errors import InputError
+from data.text_files import read_text
 
 MAX_BYTES = 64 * 2**20
 HEADER_SEARCH_ROWS = 50
@@ -73,20 +73,9 @@ class _RowError(InputError):
 
 
 def _read_text(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Check the path.")
-    if path.stat().st_size > MAX_BYTES:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a list. Split it.")
-    raw = path.read_bytes()
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook. Save it as CSV.")
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
-    return text.rstrip("\x1a")
+    return read_text(path)
 
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:

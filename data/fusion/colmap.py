@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
 from data.fusion.cameras import Camera, Floats, Lens
-from data.fusion.text_files import read_text
 from data.input_errors import InputError
+from data.text_files import read_text
 
 _MODELS_BY_ID = (
     "SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "OPENCV_FISHEYE", "FULL_OPENCV", "FOV",

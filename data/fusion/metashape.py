@@ -5,8 +5,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from data.fusion.cameras import Lens
-from data.fusion.text_files import read_text
 from data.input_errors import InputError
+from data.text_files import read_text
 
 _TERMS = ("width", "height", "f", "cx", "cy", "b1", "b2", "k1", "k2", "k3", "k4", "p1", "p2")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from data.fusion.cameras import Camera, Lens
-from data.fusion.text_files import read_text
 from data.input_errors import InputError
+from data.text_files import read_text
 
 _COLUMNS = ("id", "x", "y", "z", "omega", "phi", "kappa")
 _MATRIX = tuple(f"r{row}{column}" for row in "123" for column in "123")

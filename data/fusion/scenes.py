@@ -1,6 +1,5 @@
 """Finding a scene's cloud, cameras, photos and score maps, and matching them to each other."""
 
-import json
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,11 +14,10 @@ from data.fusion.clouds import CLOUD_SUFFIXES
 from data.fusion.metashape import read_calibration
 from data.fusion.omega_phi_kappa import read_poses
 from data.fusion.options import PrepareOptions
-from data.fusion.text_files import read_text
 from data.image_files import IMAGE_SUFFIXES
 from data.input_errors import InputError
+from data.split_names import read_folder_splits, split_named
 
-SPLITS = ("train", "val", "test")
 LAYOUT = "A scene is a folder with images/, a COLMAP model in sparse/ or poses in pose/, and a cloud."
 _MODEL_FOLDERS = ("sparse/0", "sparse", "reconstruction", "colmap", ".")
 
@@ -62,23 +60,15 @@ def split_scenes(root: Path, options: PrepareOptions, default_split: str = "trai
     scenes = find_scenes(root, options)
     if not scenes:
         raise InputError(f"{root} holds no scene. {LAYOUT}")
-    return [(default_split if root in (scene, scene.parent) else scene.parent.name, scene) for scene in scenes]
+    groups = [default_split if root in (scene, scene.parent) else scene.parent.name for scene in scenes]
+    return [(split_named(group) or group, scene) for group, scene in zip(groups, scenes, strict=True)]
 
 
 def _listed_scenes(listing: Path) -> list[tuple[str, Path]]:
-    try:
-        splits = json.loads(read_text(listing))
-        scenes = [(split, listing.parent / name) for split in splits for name in splits[split]]
-        if not scenes or not all(split in SPLITS and isinstance(splits[split], list) for split in splits):
-            raise ValueError(f"its keys are {list(splits)}")
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{listing} must map train, val and test to lists of scene folders ({error}).") from error
-    folders = [folder for _, folder in scenes]
-    for folder in folders:
+    scenes = [(split, listing.parent / name) for name, split in read_folder_splits(listing).items()]
+    for _, folder in scenes:
         if not folder.is_dir():
             raise InputError(f"{listing} lists {folder}, which is not a folder. Add it, or take it off the list.")
-        if folders.count(folder) > 1:
-            raise InputError(f"{listing} lists {folder.name} twice. Put each scene in one split.")
     return scenes
 
 

@@ -12,8 +12,8 @@ from scipy.sparse.csgraph import connected_components
 
 from data.file_lists import find_files, is_stray, require_folder
 from data.fusion.batch_files import BatchFile
-from data.fusion.scenes import SPLITS
 from data.input_errors import InputError
+from data.split_names import SPLITS
 
 logger = logging.getLogger("stepkeel.fusion")
 

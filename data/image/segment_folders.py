@@ -1,6 +1,5 @@
 """Finding photos and their masks, and the split that each pair belongs to."""
 
-import json
 import logging
 import random
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import NamedTuple
 from data.file_lists import find_files
 from data.image_files import IMAGE_SUFFIXES
 from data.input_errors import InputError
+from data.split_names import read_folder_splits, split_named
 
 logger = logging.getLogger("stepkeel.image")
 
-_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _HELD_OUT_SHARE = 0.1
 
 
@@ -32,12 +31,12 @@ def find_pairs(root: Path, images: str, masks: str, mask_suffix: str = "") -> di
     # Sorted so that a PNG wins over another file of the same stem, which may be a lossy preview.
     mask_files = sorted((path for path in files if masks in path.parts[:-1]), key=lambda p: p.suffix.lower() == ".png")
     mask_of = {_key(path, masks, mask_suffix): path for path in mask_files}
-    listed = _listed_splits(root / "split.json")
+    listed = read_folder_splits(root / "split.json") if (root / "split.json").is_file() else {}
 
     pairs: dict[str, list[Pair]] = {"train": [], "val": [], "test": []}
     unmasked = []
     for photo in photos:
-        named = (_SPLITS[part.lower()] for part in photo.parts[:-1] if part.lower() in _SPLITS)
+        named = filter(None, map(split_named, photo.parts[:-1]))
         split = listed.get(photo.parts[0]) if listed else next(named, "train")
         if split and (mask := mask_of.get(_key(photo, images))):
             pairs[split].append(Pair(root / photo, root / mask))
@@ -61,12 +60,3 @@ def _key(path: Path, folder: str, suffix: str = "") -> tuple[str, ...]:
     stem = path.stem.lower().removesuffix(suffix.lower())
     stem = Path(stem).stem if stem.endswith(IMAGE_SUFFIXES) else stem  # a.jpg.png
     return (*(part for part in path.parts[:-1] if part != folder), stem)
-
-
-def _listed_splits(listing: Path) -> dict[str, str]:
-    if not listing.is_file():
-        return {}
-    try:
-        return {name: _SPLITS[split] for split, names in json.loads(listing.read_bytes()).items() for name in names}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{listing} must map train, val and test to lists of folders ({error}).") from error

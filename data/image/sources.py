@@ -15,18 +15,11 @@ from data.file_lists import find_files, fingerprint_files, is_stray
 from data.image.labelled import LabelledImages
 from data.image_files import IMAGE_SUFFIXES, as_rgb, read_rgb
 from data.input_errors import InputError
+from data.split_names import split_named
 
 log = logging.getLogger("stepkeel.data")
 
 Splits = dict[str, LabelledImages]  # "train", "val" and "test", where present
-_SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-}
 FOLDER_LAYOUT = "train/<class>/ and val/<class>/ folders of images, or just <class>/ folders"
 
 
@@ -40,7 +33,7 @@ def with_validation(splits: Splits, fraction: float, origin: object) -> Splits:
 
 def class_folders(root: Path, decode_size: int) -> Splits:
     """Images may be nested to any depth below their class folder."""
-    folders = {_SPLIT_NAMES[path.name.lower()]: path for path in _subfolders(root) if path.name.lower() in _SPLIT_NAMES}
+    folders = {split: path for path in _subfolders(root) if (split := split_named(path.name))}
     # A class can be called "train" too, but only a split has class folders of its own.
     if not any(_subfolders(folder) for folder in folders.values()):
         folders = {"train": root}
@@ -89,11 +82,11 @@ def hub_dataset(name: str, subset: str | None, image_column: str, label_column: 
         names = getattr(rows.features[label_column], "names", None)
         values = rows.select_columns(label_column).with_format("arrow")[:][label_column].to_pylist()
         keys = [row for row, value in enumerate(values) if value is not None and not (names and value < 0)]
-        if keys and split in _SPLIT_NAMES:
+        if keys and (role := split_named(split)):
             labels = [names[values[row]] if names else str(values[row]) for row in keys]
             images = rows.select_columns(image_column).cast_column(image_column, datasets.Image())
             digest = hashlib.sha256("\0".join(labels).encode()).hexdigest()[:16]
-            splits[_SPLIT_NAMES[split]] = LabelledImages(keys, labels, partial(_read_row, images, image_column), digest)
+            splits[role] = LabelledImages(keys, labels, partial(_read_row, images, image_column), digest)
     return splits
 
 

@@ -21,7 +21,8 @@ from data.file_lists import require_folder
 from data.fusion.batch_files import write_batch_file
 from data.fusion.options import PrepareOptions
 from data.fusion.scene_views import SceneViews
-from data.fusion.scenes import SPLITS, Scene, open_scene, split_scenes
+from data.fusion.scenes import Scene, open_scene, split_scenes
+from data.split_names import SPLITS
 from engines import UserError, load_config, run_command
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.segmenter import TrainedSegmenter
