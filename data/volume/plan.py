@@ -3,6 +3,7 @@
 Tensors are (z, y, x), with x pointing left, y posterior and z superior; so are the sizes here.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,14 +99,20 @@ def place(scan: Volume, plan: Plan) -> Placed:
     positions = [start + stride * np.arange(side) for start, stride, side in zip(origin, step, shape, strict=True)]
     to_scan = np.block([[np.diag(step), origin[:, None]], [np.zeros(3), 1]])
     grid = Grid(tuple(shape), turn.grid.affine @ to_scan)
-    image = interpolate_axes(torch.from_numpy(unit), positions)
+    image = interpolate_axes(torch.from_numpy(unit), positions).contiguous()
     if plan.shading_mm:
         image = torch.stack([remove_shading(channel, plan.shading_mm / np.array(plan.spacing)) for channel in image])
     return Placed(image, standardise, grid, plan.axes, origin, step)
 
 
 def interpolate_axes(volume: Tensor, positions: Sequence[NDArray[np.float64]]) -> Tensor:
-    """Trilinear samples of (C, Z, Y, X) at the product of three position lists; 0 beyond the outer voxels' faces."""
+    """Trilinear samples of (C, Z, Y, X) at the product of three position lists; 0 beyond the outer voxels' faces.
+
+    The result may be a view of `volume`.
+    """
+    # Cropped first, because index_select copies the whole of a channels-last tensor, however little it is asked for.
+    box = read_by(positions, volume.shape[1:])
+    volume, positions = volume[:, *box], [p - part.start for p, part in zip(positions, box, strict=True)]
     for axis, position in sorted(enumerate(positions, 1), key=lambda item: len(item[1]) / volume.shape[item[0]]):
         side = volume.shape[axis]
         if np.array_equal(position, np.arange(side)):
@@ -118,6 +125,12 @@ def interpolate_axes(volume: Tensor, positions: Sequence[NDArray[np.float64]]) -
             below.lerp_(volume.index_select(axis, inside.ceil().long()), inside.frac().float().view(along_axis))
         volume = below.mul_(((wanted - inside).abs() <= 0.5).view(along_axis))
     return volume
+
+
+def read_by(positions: Sequence[NDArray[np.float64]], shape: Sequence[int]) -> Box:
+    """The voxels that interpolating at these positions reads."""
+    ends = [np.clip([p.min(), p.max()], 0, side - 1) for p, side in zip(positions, shape, strict=True)]
+    return tuple(slice(math.floor(low), math.ceil(high) + 1) for low, high in ends)
 
 
 def bounding_box(mask: NDArray[np.bool_]) -> Box:

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from data.nifti import Reorientation, Volume
 from data.volume.cases import class_dtype
-from data.volume.plan import Box, Plan, interpolate_axes, place
+from data.volume.plan import Box, Plan, interpolate_axes, place, read_by
 from engines import UserError
 from funcs.volume.postprocessing import clean_mask, keep_largest_piece
 from funcs.volume.settings import PredictSettings
 from models.volume.windows import Network, blend_windows
 
-_SLAB_VALUES = 2**23  # logits taken to the scan's grid at a time
+_SLAB_VALUES = 2**22  # logits taken to the scan's grid at a time
 _CERTAIN = 1e4  # a logit that wins any softmax
 
 
@@ -54,6 +54,7 @@ def segment(
     first = int(settings.postprocess == "mask")  # there the mask alone decides on background
     for box, logits in _outputs_by_slab(members, scan, settings, device):
         mean = _mean([member.movedim(0, -1).softmax(-1) for member in logits]).cpu().numpy()
+        logits.clear()  # they may be views that would keep their block alive while the next is computed
         classes[box], mask[box] = mean[..., first:].argmax(-1) + first, 1 - mean[..., 0]
         if probabilities is not None:
             probabilities[:, *box] = np.moveaxis(mean, -1, 0)
@@ -100,8 +101,7 @@ class _View:
 
     def region(self, box: Box) -> Box:
         """The model voxels that interpolating `box` reads."""
-        ends = [np.clip(p[[0, -1]], 0, side - 1) for p, side in zip(self.positions(box), self.shape, strict=True)]
-        return tuple(slice(math.floor(low), math.ceil(high) + 1) for low, high in ends)
+        return read_by(self.positions(box), self.shape)
 
     def run(self, region: Box) -> Tensor:
         settings = self.settings
