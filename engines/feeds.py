@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from engines.batches import Loaded
 from engines.config import Config
 from engines.errors import UserError, describe
 from engines.loaders import Loader
-from engines.ordering import Order
+from engines.ordering import Draw, Order
 from engines.plan import Batching, Slot, SlotSampler, Timeline
 from engines.ranks import Ranks
-from engines.seeding import derive_seed, seed_host
+from engines.seeding import SampleSeeding, derive_seed
 from engines.streaming import StreamingReader
 from engines.streams import Mix, Stream, sample_name
 
@@ -62,15 +63,20 @@ class SampleReader:
         self._order = Order(config.seed, name, sizes, [w for _, w in self.sources.values()], stream.epoch_size)
         self._stream = stream
         self._may_skip = config.train.max_skipped_samples > 0
+        self._seeding = SampleSeeding()
 
     def __call__(self, slot: Slot) -> Loaded:
         if slot.start == slot.stop:
             return Loaded(slot)
+        draws = self._order.draws(slot.start, slot.stop)
+        return self._seeding.read(partial(self._read, slot, draws), last_seed=draws[-1][2])
+
+    def _read(self, slot: Slot, draws: list[Draw], seed_sample: Callable[[int], None]) -> Loaded:
         samples, skipped = [], {}
-        for source, index, seed in self._order.draws(slot.start, slot.stop):
+        for source, index, seed in draws:
             for attempt in range(_STAND_IN_TRIES):
                 try:
-                    seed_host(seed)
+                    seed_sample(seed)
                     sample = self._datasets[source][index]
                     samples.append(self._stream.transform(sample) if self._stream.transform else sample)
                     break

@@ -74,7 +74,7 @@ class Order:
         self._per_pass = [min(epoch_size, sizes[0])] if epoch_size and len(sizes) == 1 else sizes
         self._quotas = _quotas(weights)
         self._block_number = -1
-        self._block: list[Draw] = []
+        self._block: list[list[int]] = []  # by column: thousands of kept tuples would set off the garbage collector
 
     def draws(self, start: int, stop: int) -> list[Draw]:
         found: list[Draw] = []
@@ -82,11 +82,12 @@ class Order:
             number, offset = divmod(start, BLOCK)
             if number != self._block_number:
                 self._block_number, self._block = number, self._map_block(number)
-            found += self._block[offset : offset + stop - start]
+            sources, indices, seeds = (column[offset : offset + stop - start] for column in self._block)
+            found += zip(sources, indices, seeds, strict=True)
             start += BLOCK - offset
         return found
 
-    def _map_block(self, number: int) -> list[Draw]:
+    def _map_block(self, number: int) -> list[list[int]]:
         sources, indices, times = [], [], []
         for source, (size, per_pass, quota) in enumerate(zip(self._sizes, self._per_pass, self._quotas, strict=True)):
             turns = np.arange(number * quota, (number + 1) * quota, dtype=np.uint64)
@@ -97,5 +98,4 @@ class Order:
             times.append((np.arange(quota) + jitter) / quota)
         order = np.concatenate(times).argsort(kind="stable")
         seeds = _hash(self._sample_key, np.arange(number * BLOCK, (number + 1) * BLOCK, dtype=np.uint64))
-        columns = np.concatenate(sources)[order], np.concatenate(indices)[order], seeds
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        return [np.concatenate(sources)[order].tolist(), np.concatenate(indices)[order].tolist(), seeds.tolist()]

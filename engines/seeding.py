@@ -3,9 +3,13 @@
 import hashlib
 import os
 import random
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+T = TypeVar("T")
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -18,7 +22,41 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
     # NumPy and torch run the same algorithm on 32 bits of seed; different halves keep their draws independent.
     np.random.seed(seed >> 32)
+    _seed_torch(seed)
+
+
+def _seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+
+
+class SampleSeeding:
+    """Gives the samples that `seed_host` before each would, for less, while a dataset draws from torch alone.
+
+    Seeding Python's and NumPy's generators takes longer than reading a small sample. If the first micro-batch leaves
+    them alone they are only watched from then on, and a micro-batch that does draw from them is read again, seeded.
+    """
+
+    def __init__(self) -> None:
+        self._only_torch: bool | None = None
+
+    def read(self, read_with: Callable[[Callable[[int], None]], T], last_seed: int) -> T:
+        """`read_with(seed)` calls `seed` before each sample, the last time with `last_seed`."""
+        if self._only_torch:
+            seed_host(last_seed)
+            result = read_with(_seed_torch)
+            self._only_torch = _only_torch_drew_since(last_seed)
+            if self._only_torch:
+                return result
+        result = read_with(seed_host)
+        if self._only_torch is None:
+            self._only_torch = _only_torch_drew_since(last_seed)
+        return result
+
+
+def _only_torch_drew_since(seed: int) -> bool:
+    following = random.random(), np.random.random()
+    seed_host(seed)
+    return following == (random.random(), np.random.random())
 
 
 def seed_all(seed: int, device: torch.device) -> None:
