@@ -3,7 +3,7 @@
 python -m benchmarks.loop_speed [mlp] [resnet]
 
 Time is taken between forwards inside the model, so start-up and the final save count for nobody. The libraries take
-turns, and each is credited with its median round.
+turns. A ratio is the median over the rounds of that round's ratio, which cancels drift in the machine's speed.
 """
 
 import logging
@@ -55,7 +55,7 @@ def resnet():
     return model, Samples(torch.randn(256, 3, 64, 64), torch.randint(1000, (256,)))
 
 
-CASES = {"mlp": (mlp, 100, 1100, 7), "resnet": (resnet, 2, 8, 5)}  # warm-up steps, steps, rounds
+CASES = {"mlp": (mlp, 50, 563, 31), "resnet": (resnet, 2, 7, 9)}  # warm-up steps, steps, rounds
 
 
 def main(*names):
@@ -71,13 +71,11 @@ def main(*names):
                 with tempfile.TemporaryDirectory() as folder:
                     train(Job(model, dataset, 16, steps, Path(folder)))
                 seconds[library].append((model.times[-1] - model.times[warmup]) / (steps - 1 - warmup))
-        floor = statistics.median(seconds["bare loop"])
         for library, found in seconds.items():
-            median = statistics.median(found)
-            spread = f"{min(found) * 1e6:.0f} to {max(found) * 1e6:.0f}"
-            print(
-                f"{name:<7}{library:<11}{median * 1e6:>8.0f} µs/step ({spread})  {median / floor:.2f}x bare", flush=True
-            )
+            ratios = [own / floor for own, floor in zip(found, seconds["bare loop"], strict=True)]
+            low, middle, high = statistics.quantiles(ratios)
+            cost = f"{statistics.median(found) * 1e6:>8.0f} µs/step"
+            print(f"{name:<7}{library:<11}{cost}  {middle:.3f}x bare (quartiles {low:.2f}, {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":
