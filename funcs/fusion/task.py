@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from data.file_lists import require_folder
 from data.fusion.batch_files import BatchFile, BatchFiles, Selection, Views, join_views
 from data.fusion.options import VISIBILITY_KEYS
-from data.fusion.scenes import LAYOUT, SPLITS, find_scenes
+from data.fusion.scenes import LAYOUT, find_scenes
 from data.fusion.splits import split_files
+from data.split_names import SPLITS
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
 from funcs.fusion.demo import build_demo, demo_scenes
 from funcs.fusion.evaluation import FusionScores
 from funcs.fusion.inference import CloudLabeller, find_inputs
-from funcs.fusion.losses import scored_points, summed_loss
+from funcs.fusion.losses import balancing_weights, scored_points, summed_loss
 from funcs.fusion.prepare import prepare_scenes
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
@@ -108,12 +109,14 @@ class FusionTask(Task):
     def derive_facts(self) -> dict[str, Any]:
         paths = self._training_files()
         sample = BatchFiles(paths[:: -(-len(paths) // _STATISTICS_FILES)], self.selection(self.class_names))
-        views_seen, scored, sums = 0, 0, torch.zeros(2, len(self.settings.cues), dtype=torch.float64)
+        views_seen, sums = 0, torch.zeros(2, len(self.settings.cues), dtype=torch.float64)
+        class_counts = torch.zeros(len(self.class_names), dtype=torch.int64)
         for views in map(sample.__getitem__, range(len(sample))):
             cues = views.cues[views.mask].double()
-            views_seen, scored = views_seen + len(cues), scored + int(scored_points(views).sum())
+            views_seen += len(cues)
+            class_counts += views.target[scored_points(views)].bincount(minlength=len(class_counts))
             sums += torch.stack([cues.sum(0), cues.square().sum(0)])
-        if not scored:
+        if not class_counts.any():
             raise UserError(
                 f"No point in {paths[0].parent} has both a view and a label. Check task.ignore_labels and "
                 "task.prepare.label_ids; without 3D labels, infer with the preset fusion/mean."
@@ -123,6 +126,7 @@ class FusionTask(Task):
         self._warn_of_other_options()
         return {
             "class_names": self.class_names,
+            "class_counts": class_counts.tolist(),
             "scenes": self.scene_names,
             "cue_mean": mean.tolist(),
             "cue_std": np.where(std > 1e-6, std, 1).tolist(),
@@ -173,7 +177,12 @@ class FusionTask(Task):
         return {"points": int(scored_points(batch).sum())}
 
     def loss(self, model: Any, batch: Views, step: Step) -> dict[str, Summed]:
-        return {"blend": Summed(summed_loss(model(batch.cues, batch.probs, batch.mask), batch), "points")}
+        log_weights = model(batch.cues, batch.probs, batch.mask)
+        return {"blend": Summed(summed_loss(log_weights, batch, self._class_weights), "points")}
+
+    @cached_property
+    def _class_weights(self) -> Tensor:
+        return balancing_weights(self.facts["class_counts"], self.settings.class_balance).to(self.device)
 
     def decide(self, model: Any, views: Views) -> tuple[blending.Decision, Tensor | None]:
         """Each point's class by `task.rule`, and the log weights of the views if they are learned."""
