@@ -3,22 +3,26 @@
 python -m benchmarks.save_stall
 
 A stall is all the time lost to a save: its window of steps, background writing included, less as many ordinary steps.
+The ordinary steps are those on both sides of the window, since the machine's speed drifts by more than a stall.
 Training has one thread, which leaves a core for the writer, as a GPU would.
 """
 
-import itertools
 import logging
+import shutil
 import statistics
 import tempfile
 import time
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
 
 from engines import Engine, Stream, Task
 
-WINDOW, SAVES = 14, 3  # a window outlasts the background write
+SAVES = 9
+WINDOW, ORDINARY = 8, 6  # steps from one save to the next; a window outlasts the background write
+PERIOD = WINDOW + ORDINARY
 
 
 class Large(Task):
@@ -39,16 +43,17 @@ def main():
     logging.disable(logging.INFO)
     task = Large()
     config = {
-        "train": {"max_steps": WINDOW * (SAVES + 1) + 1, "batch_size": 8},
+        "train": {"max_steps": PERIOD * (SAVES + 1), "batch_size": 8},
         "optimizer": {"name": "adam", "lr": 1e-6},
-        "checkpoint": {"every_steps": WINDOW, "keep": 2},
+        "checkpoint": {"every_steps": PERIOD, "keep": 2},
     }
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(config, task=task, run_dir=folder)
         engine.train()
-    step = statistics.median(b - a for a, b in zip(task.times[2 : WINDOW - 1], task.times[3:WINDOW], strict=True))
-    starts = task.times[WINDOW - 1 :: WINDOW]  # of the step that ends in a save
-    ours = [after - before - WINDOW * step for before, after in itertools.pairwise(starts)]
+    seconds, ours = np.diff(task.times), []
+    for saving in range(PERIOD - 1, PERIOD * SAVES, PERIOD):  # the step that ends in a save
+        ordinary = np.r_[seconds[saving - ORDINARY : saving], seconds[saving + WINDOW : saving + PERIOD]]
+        ours.append(seconds[saving : saving + WINDOW].sum() - WINDOW * ordinary.mean())
 
     accelerator = Accelerator()
     model, optimizer = accelerator.prepare(engine.model, torch.optim.Adam(engine.model.parameters()))
@@ -56,13 +61,16 @@ def main():
     optimizer.step()
     theirs = []
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(SAVES):
+        for _ in range(SAVES):
             started = time.perf_counter()
-            accelerator.save_state(f"{folder}/{number}")
+            accelerator.save_state(f"{folder}/state")
             theirs.append(time.perf_counter() - started)
+            shutil.rmtree(f"{folder}/state")
     for name, stalls in {"Stepkeel": ours, "save_state": theirs}.items():
         print(f"{name:<11}median stall {statistics.median(stalls):.2f} s  ({', '.join(f'{s:.2f}' for s in stalls)})")
-    print(f"ratio {statistics.median(ours) / statistics.median(theirs):.2f}; a step takes {step:.2f} s")
+    ratio, step = statistics.median(ours) / statistics.median(theirs), np.median(seconds)
+    saving_step = np.median(seconds[PERIOD - 1 :: PERIOD])
+    print(f"ratio {ratio:.2f}; a step takes {step:.2f} s, and one that saves {saving_step:.2f} s")
 
 
 if __name__ == "__main__":

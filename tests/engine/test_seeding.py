@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from engines import Stream, load_config
+from engines import Stream
+from engines.config import Config
 from engines.feeds import SampleReader
 from engines.ordering import Order
 from engines.plan import Slot
@@ -35,7 +36,7 @@ class Noisy:
 
 
 def read_epoch(dataset, collate):
-    reader = SampleReader("train", Stream(dataset, collate), load_config({"seed": 5}))
+    reader = SampleReader("train", Stream(dataset, collate), Config(seed=5))
     return [reader(Slot(0, start, start + MICRO_BATCH, 1.0)).batch for start in range(0, SIZE, MICRO_BATCH)]
 
 
