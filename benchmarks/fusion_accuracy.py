@@ -1,7 +1,7 @@
 """Every fusion rule on the synthetic benchmark's test scenes, for degraded and clean photos.
 
 Each seed makes its own scenes, 2D network and fusion models. The demo's settings were chosen on the validation scenes
-of seed 0, so the default seeds are scenes that no choice has seen. About 2.5 CPU-minutes for each seed and kind of
+of seed 0, so the default seeds are scenes that no choice has seen. About 6 CPU-minutes for each seed and kind of
 photo; rerun it to go on after an interruption.
 """
 
@@ -84,7 +84,7 @@ def measure(folder, seed, degraded):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203])
     parser.add_argument("--photos", nargs="+", choices=["degraded", "clean"], default=["degraded", "clean"])
     parser.add_argument("--work_dir", type=Path, default=Path("outputs/fusion_accuracy"))
     args = parser.parse_args()

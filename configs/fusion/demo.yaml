@@ -7,5 +7,5 @@ task:
     cell_pixels: 2  # the photos are only 96×72
     points_per_file: 1024
     sample_points: 7500
-train: {epochs: 4, batch_size: 2}
-eval: {every_epochs: 2}
+train: {epochs: 12, batch_size: 2}
+eval: {every_epochs: 4}

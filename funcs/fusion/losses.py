@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data.fusion.batch_files import UNLABELLED, Views
@@ -14,14 +15,17 @@ def scored_points(views: Views) -> Tensor:
     return (views.target != UNLABELLED) & views.mask.any(1)
 
 
-def summed_loss(log_weights: Tensor, views: Views, class_weights: Tensor | None = None) -> Tensor:
-    """Over the scored points. Blending in log space keeps the gradient of the worst errors, which a clamp would cut."""
-    scored = scored_points(views)
-    classes = torch.where(scored, views.target, 0)[:, None, None].expand(*views.mask.shape, 1)
-    of_target = torch.where(views.mask, views.probs.gather(2, classes).squeeze(2).float(), 1)
-    log_blend = (log_weights + of_target.clamp(min=PROBABILITY_FLOOR).log()).logsumexp(1)
-    losses = torch.where(scored, -log_blend, 0)
-    return (losses if class_weights is None else losses * class_weights[classes[:, 0, 0]]).sum()
+def summed_loss(log_weights: Tensor, views: Views, power: float = 1.0, class_weights: Tensor | None = None) -> Tensor:
+    """Over the scored points, of the blend raised to `power` and normalised.
+
+    At power 1, hedging with a doubtful view pays even where it changes the predicted class for the worse; a higher
+    power brings the loss closer to the error rate. Blending in log space keeps the gradient of the worst errors, which
+    a clamp would cut.
+    """
+    log_probs = torch.where(views.mask[..., None], views.probs.float(), 1).clamp(min=PROBABILITY_FLOOR).log()
+    log_blend = (log_weights[..., None] + log_probs).logsumexp(1)  # (N, C)
+    target = torch.where(scored_points(views), views.target, UNLABELLED)
+    return F.cross_entropy(power * log_blend, target, class_weights, ignore_index=UNLABELLED, reduction="sum")
 
 
 def balancing_weights(class_counts: Sequence[int], power: float) -> Tensor:

@@ -1,5 +1,6 @@
 """The `task:` section of the fusion presets."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -63,6 +64,7 @@ class FusionSettings:
     split_roots: dict[str, str] = field(default_factory=dict)  # split -> its folder of batch files
     class_names: list[str] = field(default_factory=list)  # unset: those in the batch files, else numbers
     ignore_labels: list[int] = field(default_factory=list)  # treated as 255, which is always ignored
+    loss_power: float = 1.0  # sharpens the blend in the loss; 1 is DeepChoice's
     class_balance: float = 0.0  # a point weighs its class's frequency to the minus this
     train_limit_files: int | None = None
     randomize_train_limit_each_epoch: bool = False
@@ -83,6 +85,8 @@ class FusionSettings:
 
     def __post_init__(self) -> None:
         _require_positive("task", self, "max_views", "train_limit_files")
+        if not 0 < self.loss_power < math.inf:
+            raise ValueError(f"task.loss_power is {self.loss_power}; set it above 0, such as 1 or 3.")
         if not 0 <= self.class_balance <= 1:
             raise ValueError(f"task.class_balance is {self.class_balance}; set it from 0 (points) to 1 (classes).")
         if unknown := self.split_roots.keys() - {"train", "val", "test"}:

@@ -178,7 +178,8 @@ class FusionTask(Task):
 
     def loss(self, model: Any, batch: Views, step: Step) -> dict[str, Summed]:
         log_weights = model(batch.cues, batch.probs, batch.mask)
-        return {"blend": Summed(summed_loss(log_weights, batch, self._class_weights), "points")}
+        total = summed_loss(log_weights, batch, self.settings.loss_power, self._class_weights)
+        return {"blend": Summed(total, "points")}
 
     @cached_property
     def _class_weights(self) -> Tensor:
@@ -212,7 +213,9 @@ class FusionTask(Task):
 
     def describe(self) -> str:
         network = "An MLP" if self.settings.model == "mlp" else "A Transformer"
+        power = self.settings.loss_power
+        sharpened = f", with the blend raised to the power {power:g} and normalised" * (power != 1)
         return (
             f"{network} weights up to {self.settings.max_views} views of each point, after DeepChoice, and is trained "
-            "on the negative log of the blended 2D probability of the true class."
+            f"on the negative log of the blended 2D probability of the true class{sharpened}."
         ) + " The scenes are synthetic." * bool(self.settings.demo and not self.settings.root)

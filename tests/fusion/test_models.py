@@ -1,9 +1,11 @@
+import math
+
 import pytest
 import torch
 from torch import nn
 
 from data.fusion.batch_files import Views
-from funcs.fusion.losses import summed_loss
+from funcs.fusion.losses import balancing_weights, summed_loss
 from models.fusion import blending
 from models.fusion.weighting import ViewAttention, ViewMlp, ViewTransformer, ViewWeights
 from tests.fusion.builders import batch
@@ -83,9 +85,19 @@ def test_a_tied_vote_goes_to_the_higher_mean_and_not_the_lower_id():
 def test_the_loss_is_the_negative_log_of_the_blend():
     cues, probs, mask = inputs()
     weights, target, seen = network("mlp")(cues, probs, mask), batch()["target"], mask.any(1)
+    probs = probs / probs.sum(2, keepdim=True).clamp(min=0.5)  # stored as float16, they sum to 1 only roughly
     blend = (weights.exp()[..., None] * probs).sum(1)
     expected = nn.functional.nll_loss(blend[seen].log(), target[seen], reduction="sum")
     torch.testing.assert_close(summed_loss(weights, Views(cues, probs, mask, target)), expected)
+
+
+def test_the_sharpened_and_balanced_loss_on_a_worked_example():
+    probs = torch.tensor([[0.9, 0.1], [0.6, 0.4]]).expand(3, 2, 2)  # equal weights blend to 3:1, whose square is 9:1
+    views = Views(torch.empty(3, 2, 0), probs, torch.ones(3, 2, dtype=torch.bool), torch.tensor([0, 1, 255]))
+    class_weights = balancing_weights([80, 20], 0.5)
+    assert class_weights.tolist() == pytest.approx([5 / 6, 5 / 3])
+    loss = summed_loss(torch.full((3, 2), 0.5).log(), views, 2, class_weights)
+    assert loss.item() == pytest.approx(-5 / 6 * math.log(0.9) - 5 / 3 * math.log(0.1))
 
 
 @pytest.mark.parametrize(("dtype", "small"), [(torch.float32, 1e-10), (torch.float16, 1e-7)])
