@@ -7,11 +7,12 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader, Dataset
 
 from engines.batches import Loaded
 from engines.ranks import Ranks
-from engines.signals import signals_held_back, start_worker
+from engines.signals import exit_with_parent, leave_signals_to_parent, signals_held_back
 
 
 class _Answers(Dataset[Loaded]):
@@ -22,13 +23,20 @@ class _Answers(Dataset[Loaded]):
         return self.read(request)
 
 
+def _start_worker(worker_id: int) -> None:
+    leave_signals_to_parent()
+    exit_with_parent()
+    # PyTorch limits only its own threads. NumPy's spin after each matrix product, on the cores that the model needs.
+    threadpool_limits(1, user_api="blas")
+
+
 def loader_options(device: torch.device, num_workers: int, prefetch: int) -> dict[str, Any]:
     return {
         "num_workers": num_workers,
         "prefetch_factor": prefetch if num_workers else None,
         "persistent_workers": num_workers > 0,
         "pin_memory": device.type == "cuda",
-        "worker_init_fn": start_worker,
+        "worker_init_fn": _start_worker,
         "generator": torch.Generator(),  # or starting the loader would draw from the global one
     }
 

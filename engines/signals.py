@@ -60,8 +60,7 @@ def exit_with_parent() -> None:
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
-def start_worker(worker_id: int) -> None:
+def leave_signals_to_parent() -> None:
     """Signals reach the whole process group. A worker that died of one would break its rank's last save."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    exit_with_parent()
