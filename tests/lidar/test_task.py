@@ -46,7 +46,7 @@ def infer(run_dir, input_dir, output_dir, *overrides):
 @pytest.fixture(scope="module")
 def kitti(tmp_path_factory):
     root = write_kitti(tmp_path_factory.mktemp("kitti") / "data")
-    unbiased = ["task.class_bias.road=0", "task.class_weights.road=1", "task.augment.sector_degrees=360"]
+    unbiased = ["task.class_weights.road=1", "task.augment.sector_degrees=360"]
     return root, train("lidar/semantickitti_small", root, "train.max_steps=25", *unbiased)
 
 
