@@ -214,6 +214,8 @@ class Training:
             f"{self.config.train.batch_size} in micro-batches of {self.setup.micro_batch_size}, "
             f"{self.ranks.count} process(es) on {self.ranks.device.type}."
         )
+        if advice := self.ranks.thread_advice():
+            log.info(advice)
         details = {"processes": self.ranks.count, "micro_batch_size": self.setup.micro_batch_size}
         self.ranks.on_main(partial(self.folder.set_status, "running", self.step, **details))
 

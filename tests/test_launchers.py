@@ -54,6 +54,14 @@ def test_launch_script_runs_two_real_ranks_that_die_with_their_launcher(tmp_path
             process.kill()
 
 
+@pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_a_lone_process_says_when_it_leaves_cores_idle(tmp_path, threads):
+    arguments = toy.train(tmp_path, "train.max_steps=1")
+    output = finish(start(*ACCELERATE, "-m", "engines.main", *arguments, OMP_NUM_THREADS=threads))
+    assert ("set OMP_NUM_THREADS" in output) == (threads == "1")
+
+
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
