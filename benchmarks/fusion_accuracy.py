@@ -1,7 +1,7 @@
 """Every fusion rule on the synthetic benchmark's test scenes, for degraded and clean photos.
 
 Each seed makes its own scenes, 2D network and fusion models. The demo's settings were chosen on the validation scenes
-of seed 0, so the default seeds are scenes that no choice has seen. About 6 CPU-minutes for each seed and kind of
+of seed 0, so the default seeds are scenes that no choice has seen. About 5 CPU-minutes for each seed and kind of
 photo; rerun it to go on after an interruption.
 """
 
