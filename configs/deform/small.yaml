@@ -28,9 +28,9 @@ task:
     gradient_steps: 3
     gain: 6.0
     window: 5
-    mse_weight: 1.0
-    regulariser_weight: 192.0
+    mse_weight: 0.05
+    regulariser_weight: 128.0
     conditions: {none: 27.0}
   network_steps: 6
-  refine: {steps: 50}
+  refine: {steps: 40, window: 5}
   variants: {count: 8}
