@@ -26,7 +26,7 @@ task:
     aspect: 0.1
   predict: {mask_opening: 0.25, window_batch: 4}
 train:
-  max_steps: 1500
+  max_steps: 3000
   steps_per_epoch: 250
   batch_size: 2
   micro_batch_size: null
