@@ -2,7 +2,7 @@
 base: image/folder
 task:
   backbone: facebook/dinov2-small
-  image_size: 154
+  image_size: 140
   augment: {min_area: 0.5}
 train:
   epochs: 3
@@ -16,5 +16,5 @@ schedule:
 checkpoint:
   every_epochs: 1
 eval:
-  every_epochs: 1
+  every_epochs: 3
   batch_size: 32
