@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from engines import Engine, load_config
-from funcs.fusion.losses import summed_loss
 from funcs.fusion.task import FusionTask
 
 POINTS, VIEWS, CLASSES, FILES = 8192, 8, 11, 8
@@ -49,7 +48,7 @@ class Interleaved(FusionTask):
     def loss(self, model, batch, step):
         start, views = time.process_time(), self.in_memory[step.number % FILES]
         self.bare_optimizer.zero_grad()
-        (summed_loss(self.bare_model(views.cues, views.probs, views.mask), views) / POINTS).backward()
+        (super().loss(self.bare_model, views, step)["blend"].total / POINTS).backward()
         self.bare_optimizer.step()
         self.bare_spans.append((start, time.process_time()))
         return super().loss(model, batch, step)
@@ -57,7 +56,7 @@ class Interleaved(FusionTask):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     logging.getLogger("stepkeel").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
