@@ -95,9 +95,10 @@ class Ranks:
     def thread_advice(self) -> str | None:
         """`accelerate launch` gives a process one thread, which suits a GPU. Not collective."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if self.device.type != "cpu" or self.accelerator.num_processes > 1 or not torch.get_num_threads() == 1 < cores:
-            return None
-        return f"Computing on 1 of {cores} cores. To use more, set OMP_NUM_THREADS before launching."
+        is_alone_on_cpu = self.device.type == "cpu" and self.accelerator.num_processes == 1
+        if is_alone_on_cpu and torch.get_num_threads() == 1 and cores > 1:
+            return f"Computing on 1 of {cores} cores. To use more, set OMP_NUM_THREADS before launching."
+        return None
 
     def sum(self, values: Sequence[float]) -> Sequence[float]:
         if self.count == 1:

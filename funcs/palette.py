@@ -5,8 +5,6 @@ import colorsys
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-UNLABELLED = (128, 128, 128)
-
 # Strong hues first, so that tasks with few classes get the colours that are easiest to tell apart.
 _FIRST_COLOURS = (
     (40, 110, 220), (245, 130, 30), (50, 170, 70), (220, 40, 50), (150, 80, 200), (250, 220, 40), (50, 210, 220),
@@ -26,13 +24,6 @@ def class_colours(num_classes: int) -> NDArray[np.uint8]:
             saturation, value = (0.9, 0.65, 0.45)[index % 3], (0.95, 0.6, 0.8, 0.45, 0.7)[index % 5]
             colours[index] = np.rint(255 * np.array(colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, saturation, value)))
     return colours
-
-
-def colour_labels(labels: ArrayLike, colours: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Labels of any shape (...) as (..., 3) RGB. Those outside the palette, such as 255 or -1, are `UNLABELLED`."""
-    ids = np.asarray(labels, np.int64)
-    table = np.vstack([colours, np.array(UNLABELLED, np.uint8)])
-    return table[np.where((ids >= 0) & (ids < len(colours)), ids, len(colours))]
 
 
 def blend_labels(

@@ -28,7 +28,6 @@ task:
     gradient_steps: 3
     gain: 6.0
     window: 5
-    mse_weight: 0.05
     regulariser_weight: 128.0
     conditions: {none: 27.0}
   network_steps: 6

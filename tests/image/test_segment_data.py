@@ -8,7 +8,7 @@ from data.image.segment_folders import Pair, find_pairs
 from data.image.segment_masks import MaskCoding, survey_masks
 from data.image.segment_samples import Augmentation, MaskedPhotos, RandomCrops
 from data.input_errors import InputError
-from funcs.palette import blend_labels, class_colours, colour_labels
+from funcs.palette import blend_labels, class_colours
 
 LABELS = np.array([[0, 1, 2], [2, 255, 1]], np.uint8)
 COLOURS = [[0, 0, 90], [0, 200, 0], [250, 0, 0]]
@@ -16,7 +16,7 @@ COLOURS = [[0, 0, 90], [0, 200, 0], [250, 0, 0]]
 
 def with_palette(labels):
     image = Image.fromarray(labels)
-    image.putpalette(colour_labels(np.arange(256), np.array(COLOURS, np.uint8)).tobytes())
+    image.putpalette(np.array(COLOURS + [[128, 128, 128]] * 253, np.uint8).tobytes())
     return image
 
 
