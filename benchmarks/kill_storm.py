@@ -17,8 +17,8 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from engines.saver import Saver
-from engines.updates import Updater
+from engines.saving.saver import Saver
+from engines.train.updates import Updater
 from tests.support import toy
 from tests.support.processes import Job, assert_same_weights, run, saved_steps
 

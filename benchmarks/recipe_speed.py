@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import engines
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
 
 DEMOS = ["image/digits", "mesh/demo", "volume/demo", "lidar/demo", "deform/demo", "fusion/demo"]
 WARM_UP, STEPS = 10, 40

@@ -1,7 +1,7 @@
 """The error that readers raise for a file or folder the user can fix."""
 
+from engines.errors import UserError
 
-class InputError(ValueError):
-    """Name the file, the cause and the fix. The engine shows the message alone, because of `exit_code`."""
 
-    exit_code = 2
+class InputError(UserError, ValueError):
+    """Name the file, the cause and the fix. The engine shows the message alone."""

@@ -3,33 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from engines.moved import NEW_PATHS
+
 if TYPE_CHECKING:
     from engines.config import Config
-    from engines.config_files import load_config
+    from engines.configuration.config_files import load_config
+    from engines.configuration.task_lookup import import_task_class
     from engines.engine import Engine
     from engines.errors import Interrupted, UserError, run_command
     from engines.eval_func import Confusion, EvalFunc, Metrics, Table, Totals
     from engines.infer_io import InferInput, Outputs
     from engines.objective import Losses, Objective, Step, Summed
-    from engines.predictor import Predictor, load
+    from engines.saving.weights import save_weights
     from engines.streams import Mix, Stream
     from engines.task import EvalSet, Task
-    from engines.task_lookup import import_task_class
-    from engines.weights import save_weights
+    from engines.use.predictor import Predictor, load
 
 _HOMES = {
     "config": ["Config"],
-    "config_files": ["load_config"],
+    "configuration.config_files": ["load_config"],
     "engine": ["Engine"],
     "errors": ["Interrupted", "UserError", "run_command"],
     "eval_func": ["Confusion", "EvalFunc", "Metrics", "Table", "Totals"],
     "infer_io": ["InferInput", "Outputs"],
     "objective": ["Losses", "Objective", "Step", "Summed"],
-    "predictor": ["Predictor", "load"],
+    "use.predictor": ["Predictor", "load"],
     "streams": ["Mix", "Stream"],
     "task": ["EvalSet", "Task"],
-    "task_lookup": ["import_task_class"],
-    "weights": ["save_weights"],
+    "configuration.task_lookup": ["import_task_class"],
+    "saving.weights": ["save_weights"],
 }
 
 __all__ = [
@@ -43,4 +45,6 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"engines.{module}"), name)
+    if f"engines.{name}" in NEW_PATHS:
+        return import_module(f"engines.{name}")
     raise AttributeError(f"module 'engines' has no attribute {name!r}")

@@ -9,28 +9,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from engines.checkpoints import CONFIG, Checkpoint
 from engines.config import Config
-from engines.config_files import ConfigSource, load_config
+from engines.configuration.config_files import ConfigSource, load_config
+from engines.configuration.presets import DEFAULT_PRESET
+from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
-from engines.evaluation import Evaluator, Results
-from engines.inference import FolderInference, Line
-from engines.locating import CHECKPOINTS, config_from, find_checkpoint
-from engines.predictor import Predictor, bind_task, run_dir_of
-from engines.presets import DEFAULT_PRESET
-from engines.ranks import Ranks, launcher_flag
-from engines.run_folder import RunFolder
-from engines.run_log import log
-from engines.seeding import use_deterministic_kernels
-from engines.sharding import fsdp_plugin
-from engines.signals import StopRequest
-from engines.storage import locked
-from engines.tables import console_tables, headline
+from engines.report.tables import console_tables, headline
+from engines.report.trackers import check_trackers
+from engines.runtime.ranks import Ranks, launcher_flag
+from engines.runtime.run_log import log
+from engines.runtime.seeding import use_deterministic_kernels
+from engines.runtime.sharding import fsdp_plugin
+from engines.runtime.signals import StopRequest
+from engines.runtime.storage import locked
+from engines.saving.checkpoints import CONFIG, Checkpoint
+from engines.saving.locating import CHECKPOINTS, config_from, find_checkpoint
+from engines.saving.run_folder import RunFolder
 from engines.task import Task
-from engines.task_lookup import import_task_class
-from engines.trackers import check_trackers
-from engines.training import Training, TrainResult
-from engines.training_setup import set_up
+from engines.train.training import Training, TrainResult
+from engines.train.training_setup import set_up
+from engines.use.evaluation import Evaluator, Results
+from engines.use.inference import FolderInference, Line
+from engines.use.predictor import Predictor, bind_task, run_dir_of
 
 Mode = Literal["train", "eval", "infer"]
 
@@ -91,7 +91,7 @@ class Engine:
 
     def dry_run(self) -> str:
         """Rehearse two steps, an evaluation batch, a save and a reload, and report the run's sizes and costs."""
-        from engines.dry_run import dry_run
+        from engines.train.dry_run import dry_run
 
         ranks, task = self._start_training()
         report = dry_run(task, ranks)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from engines.errors import UserError, did_you_mean, run_command
-from engines.signals import exit_with_parent
+from engines.runtime.signals import exit_with_parent
 
 # Each is a module of `engines.commands` with a `main(arguments)`.
 _COMMANDS = {
@@ -78,15 +78,15 @@ def _run(arguments: Sequence[str]) -> int:
         return import_module(f"engines.commands.{arguments[0]}").main(arguments[1:])
     options = _parser().parse(arguments)
     if options.list:
-        from engines.presets import find_presets, summary
+        from engines.configuration.presets import find_presets, summary
 
         print("\n".join(f"{name:<32}{summary(path)}" for name, path in find_presets().items()))
         return 0
     _check_flags(options)
 
-    from engines.config_files import to_yaml
+    from engines.configuration.config_files import to_yaml
     from engines.engine import Engine
-    from engines.ranks import leave_process_group
+    from engines.runtime.ranks import leave_process_group
 
     flags = ("overrides", "run_dir", "checkpoint", "input_dir", "output_dir", "restart", "accept_changes")
     engine = Engine(options.config, options.mode or "train", **{flag: getattr(options, flag) for flag in flags})

@@ -1,7 +1,6 @@
 """The Task: everything the engine needs to know about one problem. `docs/tasks.md` walks through an example."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +13,7 @@ from torch.utils.data import default_collate
 from engines.config import Config
 from engines.errors import UserError
 from engines.eval_func import EvalFuncLike
+from engines.files import walk
 from engines.infer_io import InferInput, Outputs
 from engines.objective import Losses, Objective, Step
 from engines.optimizers import build_optimizer, parameter_groups
@@ -81,6 +81,10 @@ class Task:
 
     def streams(self) -> Mapping[str, Stream]:
         raise UserError(f"{type(self).__name__} cannot train: give it a streams() method.")
+
+    def describe_data(self) -> str:
+        """What was understood of the data: splits, classes, counts, and what was left out. Logged before training."""
+        return ""
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
         return {}
@@ -150,7 +154,7 @@ class Task:
             raise UserError(f"{type(self).__name__} cannot infer: give it input_suffixes and an infer() method.")
         return [
             InferInput(path.relative_to(folder).as_posix(), path)
-            for path in _visible_files(folder)
+            for path in walk(folder)
             if path.name.lower().endswith(tuple(self.input_suffixes))
         ]
 
@@ -173,17 +177,3 @@ class Task:
     def describe(self) -> str:
         """A sentence or two on the model, loss and data, with credit, for the model card's methods paragraph."""
         return ""
-
-
-def _visible_files(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follows links, but not in circles."""
-    real = folder.resolve()
-    if real in ancestors:
-        return
-    for entry in os.scandir(folder):
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        if entry.is_dir():
-            yield from _visible_files(Path(entry.path), (*ancestors, real))
-        else:
-            yield Path(entry.path)

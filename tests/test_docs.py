@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.presets import BUILT_IN_FOLDER, presets_in
+from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.presets import BUILT_IN_FOLDER, presets_in
+from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("engines", "funcs", "models", "data", "configs")

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 import engines
-from engines.presets import BUILT_IN_FOLDER, presets_in, summary
-from engines.scoreboard import read_results, scalars
-from engines.storage import read_json_lines
+from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, summary
+from engines.runtime.storage import read_json_lines
+from engines.saving.scoreboard import read_results, scalars
 from tests.support.processes import Job, assert_same_weights, die_in_step, run, saved_steps
 
 PRESETS = presets_in(BUILT_IN_FOLDER)

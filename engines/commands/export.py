@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from engines.locating import find_checkpoint
 from engines.main import Parser
-from engines.model_card import model_card
-from engines.predictor import load, run_dir_of
-from engines.scoreboard import HISTORY, read_results
-from engines.weights import save_weights
+from engines.report.model_card import model_card
+from engines.saving.locating import find_checkpoint
+from engines.saving.scoreboard import HISTORY, read_results
+from engines.saving.weights import save_weights
+from engines.use.predictor import load, run_dir_of
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -15,20 +15,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engines import checkpoints
-from engines.batches import Loaded, to_device
 from engines.engine import Engine
 from engines.errors import UserError
-from engines.feeds import SampleReader
-from engines.locating import CHECKPOINTS, config_from
+from engines.feeding.feeds import SampleReader
+from engines.feeding.plan import Slot
 from engines.main import Parser
 from engines.objective import Objective, Step, Summed
-from engines.plan import Slot
-from engines.run_folder import EVENTS
-from engines.seeding import derive_seed, seed_all
-from engines.storage import read_json_lines
+from engines.runtime.batches import Loaded, to_device
+from engines.runtime.seeding import derive_seed, seed_all
+from engines.runtime.storage import read_json_lines
+from engines.saving import checkpoints
+from engines.saving.locating import CHECKPOINTS, config_from
+from engines.saving.run_folder import EVENTS
 from engines.task import Task
-from engines.training_setup import Setup, set_up
+from engines.train.training_setup import Setup, set_up
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 

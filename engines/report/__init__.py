@@ -1,1 +1,1 @@
-"""A self-contained HTML report of one run, or of several side by side. It has no scripts and needs no network."""
+"""Showing results: console tables, trackers, the model card, and an HTML report that needs no scripts or network."""

@@ -11,12 +11,12 @@ from typing import Any
 
 from PIL import Image
 
-from engines.config_files import flatten
+from engines.configuration.config_files import flatten
 from engines.report.charts import colour, line_chart
 from engines.report.runs import Run
-from engines.scoreboard import scalars
-from engines.storage import write_text, writing
-from engines.tables import as_table, format_cell
+from engines.report.tables import as_table, format_cell
+from engines.runtime.storage import write_text, writing
+from engines.saving.scoreboard import scalars
 
 _ACTIVITIES = ("data", "compute", "saving", "evaluation")
 _DATA_BOUND = 0.1  # share of a step spent waiting for data, above which a hint is shown

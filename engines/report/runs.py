@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engines.checkpoints import CONFIG, by_step
+from engines.configuration.presets import read_yaml
 from engines.errors import UserError
-from engines.presets import read_yaml
-from engines.run_folder import EVENTS, METRICS_LOG
-from engines.scoreboard import HISTORY, read_results
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
+from engines.saving.checkpoints import CONFIG, by_step
+from engines.saving.run_folder import EVENTS, METRICS_LOG
+from engines.saving.scoreboard import HISTORY, read_results
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 import engines
 from data.deform.tables import read_points
 from engines import Engine, UserError, load_config
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
 from funcs.deform import captions
 from funcs.deform.objectives import Objectives
 from funcs.deform.settings import TextSettings

@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 import torch
 
-from engines import Engine, UserError, checkpoints, saver
-from engines.locating import find_checkpoint
-from engines.sharding import read_shards
-from engines.state_codec import pack, unpack
-from engines.storage import read_json_lines
+from engines import Engine, UserError
+from engines.runtime.sharding import read_shards
+from engines.runtime.storage import read_json_lines
+from engines.saving import checkpoints, saver
+from engines.saving.locating import find_checkpoint
+from engines.saving.state_codec import pack, unpack
 from tests.support import toy
 from tests.support.processes import (
     Job,

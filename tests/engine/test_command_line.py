@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from engines import Config, load_config
-from engines.config_files import to_values, to_yaml
-from engines.locating import config_from
+from engines.configuration.config_files import to_values, to_yaml
+from engines.saving.locating import config_from
 from tests.support import toy
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from engines import Engine, EvalSet, UserError
-from engines.scoreboard import read_results
+from engines.saving.scoreboard import read_results
 from tests.support import toy
 from tests.support.processes import last_checkpoint, run
 
@@ -90,7 +90,7 @@ def test_an_unreadable_sample_is_named(reference, tmp_path, monkeypatch):
 
 
 def test_totals_of_a_long_set_do_not_lose_precision():
-    from engines import totals
+    from engines.use import totals
 
     merged = {}
     for number in range(3):

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from engines.ordering import Order
-from engines.storage import read_json_lines
+from engines.feeding.ordering import Order
+from engines.runtime.storage import read_json_lines
 from tests.support import toy
 from tests.support.processes import Job, assert_same_weights, die_in_step, run, saved_steps
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engines import checkpoints
-from engines.ordering import Order
-from engines.scoreboard import read_results
-from engines.storage import read_json_lines
-from engines.updates import Updater
+from engines.feeding.ordering import Order
+from engines.runtime.storage import read_json_lines
+from engines.saving import checkpoints
+from engines.saving.scoreboard import read_results
+from engines.train.updates import Updater
 from tests.support import toy
 from tests.support.processes import Job, assert_same_weights, last_weights, run, saved_steps, wait_until
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from engines import Engine, Objective, UserError
-from engines.storage import read_json_lines
-from engines.updates import Updater
+from engines.runtime.storage import read_json_lines
+from engines.train.updates import Updater
 from tests.support import toy
 from tests.support.processes import assert_same_weights, last_weights, run
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from engines import InferInput, Outputs
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
 from tests.support import toy
 from tests.support.processes import Job, run
 

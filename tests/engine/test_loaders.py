@@ -2,7 +2,7 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch.utils.data import DataLoader
 
-from engines.loaders import Loader, loader_options
+from engines.runtime.loaders import Loader, loader_options
 
 
 def blas_threads(batch=None):

@@ -10,10 +10,10 @@ import torch
 from scipy import stats
 
 from engines import Mix, Stream, UserError, load_config
-from engines.feeds import Feeds
-from engines.ordering import BLOCK, Order
-from engines.plan import Batching
-from engines.seeding import derive_seed, seed_host
+from engines.feeding.feeds import Feeds
+from engines.feeding.ordering import BLOCK, Order
+from engines.feeding.plan import Batching
+from engines.runtime.seeding import derive_seed, seed_host
 from tests.support import toy
 
 

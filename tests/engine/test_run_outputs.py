@@ -10,7 +10,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import engines
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
 from tests.support import toy
 from tests.support.processes import last_checkpoint, run
 

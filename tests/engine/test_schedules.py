@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from engines.config import ScheduleConfig
-from engines.plan import Timeline
-from engines.schedules import build_schedule
+from engines.feeding.plan import Timeline
+from engines.train.schedules import build_schedule
 
 TIMELINE = Timeline(steps_per_epoch=10, total_steps=110)
 

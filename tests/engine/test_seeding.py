@@ -8,10 +8,10 @@ import torch
 
 from engines import Stream
 from engines.config import Config
-from engines.feeds import SampleReader
-from engines.ordering import Order
-from engines.plan import Slot
-from engines.seeding import seed_host
+from engines.feeding.feeds import SampleReader
+from engines.feeding.ordering import Order
+from engines.feeding.plan import Slot
+from engines.runtime.seeding import seed_host
 
 SIZE, MICRO_BATCH = 60, 4
 DRAWS = {

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from engines.scoreboard import read_results
+from engines.saving.scoreboard import read_results
 from tests.support import toy
 from tests.support.processes import Job, assert_same_weights, die_in_step, last_checkpoint, run
 

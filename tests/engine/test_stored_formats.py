@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from engines.checkpoints import FORMAT_VERSION
+from engines.saving.checkpoints import FORMAT_VERSION
 from tests.support import toy
 from tests.support.processes import assert_same_weights
 

@@ -12,7 +12,7 @@ from data.fusion.batch_files import BatchFiles
 from data.fusion.splits import hold_out, split_files
 from data.input_errors import InputError
 from engines import Engine, UserError, load_config
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
 from funcs.fusion.evaluation import FusionScores
 from models.fusion.weighting import ViewMlp
 from tests.fusion.builders import TINY, batch, engine, field_scene, save

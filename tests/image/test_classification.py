@@ -12,7 +12,7 @@ import engines
 from data.image.sources import class_folders, mnist_digits
 from data.image_files import read_rgb
 from data.input_errors import InputError
-from engines.storage import read_json_lines
+from engines.runtime.storage import read_json_lines
 from funcs.confusion import class_scores, confusion_matrix
 from tests.support.processes import last_weights
 

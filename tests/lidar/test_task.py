@@ -12,7 +12,7 @@ from sklearn.metrics import jaccard_score
 
 from data.lidar.scan import Piece, Scan
 from engines import Engine, load_config
-from engines.presets import BUILT_IN_FOLDER, presets_in
+from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
 from funcs.lidar.networks import build_network
 from funcs.lidar.prediction import predict
 from funcs.lidar.settings import LidarSettings

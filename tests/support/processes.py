@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from engines.checkpoints import by_step
 from engines.main import main
+from engines.saving.checkpoints import by_step
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -112,7 +112,7 @@ def wait_until(condition, timeout=120):
 
 def die_in_step(number):
     """For `before`: SIGKILL the rank and its workers in step `number` (from 1), once earlier saves are on disk."""
-    from engines.updates import Updater
+    from engines.train.updates import Updater
 
     take_step = Updater.step
 

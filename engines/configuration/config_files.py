@@ -1,0 +1,200 @@
+"""From plain values and dotted overrides to a checked `Config`, and back."""
+
+import dataclasses
+import json
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from engines.config import Config
+from engines.configuration.presets import DEFAULT_PRESET, merged, read_source, with_base
+from engines.configuration.task_lookup import import_task_class
+from engines.errors import UserError, did_you_mean
+
+if TYPE_CHECKING:
+    from engines.task import Task
+
+ConfigSource = Config | Mapping[str, Any] | str | Path
+
+
+def load_config(
+    source: ConfigSource = DEFAULT_PRESET, overrides: Sequence[str] = (), task: "Task | None" = None
+) -> Config:
+    """Check a preset, file, mapping or Config, with `dotted.key=value` overrides on top.
+
+    A `task` object stands in for `task_class`, and its settings are the defaults of the `task:` section.
+    """
+    origin = f" in {source}" if isinstance(source, str | Path) else ""
+    values = source_values(source)
+    assignments = [_split(override) for override in overrides]
+    if task is None:
+        values["task_class"] = dict(assignments).get("task_class", values.get("task_class"))
+        settings_type = import_task_class(values["task_class"]).Settings
+    else:
+        settings_type = type(task.settings)
+        values["task_class"] = f"{type(task).__module__}.{type(task).__qualname__}"
+    if not dataclasses.is_dataclass(settings_type):
+        raise UserError(f"The Settings of {values['task_class']} must be a dataclass.")
+
+    schema = typing.get_type_hints(Config) | {"task": settings_type}
+    values = _checked(values, schema, "", origin)
+    for key, text in assignments:
+        assign(values, key, _parse(key, text, schema))
+    values["overridden"] = sorted({*(values.get("overridden") or []), *(key for key, _ in assignments)})
+    values = _checked(values, schema, "", "")
+    if task is not None:
+        values["task"] = merged(as_text(_plain(task.settings)), values.get("task", {}))
+    return _build(values, settings_type)
+
+
+def source_values(source: ConfigSource) -> dict[str, Any]:
+    if isinstance(source, Config):
+        return as_text(to_values(source))
+    return read_source(source) if isinstance(source, str | Path) else with_base(source, Path())
+
+
+def to_values(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in _plain(config).items() if key != "task" or value is not None}
+
+
+def to_yaml(config: Config) -> str:
+    # Quoting every string keeps values such as "1e3" text, whichever YAML dialect reads them back.
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    def text(dumper: Dumper, value: str) -> yaml.Node:
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, None if value.isidentifier() else '"')
+
+    Dumper.add_representer(str, text)
+    return yaml.dump(to_values(config), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def as_text(values: Any) -> Any:
+    """Escape `${...}`, so that stored values and command-line text are never interpolated."""
+    if isinstance(values, Mapping):
+        return {key: as_text(value) for key, value in values.items()}
+    if isinstance(values, list):
+        return [as_text(value) for value in values]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", values) if isinstance(values, str) else values
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        is_section = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Dotted key -> "old -> new"."""
+    before, after = flatten(old), flatten(new)
+    return {
+        key: " -> ".join(json.dumps(side.get(key), ensure_ascii=False) for side in (before, after))
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+
+
+def assign(values: dict[str, Any], dotted_key: str, value: Any) -> None:
+    *sections, last = dotted_key.split(".")
+    for section in sections:
+        inner = values.get(section)
+        values[section] = dict(inner) if isinstance(inner, Mapping) else {}
+        values = values[section]
+    values[last] = value
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    return str(value) if isinstance(value, Path) else value
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"'{override}' is not an override. Write dotted.key=value, with no spaces around the '='.")
+    return key, text
+
+
+def _required(annotation: Any) -> Any:
+    """`X | None` -> X."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        options = [option for option in typing.get_args(annotation) if option is not types.NoneType]
+        return options[0] if len(options) == 1 else annotation
+    return annotation
+
+
+def _parse(key: str, text: str, schema: Mapping[str, Any]) -> Any:
+    annotation: Any = None
+    for part in key.split("."):
+        annotation = _required(schema.get(part))
+        schema = typing.get_type_hints(annotation) if dataclasses.is_dataclass(annotation) else {}
+    if annotation in (str, Path) and text != "null":  # YAML would turn the folder `007` into 7 and cut `a #b` short
+        return as_text(text)
+    try:
+        return as_text(OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"])  # type: ignore[index,call-overload]
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise UserError(f"{key}: cannot read '{text}'. Write lists as [a,b] and mappings as '{{a: 1}}'.") from None
+
+
+def _checked(values: Mapping[str, Any], schema: Mapping[str, Any], prefix: str, origin: str) -> dict[str, Any]:
+    """Refuse unknown keys and misshapen sections, and undo YAML's guesses where the type is known."""
+    result = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in schema:
+            raise UserError(f"Unknown key '{key}'{origin}. {did_you_mean(key, _keys(schema, prefix))}")
+        annotation = _required(schema[name])
+        is_section = dataclasses.is_dataclass(annotation)
+        if value is None and is_section and annotation is schema[name]:
+            continue  # a heading whose keys are all commented out
+        if (is_section or typing.get_origin(annotation) is dict) and not isinstance(value, Mapping | None):
+            raise UserError(f"{key}{origin} is {value!r}, but it holds keys: write {key}.<key>=<value>.")
+        if is_section and value is not None:
+            value = _checked(value, typing.get_type_hints(annotation), f"{key}.", origin)
+        elif annotation is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        elif value is False and "no" in typing.get_args(annotation):
+            value = "no"
+        elif typing.get_origin(annotation) is list and isinstance(value, str | int | float) and "${" not in str(value):
+            raise UserError(f"{key}{origin} is {value!r}, but it takes a list: write [{value}].")
+        result[name] = value
+    return result
+
+
+def _keys(schema: Mapping[str, Any], prefix: str) -> list[str]:
+    keys = []
+    for name, annotation in schema.items():
+        keys.append(f"{prefix}{name}")
+        if not prefix and dataclasses.is_dataclass(annotation):
+            keys += [f"{name}.{field.name}" for field in dataclasses.fields(annotation)]
+    return keys
+
+
+def _build(values: Mapping[str, Any], settings_type: type) -> Config:
+    try:
+        typed = OmegaConf.structured(Config)
+        typed.task = OmegaConf.structured(settings_type)
+        config = OmegaConf.to_object(OmegaConf.merge(typed, values))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0].rstrip('.')}.") from None
+    except ValueError as error:  # from a Settings.__post_init__
+        raise UserError(str(error)) from None
+    assert isinstance(config, Config)
+    return config

@@ -1,0 +1,1 @@
+"""Which training sample comes when, and reading it."""

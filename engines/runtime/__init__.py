@@ -1,0 +1,1 @@
+"""Processes, devices, disks and the console."""

@@ -1,0 +1,79 @@
+"""Prepared DataLoaders over requests: a sampler lists them, Accelerate deals them out, and workers answer them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+import torch
+from threadpoolctl import threadpool_limits
+from torch.utils.data import DataLoader, Dataset
+
+from engines.runtime.batches import Loaded
+from engines.runtime.ranks import Ranks
+from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back
+
+
+class _Answers(Dataset[Loaded]):
+    def __init__(self, read: Callable[[Any], Loaded]) -> None:
+        self.read = read
+
+    def __getitem__(self, request: Any) -> Loaded:
+        return self.read(request)
+
+
+def _start_worker(worker_id: int) -> None:
+    leave_signals_to_parent()
+    exit_with_parent()
+    # PyTorch limits only its own threads. NumPy's spin after each matrix product, on the cores that the model needs.
+    threadpool_limits(1, user_api="blas")
+
+
+def loader_options(device: torch.device, num_workers: int, prefetch: int) -> dict[str, Any]:
+    return {
+        "num_workers": num_workers,
+        "prefetch_factor": prefetch if num_workers else None,
+        "persistent_workers": num_workers > 0,
+        "pin_memory": device.type == "cuda",
+        "worker_init_fn": _start_worker,
+        "generator": torch.Generator(),  # or starting the loader would draw from the global one
+    }
+
+
+class Loader:
+    """Yields `read(request)` for this rank's share of `requests`: one-item lists, a multiple of the rank count.
+
+    Batches stay on the CPU, where item counts can be read without waiting for the device.
+    """
+
+    def __init__(self, dataloader: Any) -> None:
+        self._dataloader = dataloader
+
+    @classmethod
+    def prepared(
+        cls, ranks: Ranks, read: Callable[[Any], Loaded], requests: Iterable[list[Any]], num_workers: int, prefetch: int
+    ) -> "Loader":
+        options = loader_options(ranks.device, num_workers, prefetch)
+        dataloader = DataLoader(_Answers(read), batch_sampler=requests, collate_fn=itemgetter(0), **options)
+        return cls(ranks.prepare(dataloader, device_placement=[False]))
+
+    def __iter__(self) -> Iterator[Loaded]:
+        loaded = iter(self._dataloader)
+        # The first request starts the workers.
+        with signals_held_back() if self._base().num_workers else nullcontext():
+            first = list(islice(loaded, 1))
+        yield from first
+        yield from loaded
+
+    def close(self) -> None:
+        """Workers ignore SIGTERM, so the interpreter's own clean-up would wait for them for ever."""
+        base = self._base()
+        if base._iterator is not None:
+            base._iterator._shutdown_workers()
+            for worker in base._iterator._workers:  # one that is stuck in a read
+                worker.kill()
+            base._iterator = None
+
+    def _base(self) -> Any:
+        return getattr(self._dataloader, "base_dataloader", self._dataloader)

@@ -1,0 +1,1 @@
+"""Checkpoints and the run folder: writing, finding and checking them."""

@@ -1,0 +1,154 @@
+"""Checkpoint folders: publishing, verifying, finding and pruning them. `docs/run_folder.md` gives the format."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from engines.errors import UserError
+from engines.runtime.run_log import log
+from engines.runtime.storage import file_digest, remove_folder, sync, unused_path
+
+FORMAT_VERSION = 1
+MANIFEST, CONFIG, FACTS = "manifest.json", "config.yaml", "facts.json"
+WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "ema.safetensors"
+FILES_FOR_USE = (CONFIG, FACTS, WEIGHTS, AVERAGED_WEIGHTS)  # all that eval and infer read
+_NAME = re.compile(r"epoch_\d+_step_(\d+)")
+
+
+class Damaged(UserError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that has passed `verify`."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    @property
+    def weights_file(self) -> Path:
+        """The weights to use: the averaged ones when present."""
+        return self.folder / (AVERAGED_WEIGHTS if AVERAGED_WEIGHTS in self.manifest["files"] else WEIGHTS)
+
+    @property
+    def identity(self) -> str:
+        return "+".join(self.manifest["files"][name]["sha256"] for name in (self.weights_file.name, FACTS))
+
+    def read_json(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_bytes())
+
+
+def by_step(parent: Path) -> dict[int, Path]:
+    """The `epoch_E_step_S` folders in `parent`, oldest first."""
+    folders = parent.iterdir() if parent.is_dir() else []
+    return dict(sorted((int(match[1]), path) for path in folders if (match := _NAME.fullmatch(path.name))))
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {
+        name: next(iter(metadata.distributions(name=name)), None)
+        for name in ("stepkeel", "torch", "accelerate", "transformers", "numpy")
+    }
+    return {name: distribution.version for name, distribution in found.items() if distribution}
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def publish(staging: Path, folder: Path, fields: Mapping[str, Any]) -> None:
+    """Add the manifest to a staged checkpoint, sync it all, and give it its real name."""
+    files = {}
+    for path in sorted(staging.rglob("*")):
+        sync(path)
+        if path.is_file():
+            files[path.relative_to(staging).as_posix()] = {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+    manifest = {"format_version": FORMAT_VERSION, **fields, "versions": _versions(), "files": files}
+    (staging / MANIFEST).write_text(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1))
+    sync(staging / MANIFEST)
+    sync(staging)
+    staging.rename(folder)
+    sync(folder.parent)
+
+
+def verify(folder: Path, only: Collection[str] | None = None) -> Checkpoint:
+    """Check every file, or `only` those, against the manifest.
+
+    Other failures to read (permissions, a lost mount) say nothing about the checkpoint, and are not damage.
+    """
+    try:
+        manifest = _read_manifest(folder)
+        for name, expected in manifest["files"].items():
+            if only is not None and name not in only:
+                continue
+            path = folder / name
+            if not path.is_file():
+                raise Damaged(folder, f"{name} is missing")
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise Damaged(folder, f"{name} has {size} bytes instead of {expected['bytes']}")
+            if file_digest(path) != expected["sha256"]:
+                raise Damaged(folder, f"{name} does not match its hash")
+    except OSError as error:
+        raise UserError(f"Cannot read the checkpoint {folder}: {error}.") from error
+    return Checkpoint(folder, manifest)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged(folder, f"{MANIFEST} is missing") from None
+    except ValueError:
+        raise Damaged(folder, f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(manifest, dict) or manifest.get("checksum") != _checksum(manifest):
+        raise Damaged(folder, f"{MANIFEST} does not match its checksum")
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} has the newer checkpoint format {manifest['format_version']}. Upgrade Stepkeel.")
+    return manifest
+
+
+def _set_aside(folder: Path, damage: Damaged) -> None:
+    aside = unused_path(folder.with_name(f"{folder.name}.damaged"))
+    folder.rename(aside)
+    log.warning(f"{damage} It is set aside as {aside.name}.")
+
+
+def newest_sound(parent: Path) -> Checkpoint | None:
+    """The checkpoint to resume, after setting aside any damaged newer ones. None when there never was one."""
+    damaged: dict[Path, Damaged] = {}
+    for folder in reversed(by_step(parent).values()):
+        try:
+            checkpoint = verify(folder)
+        except Damaged as damage:
+            damaged[folder] = damage
+            continue
+        for newer, cause in damaged.items():
+            _set_aside(newer, cause)
+        return checkpoint
+    if damaged:  # left in place, so that the next launch stops here too
+        raise UserError(
+            "There is no sound checkpoint to resume from.\n  " + "\n  ".join(map(str, damaged.values())) + "\n"
+            "Restore one from a backup, or pass --restart to move this run aside and train from the start."
+        )
+    return None
+
+
+def prune(parent: Path, keep: int, protected_step: int | None) -> None:
+    for step, folder in list(by_step(parent).items())[:-keep]:
+        if step != protected_step:
+            try:
+                verify(folder)
+            except Damaged as damage:  # evidence of a failing disk, so never deleted
+                _set_aside(folder, damage)
+            else:
+                remove_folder(folder)

@@ -1,0 +1,101 @@
+"""From `latest`, `best`, a path or a Hub name to a verified checkpoint, and from that to its config."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from engines.config import CheckpointConfig, Config
+from engines.configuration.config_files import ConfigSource, as_text, assign, flatten, load_config, source_values
+from engines.configuration.presets import merged, read_yaml
+from engines.configuration.task_lookup import require_trusted
+from engines.errors import UserError
+from engines.runtime.run_log import log
+from engines.saving.checkpoints import CONFIG, FILES_FOR_USE, MANIFEST, Checkpoint, Damaged, by_step, verify
+from engines.saving.scoreboard import Scoreboard
+
+if TYPE_CHECKING:
+    from engines.task import Task
+
+CHECKPOINTS = "ckpts"
+
+
+def find_checkpoint(choice: str | Path | None, run_dir: Path | None) -> Checkpoint:
+    """With no choice: the run's best checkpoint, or else its latest."""
+    if run_dir is not None and choice in (None, "best", "latest"):
+        return _in_run(run_dir, choice)
+    path = Path(str(choice)).expanduser()
+    if path.is_file() and (path.parent / MANIFEST).is_file():
+        raise UserError(f"{path} is one file of a checkpoint. Name its folder, {path.parent}.")
+    if (path / CHECKPOINTS).is_dir():
+        return _in_run(path, None)
+    if path.is_dir():
+        return verify(path, FILES_FOR_USE)
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(choice)) and not path.parent.exists():
+        return verify(_download(str(choice)), FILES_FOR_USE)
+    raise UserError(f"There is no checkpoint folder at {path.absolute()}. Name a checkpoint folder or a run folder.")
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=[MANIFEST, *FILES_FOR_USE]))
+    except Exception as error:  # the Hub client and its HTTP library share no narrower base class
+        raise UserError(
+            f"'{repository}' is not a folder here, and fetching it from the Hugging Face Hub failed "
+            f"({type(error).__name__}). Check the path or name."
+        ) from error
+
+
+def _in_run(run_dir: Path, choice: str | Path | None) -> Checkpoint:
+    folders = by_step(run_dir / CHECKPOINTS)
+    if not folders:
+        raise UserError(f"There is no checkpoint in {run_dir}. Train first, or pass --run_dir or --checkpoint.")
+    steps = list(reversed(folders))
+    if choice != "latest":
+        ranked = _scoreboard(run_dir).ranking(among=folders)
+        if choice == "best" and not ranked:
+            raise UserError(
+                f"{run_dir} has no best checkpoint, which takes checkpoint.best_metric and an evaluation. "
+                "Use --checkpoint latest."
+            )
+        steps = ranked + [step for step in steps if step not in ranked]
+    for step in steps:
+        try:
+            return verify(folders[step], FILES_FOR_USE)
+        except Damaged as damage:
+            log.warning(f"{damage} Trying the next one.")
+    raise UserError(f"Every checkpoint in {run_dir} is damaged. Restore one from a backup.")
+
+
+def _scoreboard(run_dir: Path) -> Scoreboard:
+    saved = read_yaml(run_dir / CONFIG).get("checkpoint", {}) if (run_dir / CONFIG).is_file() else {}
+    config = CheckpointConfig(best_metric=saved.get("best_metric"), best_mode=saved.get("best_mode", "max"))
+    return Scoreboard(run_dir, config)
+
+
+def config_from(saved_file: Path, source: ConfigSource | None, overrides: Sequence[str], task: "Task | None") -> Config:
+    """A stored config, for using or continuing what it trained.
+
+    A `source` vouches for the task's code and brings its edits, but keys that the training command overrode keep their
+    stored values: they may have shaped the model.
+    """
+    saved: dict[str, Any] = as_text(read_yaml(saved_file))
+    saved.pop("base", None)
+    if task is not None:
+        saved["task"] = {}  # the object's own settings hold
+    if source is None:
+        if task is None:
+            require_trusted(saved.get("task_class"), saved_file)
+        return load_config(saved, overrides, task)
+    values = source_values(source)
+    if not isinstance(source, Config):
+        kept: dict[str, Any] = {}
+        for key, value in flatten(saved).items():
+            if any(f"{key}.".startswith(f"{overridden}.") for overridden in saved.get("overridden", [])):
+                assign(kept, key, value)
+        if kept.pop("task_class", None):  # still not the stored file's to choose
+            kept.pop("task", None)
+        values = merged(values, kept)
+    return load_config(values, overrides, task)

@@ -1,0 +1,56 @@
+"""The evaluations made during a run, and which checkpoint they call best.
+
+They are read back from their folders rather than saved in checkpoints: an evaluation has either been published whole,
+or is made again.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from engines.config import CheckpointConfig
+from engines.errors import UserError, did_you_mean
+from engines.saving.checkpoints import by_step
+
+METRICS = "metrics.json"
+HISTORY = "eval_history"
+
+
+def scalars(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float | None]:
+    """The top-level numbers, keyed "set/metric"."""
+    return {
+        f"{name}/{key}": value
+        for name, metrics in results.items()
+        for key, value in metrics.items()
+        if isinstance(value, int | float | None) and key != "num_samples"
+    }
+
+
+def read_results(folder: Path) -> dict[str, dict[str, Any]]:
+    return {path.parent.name: json.loads(path.read_bytes()) for path in sorted(folder.glob(f"*/{METRICS}"))}
+
+
+class Scoreboard:
+    def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
+        self.scores = {step: scalars(read_results(folder)) for step, folder in by_step(run_dir / HISTORY).items()}
+        self.metric = config.best_metric  # "set/metric"
+        self._sign = 1 if config.best_mode == "max" else -1
+
+    def add(self, step: int, scores: dict[str, float | None]) -> None:
+        if self.metric and self.metric not in scores:
+            raise UserError(f"checkpoint.best_metric: there is no '{self.metric}'. {did_you_mean(self.metric, scores)}")
+        self.scores[step] = scores
+
+    def ranking(self, among: Collection[int] | None = None) -> list[int]:
+        """Evaluated steps, best first; of equals, the earliest."""
+        values = {
+            step: value
+            for step, scores in self.scores.items()
+            if (value := scores.get(self.metric or "")) is not None and (among is None or step in among)
+        }
+        return sorted(values, key=lambda step: (-self._sign * values[step], step))
+
+    def evaluations_since_best(self) -> int:
+        ranking = self.ranking()
+        return sum(step > ranking[0] for step in self.scores) if ranking else 0

@@ -1,0 +1,234 @@
+"""The training loop."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from engines.configuration.config_files import to_yaml
+from engines.errors import Interrupted, RunFailed, UserError, describe
+from engines.runtime.batches import Loaded
+from engines.runtime.ranks import Ranks, shared
+from engines.runtime.run_log import log
+from engines.runtime.signals import StopRequest
+from engines.runtime.storage import staging_for, writing
+from engines.saving import checkpoints
+from engines.saving.locating import CHECKPOINTS
+from engines.saving.run_folder import RunFolder
+from engines.saving.saver import Saver
+from engines.saving.scoreboard import HISTORY, Scoreboard, scalars
+from engines.task import Task
+from engines.train import training_state
+from engines.train.faults import Faults
+from engines.train.logbook import Logbook
+from engines.train.training_setup import Setup
+from engines.use.evaluation import Evaluator
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    state: str  # "finished", or "paused" by train.max_minutes
+    step: int
+    checkpoint: Path | None
+    metrics: Mapping[str, float | None]  # of the last evaluation, as "set/metric"
+
+
+class Training:
+    """One launch of a run. Every method is collective."""
+
+    def __init__(
+        self, task: Task, setup: Setup, folder: RunFolder, ranks: Ranks, stack: ExitStack, started: float
+    ) -> None:
+        self.task, self.setup, self.folder, self.ranks = task, setup, folder, ranks
+        self.config, self.timeline = task.config, setup.feeds.timeline
+        self.step = self._saved_step = setup.step
+        self._started, self._saved_at = started, time.monotonic()
+
+        stack.enter_context(closing(setup.feeds))
+        self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)))
+        self._name_best_metric()
+        ranks.on_main(partial(folder.rewind, self.step, to_yaml(self.config)))
+        self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
+        self.faults = Faults(self.config.train, setup.feeds, folder, ranks, setup.loop_state.get("faults", {}))
+        self.logbook = stack.enter_context(closing(Logbook(task, setup, folder, self.faults, ranks)))
+        self.saver = Saver(folder.path / CHECKPOINTS, self.config.checkpoint.keep, ranks)
+        stack.callback(self.saver.join)
+        self.stop = StopRequest()
+
+    def _loop(self) -> str:
+        """Train to the end, or until asked to stop. Returns the state that the run is left in."""
+        feeds, logbook, config = self.setup.feeds, self.logbook, self.config
+        if self._evaluation_is_due():  # a crash cut it short
+            self._evaluate()
+        steps = feeds.steps(self.ranks, self.step, self.setup.learner.lockstep)
+        while not self._is_finished():
+            started = time.perf_counter()
+            loaded = next(steps)
+            if self._agree_to_pause(loaded):
+                return "paused"
+            ready = time.perf_counter()
+            updates = self.setup.updater.step(self.step, loaded)
+            feeds.finish_step(loaded)
+            self.step += 1
+            logbook.add_step(updates, data_seconds=ready - started, compute_seconds=time.perf_counter() - ready)
+
+            if self._evaluation_is_due():
+                self._save()  # first, so that every score has its checkpoint
+                self._evaluate()
+            elif self.timeline.is_due(self.step, config.checkpoint.every_steps, config.checkpoint.every_epochs):
+                self._save()
+            elif self.step % config.log.every_steps == 0:
+                logbook.write(self.step)
+        return "finished"
+
+    def run(self) -> TrainResult:
+        if self._is_finished() and not self._evaluation_is_due():
+            log.info(
+                f"This run is finished ({self._ending()}), so there is nothing to train. {self._how_to_continue()}"
+            )
+            return self._conclude("finished")
+        self._announce()
+        try:
+            with self.stop:
+                try:
+                    result = self._conclude(self._loop())
+                except Interrupted:
+                    self._conclude("interrupted")
+                    raise
+                if signal_number := max(self.ranks.gather(self.stop.signal_number)):  # during the last save
+                    raise shared(Interrupted(signal_number, f"The run is {result.state} and saved."))
+        except Exception as error:
+            if self.ranks.is_main and not isinstance(error, Interrupted):
+                with suppress(RunFailed):
+                    self.folder.set_status("failed", self.step, cause=describe(error))
+                    self.logbook.refresh_report()
+            raise
+        if result.state == "paused":
+            log.info(f"Paused at step {self.step} by train.max_minutes. Run the same command again to continue.")
+        else:
+            log.info(f"Finished ({self._ending()}). Last checkpoint: {result.checkpoint}")
+        return result
+
+    def _agree_to_pause(self, loaded: Mapping[str, list[Loaded]]) -> bool:
+        """The one exchange before each step, in which anything that a rank has noticed takes effect on all."""
+        items = [item for micro_batches in loaded.values() for item in micro_batches]
+        budget, interval, now = self.config.train.max_minutes, self.config.checkpoint.every_minutes, time.monotonic()
+        save_failed, signalled, out_of_time, save_is_due, unreadable = self.ranks.sum([
+            self.saver.failure is not None,
+            self.stop.signal_number,
+            budget is not None and now - self._started >= 60 * budget and self.step > self.setup.step,
+            interval is not None and now - self._saved_at >= 60 * interval,
+            any(item.failure or item.skipped for item in items),
+        ])  # fmt: skip
+        if save_failed:
+            self.saver.wait()
+        if signalled:
+            signal_number = max(self.ranks.gather(self.stop.signal_number))
+            raise shared(Interrupted(signal_number, f"Run the same command again to continue from step {self.step}."))
+        if save_is_due:
+            self._save()
+        if unreadable and not out_of_time:
+            try:
+                self.faults.review_loading(self.step + 1, items)
+            except UserError:
+                self._save()  # nothing is lost while the user repairs the data
+                self.saver.wait()
+                raise
+        return bool(out_of_time)
+
+    def _save(self) -> None:
+        if self.step == self._saved_step:
+            return
+        self.logbook.write(self.step)
+        with self.logbook.meter.timing("saving"):
+            setup = self.setup
+            manifest = {
+                "step": self.step,
+                "epoch": self.timeline.last_epoch(self.step),
+                "total_steps": self.timeline.total_steps,
+                "micro_batch_size": setup.micro_batch_size,
+                "processes": self.ranks.count,
+                "data": setup.fingerprints,
+            }
+            loop_state = {"faults": self.faults.state_dict(), "streams": setup.feeds.resume_states}
+            contents = training_state.capture(setup.learner, self.task, loop_state, manifest)
+            self.saver.save(self.timeline.checkpoint_name(self.step), contents, self._best_step())
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _evaluation_is_due(self) -> bool:
+        if not self.evaluator.sets or not self.step or self.step in self.scoreboard.scores:
+            return False
+        settings = self.config.eval
+        return self.step >= self.timeline.total_steps or (
+            self.timeline.is_due(self.step, settings.every_steps, settings.every_epochs)
+            and self.timeline.last_epoch(self.step) >= settings.first_epoch
+        )
+
+    def _evaluate(self) -> None:
+        folder = self.folder.path / HISTORY / self.timeline.checkpoint_name(self.step)
+        with self.logbook.meter.timing("evaluation"), self.setup.learner.evaluating() as forward:
+            results = self.evaluator.run(forward, staging_for(folder), self.stop)
+        self.scoreboard.add(self.step, scalars(results))
+        self.logbook.add_evaluation(self.step, results, staging_for(folder), is_best=self._best_step() == self.step)
+        with writing(folder):  # from here on the evaluation counts as made
+            self.ranks.on_main(partial(staging_for(folder).rename, folder))
+        self.ranks.on_main(partial(self.logbook.refresh_report, at_once=False))
+
+    def _best_step(self) -> int | None:
+        return next(iter(self.scoreboard.ranking()), None)
+
+    def _is_finished(self) -> bool:
+        patience = self.config.eval.patience
+        return self.step >= self.timeline.total_steps or bool(
+            patience and self.scoreboard.evaluations_since_best() >= patience
+        )
+
+    def _conclude(self, state: str) -> TrainResult:
+        self._save()
+        with self.logbook.meter.timing("saving"):
+            self.saver.wait()
+        parent = self.folder.path / CHECKPOINTS
+
+        def tidy() -> Path | None:
+            with writing(parent):
+                checkpoints.prune(parent, self.config.checkpoint.keep, self._best_step())
+            self.folder.set_status(state, self.step)
+            self.logbook.refresh_report()
+            return checkpoints.by_step(parent).get(self.step)
+
+        scores = self.scoreboard.scores
+        return TrainResult(state, self.step, self.ranks.on_main(tidy), scores[max(scores)] if scores else {})
+
+    def _name_best_metric(self) -> None:
+        """The stored config names the metric with its set, so that `best` can be found without loading any data."""
+        settings = self.config.checkpoint
+        if settings.best_metric and "/" not in settings.best_metric and self.evaluator.sets:
+            settings.best_metric = f"{next(iter(self.evaluator.sets))}/{settings.best_metric}"
+
+    def _announce(self) -> None:
+        parameters = sum(parameter.numel() for parameter in self.setup.learner.model.parameters())
+        log.info(
+            f"{f'Resuming at step {self.step} of' if self.step else 'Training for'} {self.timeline.total_steps} steps "
+            f"({self.timeline.steps_per_epoch} per epoch) in {self.folder.path}: {parameters:,} parameters, batch "
+            f"{self.config.train.batch_size} in micro-batches of {self.setup.micro_batch_size}, "
+            f"{self.ranks.count} process(es) on {self.ranks.device.type}."
+        )
+        if understood := self.ranks.on_main(self.task.describe_data):
+            log.info(understood)
+        if advice := self.ranks.thread_advice():
+            log.info(advice)
+        details: dict[str, object] = {"processes": self.ranks.count, "micro_batch_size": self.setup.micro_batch_size}
+        details |= {"data": understood} if understood else {}
+        self.ranks.on_main(partial(self.folder.set_status, "running", self.step, **details))
+
+    def _ending(self) -> str:
+        if self.step >= self.timeline.total_steps:
+            return f"{self.step} steps"
+        return f"stopped early at step {self.step}: {self.scoreboard.metric} was best at step {self._best_step()}"
+
+    def _how_to_continue(self) -> str:
+        key = "train.max_steps" if self.config.train.max_steps else "train.epochs"
+        key = key if self.step >= self.timeline.total_steps else "eval.patience"
+        return f"Raise {key} to continue it, or pass --restart."
