@@ -1,16 +1,78 @@
-"""Finding a dataset's files, and telling whether they changed."""
+"""Finding a dataset's files, accounting for those left out, and telling whether they changed."""
 
 import hashlib
+import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from data.input_errors import InputError
+from engines.files import is_stray as is_stray
+from engines.files import walk
+
+log = logging.getLogger("stepkeel.data")
+
+_NOTES = ("readme", "license", "licence", "sources", "citation", "thumbs", "desktop")  # never a dataset's samples
+_MOST_LISTED = 12
 
 
-def is_stray(name: str) -> bool:
-    """What file managers and archivers leave behind: `.DS_Store`, `._a.jpg`, `.ipynb_checkpoints`, `__MACOSX`."""
-    return name.startswith(".") or name == "__MACOSX"
+class LeftOut:
+    """What a reader passed over in `root`: a count and an example for each reason."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, reason: str, example: Path | str, count: int = 1) -> None:
+        """`reason` reads well after a number: "photo(s) with no mask"."""
+        if isinstance(example, Path) and example.is_relative_to(self.root):
+            example = example.relative_to(self.root).as_posix()
+        if count:
+            self.counts[reason] += count
+            self._examples.setdefault(reason, str(example))
+
+    def add_file(self, path: Path) -> None:
+        """Count a file by its ending. A read-me, a licence or `Thumbs.db` is not counted."""
+        if path.is_symlink() and not path.exists():
+            self.add("dead link(s)", path)
+        elif path.stem.lower() not in _NOTES:
+            ending = "".join(path.suffixes[-2:] if path.suffix == ".gz" else path.suffixes[-1:]).lower()
+            self.add(f"{ending} file(s)" if ending else "file(s) with no ending", path)
+
+    def warn(self) -> None:
+        """Call once, when the reader has finished, so that evaluation says it too."""
+        if self.counts:
+            log.warning(f"Left out of {self.root}: {self}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.counts)
+
+    def __str__(self) -> str:
+        reasons = self.counts.most_common()
+        parts = [f"{count:,} {reason}, such as {self._examples[reason]}" for reason, count in reasons[:_MOST_LISTED]]
+        if rest := sum(count for _, count in reasons[_MOST_LISTED:]):
+            parts.append(f"{rest:,} of other kinds")
+        return "; ".join(parts) or "nothing"
+
+
+def describe_dataset(
+    origin: object,
+    sizes: Mapping[str, int],
+    unit: str,
+    classes: Sequence[str] | Mapping[str, int] = (),
+    left_out: LeftOut | None = None,
+) -> str:
+    """Text for `Task.describe_data`. `sizes` counts each split's `unit`s ("scans"), and `classes` may count too."""
+    lines = [f"{origin}: {', '.join(f'{size:,} {unit} in {split}' for split, size in sizes.items())}."]
+    if classes:
+        names = [f"{name} ({classes[name]:,})" for name in classes] if isinstance(classes, Mapping) else list(classes)
+        shown = names if len(names) <= 2 * _MOST_LISTED else [*names[:_MOST_LISTED], "...", names[-1]]
+        lines.append(f"{len(names):,} classes: {', '.join(shown)}.")
+    if left_out is not None:
+        lines.append(f"Left out: {left_out}.")
+    return "\n".join(lines)
 
 
 def require_folder(path: str | Path | None, key: str, holding: str) -> Path:
@@ -23,17 +85,30 @@ def require_folder(path: str | Path | None, key: str, holding: str) -> Path:
     return folder
 
 
-def find_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """Sorted files in the tree that end in one of the lower-case `suffixes`, in any case. Links are followed once."""
-    found: list[Path] = []
-    seen: set[Path] = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = Path(parent).resolve()
-        folders[:] = [] if real in seen else sorted(name for name in folders if not is_stray(name))
-        if real not in seen:
-            found += [Path(parent, n) for n in names if not is_stray(n) and n.lower().endswith(tuple(suffixes))]
-        seen.add(real)
-    return sorted(found)
+def find_files(
+    folder: Path, suffixes: Sequence[str], left_out: LeftOut | None = None, *, each_folder_once: bool = True
+) -> list[Path]:
+    """Sorted files in the tree that end in one of the lower-case `suffixes`, in any case. `left_out` counts the rest.
+
+    Links are followed. A folder that can be reached twice is read once, under its own name if that is in the tree.
+    """
+    files = sorted(walk(folder)) if folder.is_dir() else []
+    top, endings = folder.resolve(), tuple(suffixes)
+    real_folders = {parent: parent.resolve() for parent in dict.fromkeys(path.parent for path in files)}
+    routes: dict[Path, Path] = {}
+    for parent, real in real_folders.items():
+        if real not in routes or real == top / parent.relative_to(folder):
+            routes[real] = parent
+    found = []
+    for path in files:
+        if each_folder_once and routes[real_folders[path.parent]] != path.parent:
+            if left_out is not None:
+                left_out.add("file(s) met a second time through a link", path)
+        elif path.name.lower().endswith(endings):
+            found.append(path)
+        elif left_out is not None:
+            left_out.add_file(path)
+    return found
 
 
 def fingerprint_files(root: Path, paths: Iterable[Path]) -> str:
