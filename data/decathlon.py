@@ -8,24 +8,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from data.file_lists import find_files
 from data.input_errors import InputError
-from data.nifti import VOLUME_SUFFIXES, volume_stem
+from data.scans import VOLUME_SUFFIXES, find_scans, group_channels, scan_files, volume_stem
+from data.scans.segments import SEGMENTS_SUFFIX
 from data.split_names import SPLITS
 from data.text_files import read_json
-
-_CHANNEL_SUFFIX = re.compile(r"(.+)_(\d{4})")
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    images: tuple[Path, ...]  # one file, which may be 4D, or one per channel
+    images: tuple[Path, ...]  # one scan, which may be 4D, or one per channel
     label: Path | None
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (*self.images, self.label) if self.label else self.images
+        return tuple(file for scan in (*self.images, self.label) if scan for file in scan_files(scan))
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def read_layout(root: Path) -> Layout:
             '"labels": {"background": 0, "liver": 1}}.'
         ) from error
     cases = find_cases(root / "imagesTr", root / "labelsTr")
-    if listed and all(case.images[0].is_file() for case in listed):
+    if listed and all(case.images[0].exists() for case in listed):
         cases = sorted(listed, key=lambda case: case.name)
     elif listed:
         # nnU-Net v1 lists `case.nii.gz` but stores `case_0000.nii.gz`.
@@ -77,18 +75,18 @@ def read_layout(root: Path) -> Layout:
 
 
 def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
-    """The volumes in the tree `images`, each with the file of the same name in `labels`, if there is one."""
-    label_files = _by_name(labels) if labels and labels.is_dir() else {}
-    image_files = _by_name(images)
-    if not image_files:
-        raise InputError(f"{images} holds no {', '.join(VOLUME_SUFFIXES)} file. Point at a folder of volumes.")
-    channels: dict[str, list[Path]] = defaultdict(list)
-    for name, path in image_files.items():
-        # Files numbered case_0000, case_0001 ... are channels, unless each has its own labels.
-        numbered = _CHANNEL_SUFFIX.fullmatch(name)
-        is_channel = numbered and name not in label_files and f"{numbered[1]}_0000" in image_files
-        channels[numbered[1] if numbered and is_channel else name].append(path)
-    return [Case(name, tuple(paths), label_files.get(name)) for name, paths in sorted(channels.items())]
+    """The scans in the tree `images`, each with the file of the same name in `labels`, if there is one."""
+    found = find_scans(labels) if labels and labels.is_dir() else []
+    label_files = {name: scans[0].path for name, scans in group_channels(found, {s.stem for s in found}).items()}
+    scans = [scan for scan in find_scans(images) if not scan.name.lower().endswith(SEGMENTS_SUFFIX)]
+    if not scans:
+        raise InputError(
+            f"{images} holds no DICOM series and no {', '.join(VOLUME_SUFFIXES)} file. Point at a folder of scans."
+        )
+    return [
+        Case(name, tuple(scan.path for scan in channels), label_files.get(name))
+        for name, channels in group_channels(scans, label_files).items()
+    ]
 
 
 def read_splits(layout: Layout, fold: int | None = None, folds: int = 5) -> Splits:
@@ -158,15 +156,6 @@ def _resolve_splits(
     if not all(isinstance(pair, list) and len(pair) == 2 for listed in pairs.values() for pair in listed):
         raise InputError(f"{path} has a pair that is not [fixed, moving]. Give two cases per pair.")
     return cases, {name: [(find(fixed), find(moving)) for fixed, moving in listed] for name, listed in pairs.items()}
-
-
-def _by_name(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for path in find_files(folder, VOLUME_SUFFIXES):
-        name = path.relative_to(folder).with_name(volume_stem(path)).as_posix()
-        if files.setdefault(name, path) != path:
-            raise InputError(f"{files[name]} and {path} are both the case {name}. Remove one.")
-    return files
 
 
 def _listed_case(entry: dict[str, str], description: Path) -> Case:
