@@ -92,23 +92,31 @@ def find_files(
 
     Links are followed. A folder that can be reached twice is read once, under its own name if that is in the tree.
     """
-    files = sorted(walk(folder)) if folder.is_dir() else []
-    top, endings = folder.resolve(), tuple(suffixes)
-    real_folders = {parent: parent.resolve() for parent in dict.fromkeys(path.parent for path in files)}
-    routes: dict[Path, Path] = {}
-    for parent, real in real_folders.items():
-        if real not in routes or real == top / parent.relative_to(folder):
-            routes[real] = parent
+    files, endings = sorted(walk(folder)) if folder.is_dir() else [], tuple(suffixes)
     found = []
-    for path in files:
-        if each_folder_once and routes[real_folders[path.parent]] != path.parent:
-            if left_out is not None:
-                left_out.add("file(s) met a second time through a link", path)
-        elif path.name.lower().endswith(endings):
+    for path in without_second_routes(folder, files, left_out) if each_folder_once else files:
+        if path.name.lower().endswith(endings):
             found.append(path)
         elif left_out is not None:
             left_out.add_file(path)
     return found
+
+
+def without_second_routes(folder: Path, files: Sequence[Path], left_out: LeftOut | None = None) -> list[Path]:
+    """The `files` of the tree `folder`, less those that a link to a folder repeats."""
+    top = folder.resolve()
+    routes: dict[Path, Path] = {}
+    for parent in dict.fromkeys(path.parent for path in files):
+        real = parent.resolve()
+        if real not in routes or real == top / parent.relative_to(folder):
+            routes[real] = parent
+    first_routes, kept = set(routes.values()), []
+    for path in files:
+        if path.parent in first_routes:
+            kept.append(path)
+        elif left_out is not None:
+            left_out.add("file(s) met a second time through a link", path)
+    return kept
 
 
 def fingerprint_files(root: Path, paths: Iterable[Path]) -> str:

@@ -37,6 +37,11 @@ def split_named(name: str) -> str | None:
     return None if others else split
 
 
+def split_mentioned(name: str) -> str | None:
+    """For names that are no class's, such as a table's: `trainLabels` and `Testing_groundtruth` each mention one."""
+    return _parts(name)[0]
+
+
 def find_splits(names: Iterable[str], origin: object, choice: SplitChoice | None = None) -> dict[str, str]:
     """Split -> its name, among the sibling `names` in `origin`. Two names for one split are refused.
 

@@ -106,18 +106,20 @@ class Sheet:
         }
 
 
-def read_sheet(path: Path, is_header: Callable[[list[str]], bool] | None = None, max_bytes: int = MAX_BYTES) -> Sheet:
+def read_sheet(
+    path: Path, is_header: Callable[[list[str]], bool] | None = None, max_bytes: int = MAX_BYTES, quote: str = '"'
+) -> Sheet:
     """The separator is the one under which `is_header` accepts an early row's cells, or else that of most rows."""
     if path.is_file() and path.stat().st_size > max_bytes:
         raise InputError(f"{path} is over {max_bytes >> 20} MiB, the limit for a table. Split it.")
     text = re.sub(r"(?i)\A\"?sep=.\"?", "", read_text(path))  # Excel's hint, which the rows make needless
     sample = text[:_SAMPLE_CHARACTERS]
-    likeliest = _likeliest_separator(sample, path)
+    likeliest = _likeliest_separator(sample, path, quote)
     for separator in dict.fromkeys((likeliest, *_SEPARATORS)) if is_header else ():
-        for index, row in enumerate(islice(_rows(sample, separator, path), HEADER_SEARCH_ROWS)):
+        for index, row in enumerate(islice(_rows(sample, separator, path, quote), HEADER_SEARCH_ROWS)):
             if is_header and not row.is_comment and is_header(row.cells):
-                return Sheet(path, _all_rows(text, separator, path), index, separator)
-    return Sheet(path, _all_rows(text, likeliest, path), None, likeliest)
+                return Sheet(path, _all_rows(text, separator, path, quote), index, separator)
+    return Sheet(path, _all_rows(text, likeliest, path, quote), None, likeliest)
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
@@ -141,7 +143,7 @@ def listed_path(folder: Path, cell: str) -> Path:
     return next((folder / name for name in spellings if (folder / name).exists()), folder / spellings[1])
 
 
-def _likeliest_separator(sample: str, path: Path) -> str:
+def _likeliest_separator(sample: str, path: Path, quote: str) -> str:
     """The one that splits most rows, or else blanks. A split that leaves several numbers in a cell is a wrong one."""
     lines = "\n".join(line for line in sample.splitlines() if not line.lstrip(' "').startswith("#"))
 
@@ -151,29 +153,29 @@ def _likeliest_separator(sample: str, path: Path) -> str:
 
     counts = {}
     for separator in _SEPARATORS:
-        rows = list(_rows(lines, separator, path))
+        rows = list(_rows(lines, separator, path, quote))
         counts[separator] = sum(splits(row.cells, separator) for row in rows) / max(len(rows), 1)
     best = max(counts, key=lambda separator: counts[separator])
     return best if counts[best] >= 0.5 else " "
 
 
-def _all_rows(text: str, separator: str, path: Path) -> list[Row]:
-    *rows, last = _rows(f"{text}\n{_END}", separator, path)
+def _all_rows(text: str, separator: str, path: Path, quote: str) -> list[Row]:
+    *rows, last = _rows(f"{text}\n{_END}", separator, path, quote)
     if last.cells != [_END]:
         raise InputError(f"{path}, line {last.line}: a quote is not closed. Close or remove it.")
     return rows
 
 
-def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
+def _rows(text: str, separator: str, path: Path, quote: str) -> Iterator[Row]:
     lines = io.StringIO(text, newline=None).readlines()
     source = (" ".join(line.split()) for line in lines) if separator == " " else lines
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(source, delimiter=separator, quotechar=quote, skipinitialspace=True)
     first = 0  # a quoted cell may span lines
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
             if cells and cells[0].startswith("#") and _is_comment(lines[first], cells, separator):
-                yield Row(first + 1, _comment_cells(lines[first], path), is_comment=True)
+                yield Row(first + 1, _comment_cells(lines[first], path, quote), is_comment=True)
             elif any(cells):
                 yield Row(first + 1, cells)
             first = reader.line_num
@@ -186,6 +188,6 @@ def _is_comment(line: str, cells: list[str], separator: str) -> bool:
     return separator == " " or not any(cells[1:]) or bool(re.match(r'\s*"?#+ ', line))
 
 
-def _comment_cells(line: str, path: Path) -> list[str]:
+def _comment_cells(line: str, path: Path, quote: str) -> list[str]:
     words = line.strip().lstrip('"# \t')
-    return next((row.cells for row in _rows(words, _likeliest_separator(words, path), path)), [""])
+    return next((row.cells for row in _rows(words, _likeliest_separator(words, path, quote), path, quote)), [""])

@@ -77,6 +77,10 @@ def test_rows_and_numbers_without_a_header(saved, content):
     assert (name, [sheet.number(cell) for cell in cells]) == ("a b", [2600000.5, -3])
 
 
+def test_single_quotes_when_asked_for(saved):
+    assert read_sheet(saved("'a b' 1,5 2,5 'c, d'"), quote="'").rows == [(1, ["a b", "1,5", "2,5", "c, d"], False)]
+
+
 def test_a_comment_is_split_on_its_own(saved):
     assert read_sheet(saved("# id, x\n\na\t1\n")).rows == [(1, ["id", "x"], True), (3, ["a", "1"], False)]
 
