@@ -50,7 +50,7 @@ class LeftOut:
         return bool(self.counts)
 
     def __str__(self) -> str:
-        reasons = self.counts.most_common()
+        reasons = sorted(self.counts.items(), key=lambda item: (-item[1], item[0]))
         parts = [f"{count:,} {reason}, such as {self._examples[reason]}" for reason, count in reasons[:_MOST_LISTED]]
         if rest := sum(count for _, count in reasons[_MOST_LISTED:]):
             parts.append(f"{rest:,} of other kinds")
