@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from engines.configuration.config_files import load_config
     from engines.configuration.task_lookup import import_task_class
     from engines.engine import Engine
-    from engines.errors import Interrupted, UserError, run_command
+    from engines.errors import Interrupted, UserError, run_command, warn
     from engines.eval_func import Confusion, EvalFunc, Metrics, Table, Totals
     from engines.infer_io import InferInput, Outputs
+    from engines.main import Parser
     from engines.objective import Losses, Objective, Step, Summed
     from engines.saving.weights import save_weights
     from engines.streams import Mix, Stream
@@ -23,9 +24,10 @@ _HOMES = {
     "config": ["Config"],
     "configuration.config_files": ["load_config"],
     "engine": ["Engine"],
-    "errors": ["Interrupted", "UserError", "run_command"],
+    "errors": ["Interrupted", "UserError", "run_command", "warn"],
     "eval_func": ["Confusion", "EvalFunc", "Metrics", "Table", "Totals"],
     "infer_io": ["InferInput", "Outputs"],
+    "main": ["Parser"],
     "objective": ["Losses", "Objective", "Step", "Summed"],
     "use.predictor": ["Predictor", "load"],
     "streams": ["Mix", "Stream"],
@@ -36,8 +38,8 @@ _HOMES = {
 
 __all__ = [
     "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Losses", "Metrics", "Mix",
-    "Objective", "Outputs", "Predictor", "Step", "Stream", "Summed", "Table", "Task", "Totals", "UserError",
-    "import_task_class", "load", "load_config", "run_command", "save_weights",
+    "Objective", "Outputs", "Parser", "Predictor", "Step", "Stream", "Summed", "Table", "Task", "Totals", "UserError",
+    "import_task_class", "load", "load_config", "run_command", "save_weights", "warn",
 ]  # fmt: skip
 
 

@@ -1,10 +1,20 @@
 """The typed config. `docs/config.md` describes each key; a Task owns the `task:` section."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engines.errors import UserError
+
+_USUAL_MODES = {
+    "min": r"(loss|err|error|[nr]*mse|rmsle|mae|mape|smape|l1|l2|nll|ce|bce|kld?|entropy|perplexity|ppl|bpc|bpd|bpb|wer"
+    r"|cer|eer|ece|brier|fid|kid|lpips|dist|distance|chamfer|hausdorff|hd|assd|tre|epe|absrel|\w*mpjpe|nmje|nmve|[mp]ve"
+    r"|jitter)\d*",
+    "max": r"(acc|accuracy|top|[mb]?iou|jaccard|dice|dsc|nsd|m?f1|fscore|precision|recall|sensitivity|specificity"
+    r"|m?ap|ar|auc|auroc|auprc|pck|oks|pq|psnr|ssim|ncc|bleu|rougel?|meteor|r2|mcc|kappa|pearsonr?|spearmanr?"
+    r"|correlation|ndcg|mrr|reward|hits)\d*",
+}
 
 
 def _require_at_least(minimum: float, section: str, settings: object, *keys: str) -> None:
@@ -106,11 +116,25 @@ class CheckpointConfig:
     every_minutes: float | None = None
     keep: int = 3  # the newest; the best is kept as well
     best_metric: str | None = None  # "set/metric", or "metric" of the first evaluation set
-    best_mode: Literal["max", "min"] = "max"
+    best_mode: Literal["max", "min"] | None = None  # unset: by the metric's name
 
     def __post_init__(self) -> None:
         _require_at_least(1, "checkpoint", self, "every_steps", "every_epochs", "keep")
         _require_at_least(0, "checkpoint", self, "every_minutes")
+
+    @property
+    def usual_mode(self) -> Literal["max", "min"] | None:
+        """What the name of `best_metric` suggests: min for `dice_loss`, max for `dice`, None for `quality`."""
+        name = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", (self.best_metric or "").rpartition("/")[2]).lower()
+        words = re.findall(r"[a-z0-9]+", name)
+        if {"neg", "negative", "minus"} & set(words):
+            return None
+        modes = [mode for word in words for mode, pattern in _USUAL_MODES.items() if re.fullmatch(pattern, word)]
+        return "min" if "min" in modes else "max" if modes else None
+
+    @property
+    def mode(self) -> Literal["max", "min"]:
+        return self.best_mode or self.usual_mode or "max"
 
 
 @dataclass
@@ -134,9 +158,11 @@ class EvalConfig:
 class InferConfig:
     distributed: bool = True
     num_workers: int = 0
+    batch_size: int | None = None  # inputs per `Task.infer_batch`; unset: the training micro-batch
 
     def __post_init__(self) -> None:
         _require_at_least(0, "infer", self, "num_workers")
+        _require_at_least(1, "infer", self, "batch_size")
 
 
 @dataclass

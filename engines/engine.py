@@ -1,13 +1,15 @@
 """The Engine: train, evaluate and infer with one Task, on any number of processes."""
 
-import math
 import os
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import MutableMapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+
+import torch
 
 from engines.config import Config
 from engines.configuration.config_files import ConfigSource, load_config
@@ -30,7 +32,8 @@ from engines.train.training import Training, TrainResult
 from engines.train.training_setup import set_up
 from engines.use.evaluation import Evaluator, Results
 from engines.use.inference import FolderInference, Line
-from engines.use.predictor import Predictor, bind_task, run_dir_of
+from engines.use.inputs import default_output_dir
+from engines.use.predictor import Predictor, bind_task, forward_size, run_dir_of
 
 Mode = Literal["train", "eval", "infer"]
 
@@ -75,7 +78,7 @@ class Engine:
         )
 
     @property
-    def eval_func_maps(self) -> dict[str, Any]:
+    def eval_func_maps(self) -> MutableMapping[str, Any]:
         return (self._given_task or import_task_class(self.config.task_class)).eval_func_maps
 
     def train(self) -> TrainResult:
@@ -103,10 +106,7 @@ class Engine:
         ranks, task = self.start()
         predictor = self._load(ranks, task)
         output_dir = self._output_dir or self.run_dir / "eval"
-        train, manifest = self.config.train, self._checkpoint.manifest if self._checkpoint else {}
-        batch_size = (
-            train.micro_batch_size or manifest.get("micro_batch_size") or math.ceil(train.batch_size / ranks.count)
-        )
+        batch_size = forward_size(self.config, self._checkpoint, ranks.count)
         with ExitStack() as stack:
             evaluator = stack.enter_context(closing(Evaluator(task, ranks, batch_size)))
             if not evaluator.sets:
@@ -120,16 +120,16 @@ class Engine:
         return results
 
     def infer(self, input_dir: str | Path | None = None) -> list[Line]:
-        """Process a folder tree, and return the lines of `predictions.jsonl`. A failed input's line has an `error`."""
-        folder = _path(input_dir) or self._input_dir
-        if folder is None or not folder.is_dir():
-            problem = f"{folder} is not a folder" if folder else "none was given"
-            raise UserError(f"Inference needs --input_dir, a folder of inputs, but {problem}.")
+        """Process a tree or a file, and return the lines of `predictions.jsonl`. A failed input's has an `error`."""
+        source = _path(input_dir) or self._input_dir
+        if source is None or not source.exists():
+            problem = f"there is no {source.absolute()}" if source else "none was given"
+            raise UserError(f"Inference needs --input_dir, a folder of inputs or one file, but {problem}.")
         ranks, task = self.start()
         predictor = self._load(ranks, task)
-        output_dir = self._output_dir or self.run_dir / "infer" / folder.resolve().name
+        output_dir = self._output_dir or ranks.on_main(partial(default_output_dir, self.run_dir, source))
         identities = [predictor.identity, *ranks.main_first(task.prepare_inference)]
-        return FolderInference(task, predictor.forward, identities, ranks, output_dir).run(folder)
+        return FolderInference(task, predictor.forward, identities, ranks, output_dir, predictor.batch_size).run(source)
 
     def _configure_training(self, run_dir: Path | None) -> tuple[Config, Path]:
         if self._source is None and run_dir and (run_dir / CONFIG).is_file() and (run_dir / CHECKPOINTS).is_dir():
@@ -146,7 +146,14 @@ class Engine:
             name = config.name
             task = self._given_task or import_task_class(config.task_class)(config.task)
             if not task.needs_checkpoint():
+                if self._choice:
+                    log.warning(f"--checkpoint {self._choice} is not used: these settings need no checkpoint.")
                 return config, run_dir or Path("outputs", name)
+        elif self._given_task and not self._choice and not (run_dir and (run_dir / CHECKPOINTS).is_dir()):
+            with suppress(UserError):  # the overrides may need the stored config under them
+                config = load_config({}, self._overrides, self._given_task)
+                if not bind_task(config, copy(self._given_task), Path(), torch.device("cpu")).needs_checkpoint():
+                    return config, run_dir or Path("outputs", config.name)
         self._checkpoint = found = find_checkpoint(self._choice, run_dir or Path("outputs", name))
         config = config_from(found.folder / CONFIG, self._source, self._overrides, self._given_task)
         if self._choice in (None, "best", "latest"):

@@ -1,11 +1,18 @@
-"""How a run ends when it does not finish, and the exit code of each way."""
+"""Warnings, how a run ends when it does not finish, and the exit code of each way."""
 
 import difflib
+import errno
+import logging
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import lru_cache
 from importlib import metadata
+
+# Set by the engine while it reads or infers on one input.
+input_warnings: ContextVar[list[str] | None] = ContextVar("input_warnings", default=None)
 
 
 class UserError(Exception):
@@ -29,6 +36,42 @@ class Interrupted(Exception):
     def __init__(self, signal_number: int, advice: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}. {advice}")
         self.exit_code = 128 + signal_number
+
+
+def warn(text: str) -> None:
+    """Say that a result may be wrong, and why: an input that the model was not made for, a file that is cut short.
+
+    In inference the text goes on the line of the input at hand, and into the summary. Elsewhere it is logged, once.
+    """
+    if (warnings := input_warnings.get()) is None:
+        _log_once(text)
+    else:
+        warnings.append(text)
+
+
+@lru_cache(maxsize=1024)
+def _log_once(text: str) -> None:
+    logging.getLogger("stepkeel").warning(text)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        yield error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Python's, NumPy's, the system's or one of torch's allocators', also behind a reader's own error."""
+    return any(
+        isinstance(cause, MemoryError)
+        or (isinstance(cause, OSError) and cause.errno == errno.ENOMEM)
+        or type(cause).__name__ == "OutOfMemoryError"
+        or (isinstance(cause, RuntimeError) and re.search("out of memory|can't allocate memory|bad_alloc", str(cause)))
+        for cause in causes(error)
+    )
 
 
 def describe(error: BaseException) -> str:

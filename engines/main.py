@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ _COMMANDS = {
     "report": "build the HTML report of one run, or of several side by side",
     "export": "write a weights-only folder with a model card",
     "replay": "run one training step again, and name the samples and operation at fault",
+    "doctor": "check this machine's devices, exact resume and precisions, for a bug report",
 }
 _TRAINING_FLAGS = ("restart", "accept_changes", "dry_run")
 
@@ -31,7 +33,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+    def parse(self, arguments: Sequence[str] | None = None) -> argparse.Namespace:
         options, unknown = self.parse_known_intermixed_args(arguments)
         for word in unknown:
             flag = word.partition("=")[0]
@@ -41,15 +43,36 @@ class Parser(argparse.ArgumentParser):
         return options
 
 
+def _recipes() -> list[str]:
+    """Those with a `funcs/<recipe>/commands.py`, found without importing any. Users' own `funcs/` folders count too."""
+    spec = find_spec("funcs")
+    folders = spec.submodule_search_locations or [] if spec else []
+    return sorted({path.parent.name for folder in folders for path in Path(folder).glob("*/commands.py")})
+
+
+def _run_recipe_command(recipe: str, name: str = "--help", *arguments: str) -> int:
+    """`COMMANDS` maps each name to (a module with a `main(arguments)`, its purpose)."""
+    commands = import_module(f"funcs.{recipe}.commands").COMMANDS
+    if name in ("-h", "--help"):
+        width = max(map(len, commands))
+        print("\n".join(f"stepkeel {recipe} {name:<{width}}  {purpose}" for name, (_, purpose) in commands.items()))
+        return 0
+    if name not in commands:
+        raise UserError(f"The {recipe} recipe has no command '{name}'. {did_you_mean(name, commands)}")
+    return import_module(commands[name][0]).main(list(arguments)) or 0
+
+
 def _parser() -> Parser:
     commands = "\n".join(f"  stepkeel {name:<8}{purpose}" for name, purpose in _COMMANDS.items())
-    parser = Parser("stepkeel", "Train, evaluate or infer. Training resumes by itself.", f"other commands:\n{commands}")
+    recipes = f"\n\na recipe's own tools:\n  stepkeel {{{','.join(_recipes())}}} [COMMAND]" if _recipes() else ""
+    epilog = f"other commands:\n{commands}{recipes}"
+    parser = Parser("stepkeel", "Train, evaluate or infer. Training resumes by itself.", epilog)
     add = parser.add_argument
     add("--mode", choices=["train", "eval", "infer"], help="what to do")
     add("--config", metavar="PRESET|FILE", help="default: the run's own config, or else image/digits")
     add("--run_dir", metavar="DIR", help="default: outputs/<preset name>")
     add("--checkpoint", metavar="latest|best|PATH", help="for eval and infer; default: best, or else latest")
-    add("--input_dir", metavar="DIR", help="the folder tree to infer on")
+    add("--input_dir", metavar="DIR", help="the folder tree to infer on, or one file")
     add("--output_dir", metavar="DIR", help="default: <run_dir>/eval, or <run_dir>/infer/<input folder's name>")
     add("--restart", action="store_true", help="move the old run aside and train from the start")
     add("--accept_changes", action="store_true", help="resume although settings or data have changed")
@@ -61,12 +84,14 @@ def _parser() -> Parser:
 
 
 def _check_flags(options: argparse.Namespace) -> None:
-    if options.mode is None and not (options.print_config or options.dry_run):
-        raise UserError("Pass --mode train, eval or infer. See stepkeel --help.")
     for word in options.overrides:
         if "=" not in word:
-            advice = did_you_mean(word, _COMMANDS) if "." not in word else "Put no spaces around the '='."
+            advice = (
+                did_you_mean(word, [*_COMMANDS, *_recipes()]) if "." not in word else "Put no spaces around the '='."
+            )
             raise UserError(f"'{word}' is neither a command nor a dotted.key=value override. {advice}")
+    if options.mode is None and not (options.print_config or options.dry_run):
+        raise UserError("Pass --mode train, eval or infer. See stepkeel --help.")
     unused = {"eval": (*_TRAINING_FLAGS, "input_dir"), "infer": _TRAINING_FLAGS, "train": ("input_dir", "output_dir")}
     for flag in unused.get(options.mode, ()):
         if getattr(options, flag):
@@ -76,6 +101,8 @@ def _check_flags(options: argparse.Namespace) -> None:
 def _run(arguments: Sequence[str]) -> int:
     if arguments and arguments[0] in _COMMANDS:
         return import_module(f"engines.commands.{arguments[0]}").main(arguments[1:])
+    if arguments and arguments[0] in _recipes():
+        return _run_recipe_command(*arguments)
     options = _parser().parse(arguments)
     if options.list:
         from engines.configuration.presets import find_presets, summary

@@ -1,6 +1,8 @@
 """The Task: everything the engine needs to know about one problem. `docs/tasks.md` walks through an example."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +19,7 @@ from engines.files import walk
 from engines.infer_io import InferInput, Outputs
 from engines.objective import Losses, Objective, Step
 from engines.optimizers import build_optimizer, parameter_groups
+from engines.renaming import accept_old_names
 from engines.streams import Collate, Stream
 
 FuncT = TypeVar("FuncT", bound=EvalFuncLike)
@@ -47,9 +50,12 @@ class Task:
     # The dataclass of the `task:` section. A ValueError from its __post_init__ is reported as the user's mistake.
     Settings: ClassVar[type] = NoSettings
     # Evaluation set name or kind -> eval func. A subclass's entries add to those of its bases.
-    eval_func_maps: ClassVar[dict[str, EvalFuncLike]] = {}
+    eval_func_maps: ClassVar[MutableMapping[str, EvalFuncLike]] = {}
     # Keys or sections of `task:` that may change on resume, because they do not alter training.
     harmless_keys: ClassVar[Sequence[str]] = ("root",)
+    # Old key or section of `task:` -> today's, such as {"overlap": "inference.overlap"}. The old one keeps working in
+    # overrides, files, stored configs and on resume, and as an argument and attribute of `Settings`.
+    renamed_keys: ClassVar[Mapping[str, str]] = {}
     # Lower-case endings of the files that inference reads.
     input_suffixes: ClassVar[Sequence[str]] = ()
 
@@ -64,8 +70,11 @@ class Task:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        maps = [vars(ancestor).get("eval_func_maps", {}) for ancestor in reversed(cls.__mro__)]
-        cls.eval_func_maps = {name: func for entries in maps for name, func in entries.items()}
+        # A view, so that a func registered on a base later on reaches this class too.
+        own, *inherited = (vars(ancestor).get("eval_func_maps", {}) for ancestor in cls.__mro__)
+        cls.eval_func_maps = ChainMap(dict(own), *(getattr(entries, "maps", [entries])[0] for entries in inherited))
+        if cls.renamed_keys:
+            accept_old_names(cls.Settings, cls.renamed_keys)
 
     # Data
 
@@ -96,7 +105,9 @@ class Task:
         raise UserError(f"{type(self).__name__} has no model: give it a build_model() method.")
 
     def init_weights(self, model: Any) -> None:
-        """Load pretrained parts. Called for a new run only, and not when `train.init_from` supplies every weight."""
+        """Load pretrained parts. Called for a new run, unless `train.init_from` supplies every weight, and for eval and
+        infer when there is no checkpoint to use.
+        """
 
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
         return parameter_groups(model, self.config)
@@ -131,7 +142,7 @@ class Task:
 
     @classmethod
     def eval_func(cls, name: str) -> Callable[[FuncT], FuncT]:
-        """Decorator that adds an eval func to this class's `eval_func_maps`."""
+        """Decorator that adds an eval func to the `eval_func_maps` of this class and its subclasses."""
 
         def register(func: FuncT) -> FuncT:
             cls.eval_func_maps[name] = func
@@ -149,30 +160,60 @@ class Task:
         return ()
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        """What to process in `folder`: by default every file in the tree that ends in one of `input_suffixes`."""
+        """What to process in `folder`: by default every file in the tree that ends in one of `input_suffixes`.
+
+        Any file that no input reads is counted as passed over.
+        """
+        suffixes, start = self._suffixes(), len(str(folder / "_")) - 1
+        names = ((str(path)[start:].replace(os.sep, "/"), path) for path in walk(folder))  # relative_to is slow
+        return [InferInput(name, path) for name, path in names if name.lower().endswith(suffixes)]
+
+    def file_inputs(self, path: Path) -> Sequence[InferInput]:
+        """What to process when `--input_dir` names one file. Override it for a list, or a file with siblings."""
+        return [InferInput(path.name, path)] if path.name.lower().endswith(self._suffixes()) else []
+
+    def _suffixes(self) -> tuple[str, ...]:
         if not self.input_suffixes:
             raise UserError(f"{type(self).__name__} cannot infer: give it input_suffixes and an infer() method.")
-        return [
-            InferInput(path.relative_to(folder).as_posix(), path)
-            for path in walk(folder)
-            if path.name.lower().endswith(tuple(self.input_suffixes))
-        ]
+        return tuple(self.input_suffixes)
 
     def read_input(self, item: InferInput) -> Any:
         """Read one input, possibly ahead of time in a loader worker. The result goes to `infer` as it is."""
         return item.path
 
+    def convert_input(self, value: Any) -> Any:
+        """What `read_input` would give, for an image, array or other object that is passed to `Predictor.predict`."""
+        raise UserError(
+            f"{type(self).__name__} predicts on files, and was given a {type(value).__name__}. Pass a path, or give "
+            "the task a convert_input() method."
+        )
+
     def infer(self, model: Any, loaded: Any, outputs: Outputs) -> Mapping[str, Any]:
         """Process one input: write files at `outputs.path(...)` and return JSON values for its line.
 
         Runs in eval mode, under `no_grad` and autocast, with the generators seeded from the input's name. An exception
-        here or in `read_input` becomes the line's `error`.
+        here or in `read_input` becomes the line's `error`, and an `engines.warn` one of its `warnings`.
         """
-        raise UserError(f"{type(self).__name__} cannot infer: give it an infer() method.")
+        if type(self).infer_batch is Task.infer_batch:
+            raise UserError(f"{type(self).__name__} cannot infer: give it an infer() method.")
+        return self.infer_batch(model, [loaded], [outputs])[0]
+
+    def infer_batch(self, model: Any, loaded: Sequence[Any], outputs: Sequence[Outputs]) -> Sequence[Mapping[str, Any]]:
+        """Override this instead of `infer` when inputs can share a forward: the values of up to `infer.batch_size`.
+
+        A batch that fails, or draws from the global generators, is redone one input at a time.
+        """
+        return [self.infer(model, *pair) for pair in zip(loaded, outputs, strict=True)]
 
     def needs_checkpoint(self) -> bool:
-        """False when these settings use no learnt weights. Eval and infer then build the model with empty facts."""
+        """False when these settings use no weights trained here. Eval and infer then call `pretrained_facts`,
+        `build_model` and `init_weights`, and earlier outputs are reused only for the same facts and weights.
+        """
         return True
+
+    def pretrained_facts(self) -> dict[str, Any]:
+        """The `facts` when there is no checkpoint, and so no training data: a pretrained model's classes, say."""
+        return {}
 
     def describe(self) -> str:
         """A sentence or two on the model, loss and data, with credit, for the model card's methods paragraph."""

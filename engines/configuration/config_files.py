@@ -7,6 +7,7 @@ import types
 import typing
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from engines.config import Config
-from engines.configuration.presets import DEFAULT_PRESET, merged, read_source, with_base
-from engines.configuration.task_lookup import import_task_class
+from engines.configuration.presets import DEFAULT_PRESET, layers_of, merged, read_layers
+from engines.configuration.task_lookup import current_task_path, import_task_class
 from engines.errors import UserError, did_you_mean
+from engines.renaming import current_key, with_current_keys
 
 if TYPE_CHECKING:
     from engines.task import Task
@@ -32,15 +34,23 @@ def load_config(
 
     A `task` object stands in for `task_class`, and its settings are the defaults of the `task:` section.
     """
-    origin = f" in {source}" if isinstance(source, str | Path) else ""
-    values = source_values(source)
+    return load_layers(source_layers(source), overrides, task, f" in {source}" * isinstance(source, str | Path))
+
+
+def load_layers(
+    layers: Sequence[Mapping[str, Any]], overrides: Sequence[str], task: "Task | None", origin: str = ""
+) -> Config:
+    """`load_config` of several files' values, each on top of the one before."""
     assignments = [_split(override) for override in overrides]
     if task is None:
-        values["task_class"] = dict(assignments).get("task_class", values.get("task_class"))
-        settings_type = import_task_class(values["task_class"]).Settings
+        named = dict(assignments).get("task_class", reduce(merged, layers).get("task_class"))
+        settings_type, task_class = import_task_class(named).Settings, current_task_path(named)
+        assignments = [(key, task_class if key == "task_class" else text) for key, text in assignments]
     else:
-        settings_type = type(task.settings)
-        values["task_class"] = f"{type(task).__module__}.{type(task).__qualname__}"
+        settings_type, task_class = type(task.settings), f"{type(task).__module__}.{type(task).__qualname__}"
+    values = reduce(merged, (with_current_keys(layer, settings_type, origin) for layer in layers))
+    values["task_class"] = task_class
+    assignments = [(current_key(key, settings_type), text) for key, text in assignments]
     if not dataclasses.is_dataclass(settings_type):
         raise UserError(f"The Settings of {values['task_class']} must be a dataclass.")
 
@@ -55,10 +65,14 @@ def load_config(
     return _build(values, settings_type)
 
 
-def source_values(source: ConfigSource) -> dict[str, Any]:
+def source_layers(source: ConfigSource) -> list[dict[str, Any]]:
     if isinstance(source, Config):
-        return as_text(to_values(source))
-    return read_source(source) if isinstance(source, str | Path) else with_base(source, Path())
+        return [as_text(to_values(source))]
+    return read_layers(source) if isinstance(source, str | Path) else layers_of(source, Path())
+
+
+def source_values(source: ConfigSource) -> dict[str, Any]:
+    return reduce(merged, source_layers(source))
 
 
 def to_values(config: Config) -> dict[str, Any]:

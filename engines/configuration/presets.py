@@ -1,6 +1,7 @@
 """Finding and reading YAML configs: presets under `configs/`, users' files, and their `base:` chains."""
 
 from collections.abc import Mapping
+from functools import reduce
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -68,17 +69,18 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
-def with_base(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+def layers_of(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """The values of each base, the furthest first, and then these."""
     # A section heading whose keys are all commented out reads as null, and must not wipe the base's section.
     own = {key: value for key, value in values.items() if value is not None or key not in _SECTIONS}
     base = own.pop("base", None)
     if base is not None and not isinstance(base, str):
         raise UserError(f"base is {base!r}; name one preset or file.")
-    return merged(read_source(base, near, children), own) if base else own
+    return [*(read_layers(base, near, children) if base else []), own]
 
 
-def read_source(source: str | Path, near: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The values of a file (relative to `near`) or preset, on top of its bases."""
+def read_layers(source: str | Path, near: Path = Path(), children: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """`layers_of` a file (relative to `near`) or preset."""
     path = near / Path(source).expanduser()
     name = path.stem
     if not path.is_file():
@@ -90,4 +92,13 @@ def read_source(source: str | Path, near: Path = Path(), children: tuple[Path, .
         path = presets[name]
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through `base:`. Remove one link of the circle.")
-    return with_base({"name": name} | read_yaml(path), path.parent, (*children, path.resolve()))
+    return layers_of({"name": name} | read_yaml(path), path.parent, (*children, path.resolve()))
+
+
+def with_base(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    return reduce(merged, layers_of(values, near, children))
+
+
+def read_source(source: str | Path, near: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The values of a file or preset, on top of its bases."""
+    return reduce(merged, read_layers(source, near, children))

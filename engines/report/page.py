@@ -11,6 +11,7 @@ from typing import Any
 
 from PIL import Image
 
+from engines.config import CheckpointConfig
 from engines.configuration.config_files import flatten
 from engines.report.charts import colour, line_chart
 from engines.report.runs import Run
@@ -78,7 +79,8 @@ def _metrics(runs: Sequence[Run]) -> str:
         column = {"state": states[-1] if states else None, "steps": run.lines[-1]["step"] if run.lines else 0}
         settings = run.config.get("checkpoint", {})
         if scores := run.curve(settings.get("best_metric") or ""):
-            step, best = (max if settings["best_mode"] == "max" else min)(scores, key=lambda point: point[1])
+            mode = CheckpointConfig(best_metric=settings["best_metric"], best_mode=settings["best_mode"]).mode
+            step, best = (max if mode == "max" else min)(scores, key=lambda point: point[1])
             column[f"best {settings['best_metric']}"] = f"{format_cell(best)} at step {step}"
         columns.append(column | scalars(run.results))
     return _side_by_side("", runs, columns)

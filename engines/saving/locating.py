@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engines.config import CheckpointConfig, Config
-from engines.configuration.config_files import ConfigSource, as_text, assign, flatten, load_config, source_values
-from engines.configuration.presets import merged, read_yaml
+from engines.configuration.config_files import ConfigSource, as_text, assign, flatten, load_layers, source_layers
+from engines.configuration.presets import read_yaml
 from engines.configuration.task_lookup import require_trusted
 from engines.errors import UserError
 from engines.runtime.run_log import log
@@ -88,14 +88,13 @@ def config_from(saved_file: Path, source: ConfigSource | None, overrides: Sequen
     if source is None:
         if task is None:
             require_trusted(saved.get("task_class"), saved_file)
-        return load_config(saved, overrides, task)
-    values = source_values(source)
+        # Without this key it was stored when inputs went one at a time, and its predictions stay the same to the bit.
+        return load_layers([{"infer": {"batch_size": 1}}, *source_layers(saved)], overrides, task)
+    kept: dict[str, Any] = {}
     if not isinstance(source, Config):
-        kept: dict[str, Any] = {}
         for key, value in flatten(saved).items():
             if any(f"{key}.".startswith(f"{overridden}.") for overridden in saved.get("overridden", [])):
                 assign(kept, key, value)
         if kept.pop("task_class", None):  # still not the stored file's to choose
             kept.pop("task", None)
-        values = merged(values, kept)
-    return load_config(values, overrides, task)
+    return load_layers([*source_layers(source), kept], overrides, task)

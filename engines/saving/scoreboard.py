@@ -11,6 +11,7 @@ from typing import Any
 
 from engines.config import CheckpointConfig
 from engines.errors import UserError, did_you_mean
+from engines.runtime.run_log import log
 from engines.saving.checkpoints import by_step
 
 METRICS = "metrics.json"
@@ -31,11 +32,27 @@ def read_results(folder: Path) -> dict[str, dict[str, Any]]:
     return {path.parent.name: json.loads(path.read_bytes()) for path in sorted(folder.glob(f"*/{METRICS}"))}
 
 
+def _question_mode(config: CheckpointConfig) -> None:
+    usual, ends = config.usual_mode, {"max": "highest", "min": "lowest"}
+    if config.best_metric and usual and config.mode != usual:
+        log.warning(
+            f"checkpoint.best_mode is {config.mode}, so the best checkpoint is the one with the {ends[config.mode]} "
+            f"'{config.best_metric}', which is usually the worst. If so, train with checkpoint.best_mode={usual}; "
+            "until then, pass --checkpoint latest."
+        )
+    elif config.best_metric and not usual and not config.best_mode:
+        log.warning(
+            f"The best checkpoint is taken to be the one with the highest '{config.best_metric}'. "
+            "Set checkpoint.best_mode to max or min to say which it is."
+        )
+
+
 class Scoreboard:
     def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
         self.scores = {step: scalars(read_results(folder)) for step, folder in by_step(run_dir / HISTORY).items()}
         self.metric = config.best_metric  # "set/metric"
-        self._sign = 1 if config.best_mode == "max" else -1
+        self._sign = 1 if config.mode == "max" else -1
+        _question_mode(config)
 
     def add(self, step: int, scores: dict[str, float | None]) -> None:
         if self.metric and self.metric not in scores:

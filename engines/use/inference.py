@@ -1,19 +1,17 @@
 """Distributed, resumable inference over a folder tree."""
 
-import hashlib
-import json
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+import errno
+import pickle
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-import torch
-
-from engines.configuration.config_files import to_values
-from engines.errors import Interrupted, UserError, describe
+from engines.errors import Interrupted, RunFailed, causes, describe, is_out_of_memory
 from engines.infer_io import InferInput, Outputs
 from engines.runtime.batches import Loaded
 from engines.runtime.forward import Forward
@@ -21,81 +19,124 @@ from engines.runtime.loaders import Loader
 from engines.runtime.progress import Progress
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
-from engines.runtime.seeding import derive_seed, seed_all, seed_host
 from engines.runtime.signals import StopRequest
-from engines.runtime.storage import (
-    append_json_line,
-    file_digest,
-    json_line,
-    jsonable,
-    locked,
-    read_json_lines,
-    write_text,
-    writing,
-)
+from engines.runtime.storage import locked, write_text, writing
 from engines.task import Task
+from engines.use import journal
+from engines.use.inputs import PassedOver, count_by_ending, find_inputs, holds_other_results, record_source, warn_of
+from engines.use.predicting import (
+    Batcher,
+    Line,
+    Read,
+    Reader,
+    batches_of,
+    discard_files,
+    failed_line,
+    predict,
+    read_input,
+    remove_files,
+    takes_batches,
+    warnings_of,
+)
+
+__all__ = ["PREDICTIONS", "FolderInference", "Line", "predict", "read_input"]
+
+T = TypeVar("T")
 
 PREDICTIONS = "predictions.jsonl"
-_JOURNALS = ".progress"  # one file per rank, with a record per finished input
-
-Line = dict[str, Any]
-
-
-def read_input(task: Task, item: InferInput) -> Any:
-    seed_host(derive_seed(task.config.seed, "read", item.key))
-    return task.read_input(item)
+_ADVICE = "Run the same command again to continue."
+_MOST_MESSAGES = 10  # of failures, and of warnings; the lines have them all
+_FULL_DISK = 1 << 16  # free bytes
 
 
-def predict(task: Task, forward: Forward, item: InferInput, loaded: Any, outputs: Outputs) -> Line:
-    seed_all(derive_seed(task.config.seed, "infer", item.key), task.device)
-    with torch.no_grad():
-        values = forward(lambda model: task.infer(model, loaded, outputs))
-    return jsonable({"input": item.name, **item.values, **values, "outputs": outputs.files})
-
-
-@dataclass
-class _Job:
+class _Job(NamedTuple):
     item: InferInput
-    earlier: dict[str, Any] | None  # its journal record
-    stamp: str = ""  # identifies the checkpoint, the settings and the input's content
+    earlier: journal.Record | None
 
-    def is_done(self, output_dir: Path) -> bool:
+
+def _blame(output_dir: Path, error: Exception) -> str:
+    """An input's `error`. One that every other input would meet too ends the job instead."""
+    if isinstance(error, ModuleNotFoundError | Interrupted | RunFailed):
+        raise error
+    if is_out_of_memory(error):
         return (
-            self.earlier is not None
-            and self.earlier["stamp"] == self.stamp
-            and self.earlier["files"] == _file_states(output_dir, self.earlier["files"])
+            f"Ran out of memory ({describe(error).splitlines()[0].rstrip(': ')}). The input may be sound: free some "
+            "memory, lower infer.batch_size or infer.num_workers, or make the input smaller, and run again."
         )
+    with writing(output_dir):
+        for cause in (cause for cause in causes(error) if isinstance(cause, OSError)):
+            is_output = isinstance(cause.filename, str) and Path(cause.filename).is_relative_to(output_dir)
+            if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or (
+                is_output and cause.errno in (errno.EROFS, errno.EACCES, errno.EIO)
+            ):
+                raise cause
+        usage = shutil.disk_usage(output_dir)  # many writers report a full disk in words of their own
+        if usage.total and usage.free < _FULL_DISK:
+            raise OSError(errno.ENOSPC, "No space left on device")
+    return describe(error)
 
 
-def _file_states(folder: Path, names: Any) -> dict[str, int | None]:
-    return {name: (folder / name).stat().st_size if (folder / name).is_file() else None for name in names}
+def _load(stamper: journal.Stamper, reader: Reader, output_dir: Path, packed: bool, jobs: Sequence[_Job]) -> Loaded:
+    """Runs in the loader's workers. The batch is each job's stamp, and what was read of it unless it can be reused."""
+    stamps, reads = [], {}
+    for number, job in enumerate(jobs):
+        try:
+            stamps.append(stamper(job.item))
+        except Exception as error:
+            stamps.append("")
+            reads[number] = Read(None, [], reader.blame(error))
+    due = [n for n, job in enumerate(jobs) if stamps[n] and not journal.is_reusable(job.earlier, stamps[n], output_dir)]
+    reads |= zip(due, reader([jobs[number].item for number in due]), strict=True)
+    # Tensors otherwise cross in shared memory, and a few batches of them would use up the open files.
+    return Loaded(None, (stamps, pickle.dumps(reads) if packed else reads))
 
 
-def _load(task: Task, setting: str, output_dir: Path, job: _Job | None) -> Loaded:
-    """Runs in the loader's workers."""
-    if job is None:
-        return Loaded(None)
-    try:
-        item = job.item
-        contents = [file_digest(path) if path.is_file() else None for path in (item.path, *item.also_reads)]
-        job = replace(
-            job,
-            stamp=hashlib.sha256(json_line([setting, contents, item.values]).encode("utf-8", "replace")).hexdigest(),
-        )
-        return Loaded(job, None if job.is_done(output_dir) else read_input(task, item))
-    except ModuleNotFoundError:
-        raise  # no fault of this input
-    except Exception as error:
-        return Loaded(replace(job, stamp=""), failure=describe(error))
+class _JobOutputs(Outputs):
+    def __init__(self, folder: Path, writer: ThreadPoolExecutor, stop: StopRequest, item: InferInput) -> None:
+        super().__init__(folder, item)
+        self._writer, self._stop = writer, stop
+        self.writes: list[Future[object]] = []
+
+    def write(self, kind: str, suffix: str, func: Callable[[Path], object]) -> None:
+        self.writes.append(self._writer.submit(func, self.path(kind, suffix)))
+
+    def progress(self, parts: Iterable[T], total: int | None = None, unit: str = "part") -> Iterator[T]:
+        total = len(parts) if total is None and isinstance(parts, Sized) else total
+        with Progress(self.item.name, unit, total) as progress:
+            for part in parts:
+                if self._stop.signal_number:
+                    raise Interrupted(self._stop.signal_number, _ADVICE)
+                yield part
+                progress.advance()
+
+    def discard(self) -> None:
+        wait(self.writes)
+        discard_files(self)
+
+
+class _Finished(NamedTuple):
+    """An input that is through the model, and whose files may still be on their way to the disk."""
+
+    stamp: str
+    outputs: _JobOutputs
+    line: Line
 
 
 class FolderInference:
-    def __init__(self, task: Task, forward: Forward, identities: Sequence[str], ranks: Ranks, output_dir: Path) -> None:
+    def __init__(
+        self,
+        task: Task,
+        forward: Forward,
+        identities: Sequence[str],
+        ranks: Ranks,
+        output_dir: Path,
+        batch_size: int = 1,
+    ) -> None:
         self._task, self._forward, self._ranks, self._output_dir = task, forward, ranks, output_dir
-        values = to_values(task.config)
-        relevant = [list(identities), *(values.get(key) for key in ("task_class", "task", "seed", "precision"))]
-        self._setting = json.dumps(relevant, sort_keys=True)
-        self._journal = output_dir / _JOURNALS / f"rank_{ranks.index}.jsonl"
+        self._batch_size = batch_size if takes_batches(task) else 1
+        self._stamper = journal.Stamper(task.config, identities, output_dir)
+        self._reader = Reader(task.config.seed, task.read_input, partial(_blame, output_dir))
+        self._passed_over: PassedOver = {}
 
     def run(self, input_dir: Path) -> list[Line]:
         ranks = self._ranks
@@ -104,96 +145,108 @@ class FolderInference:
             with StopRequest() as stop:
                 lines, reused = ranks.everywhere(partial(self._work, jobs, stop))
                 if signal_number := max(ranks.gather(stop.signal_number)):
-                    raise shared(Interrupted(signal_number, "Run the same command again to continue."))
+                    raise shared(Interrupted(signal_number, _ADVICE))
             by_key = {key: line for part in ranks.gather(lines) for key, line in part.items()}
             ordered = [by_key[job.item.key] for job in jobs]
             ranks.on_main(partial(self._publish, ordered))
-        failed = [line for line in ordered if "error" in line]
-        for line in failed[:10]:
-            log.warning(f"{line['input']}: {line['error']}")
-        log.info(
-            f"{len(ordered)} inputs ({ranks.sum([reused])[0]:.0f} reused, {len(failed)} failed): "
-            f"{self._output_dir / PREDICTIONS}"
-        )
+        self._summarise(ordered, int(ranks.sum([reused])[0]))
         return ordered
 
-    def _plan(self, input_dir: Path, stack: ExitStack) -> list[_Job]:
-        own, inputs = self._output_dir.resolve(), input_dir.resolve()
-        if own == inputs:
-            raise UserError(
-                "--output_dir is the input folder, where outputs would later be read as inputs. Choose another."
-            )
-        items = sorted(self._task.infer_inputs(input_dir), key=lambda item: (item.name, item.tag))
-        if own.is_relative_to(inputs):
-            items = [item for item in items if not item.path.resolve().is_relative_to(own)]
-        if not items:
-            raise UserError(
-                f"{input_dir} holds nothing to process. This task reads: {', '.join(self._task.input_suffixes)}"
-            )
-        key, count = Counter(item.key for item in items).most_common(1)[0]
-        if count > 1:
-            raise UserError(f"The input '{key}' is listed {count} times. List it once.")
-        stack.enter_context(locked(self._output_dir, "writing predictions to"))
-        with writing(self._output_dir):
-            self._journal.parent.mkdir(exist_ok=True)
-            # Later records replace earlier ones, so what is carried over must be read before the ranks' journals.
-            carried = self._journal.with_name("carried.jsonl")
-            journals = sorted(self._journal.parent.glob("rank_*.jsonl"))
-            records = {record["key"]: record for path in [carried, *journals] for record in read_json_lines(path)}
-            write_text(carried, "".join(json_line(record) for record in records.values() if record["stamp"]))
-            for path in [*journals, self._output_dir / PREDICTIONS]:
-                path.unlink(missing_ok=True)
-        return [_Job(item, records[item.key] if records.get(item.key, {}).get("stamp") else None) for item in items]
+    def _plan(self, source: Path, stack: ExitStack) -> list[_Job]:
+        output_dir = self._output_dir
+        items, self._passed_over = find_inputs(self._task, source, output_dir)
+        warn_of(self._passed_over, source)
+        stack.enter_context(locked(output_dir, "writing predictions to"))
+        if (output_dir / PREDICTIONS).exists() and holds_other_results(output_dir, source):
+            log.warning(f"Replacing {output_dir / PREDICTIONS}, which came from another --input_dir.")
+        records = journal.carry_over(output_dir)
+        record_source(output_dir, source)
+        with writing(output_dir):
+            (output_dir / PREDICTIONS).unlink(missing_ok=True)
+        return [_Job(item, records.get(item.key)) for item in items]
 
     def _work(self, jobs: Sequence[_Job], stop: StopRequest) -> tuple[dict[str, Line], int]:
-        ranks, config = self._ranks, self._task.config
-        idle = [] if config.infer.distributed else [None] * (ranks.count - 1)
-        dealt = [entry for job in jobs for entry in (job, *idle)]
-        requests = [[job] for job in dealt + [None] * (-len(dealt) % ranks.count)]
-        read: Callable[[Any], Loaded] = partial(_load, self._task, self._setting, self._output_dir)
-        lines, reused = {}, 0
+        ranks, config, size = self._ranks, self._task.config.infer, self._batch_size
+        # An input has the same neighbours on any process count, and after an interruption.
+        batches = [[jobs[number] for number in batch] for batch in batches_of([job.item for job in jobs], size)]
+        idle: list[Sequence[_Job]] = [] if config.distributed else [[]] * (ranks.count - 1)
+        dealt = [entry for batch in batches for entry in (batch, *idle)]
+        dealt += [[]] * (-len(dealt) % ranks.count)
+        own = dealt[ranks.index :: ranks.count]
+        read = partial(_load, self._stamper, self._reader, self._output_dir, size > 1 and config.num_workers > 0)
+        lines: dict[str, Line] = {}
+        behind: list[_Finished] = []
+        reused = 0
         with (
-            closing(Loader.prepared(ranks, read, requests, config.infer.num_workers, prefetch=2)) as loader,
-            Progress("infer", "input", len(requests) // ranks.count, shown=ranks.is_main) as progress,
+            closing(Loader.prepared(ranks, read, [[batch] for batch in dealt], config.num_workers, 2)) as loader,
+            Progress("infer", "input", sum(map(len, own)), shown=ranks.is_main) as progress,
+            ThreadPoolExecutor(1, "output-writer") as writer,
+            suppress(Interrupted),
         ):
-            for loaded in loader:
+            outputs_for = partial(_JobOutputs, self._output_dir, writer, stop)
+            batcher = Batcher(self._task, self._forward, self._reader, outputs_for, _JobOutputs.discard)
+            for batch, loaded in zip(own, loader, strict=True):
                 if stop.signal_number:
                     break
-                if job := loaded.request:
-                    done = job.is_done(self._output_dir)
-                    lines[job.item.key] = job.earlier["line"] if done else self._process(job, loaded)
-                    reused += done
-                progress.advance()
-        return lines, reused
+                stamps, reads = loaded.batch
+                reads = pickle.loads(reads) if isinstance(reads, bytes) else reads
+                kept = [job for number, job in enumerate(batch) if number not in reads]
+                lines |= {job.item.key: job.earlier["line"] for job in kept if job.earlier}
+                reused += len(kept)
+                self._forget([batch[number] for number in reads])
+                results = batcher([batch[number].item for number in reads], list(reads.values()))
+                lines |= self._settle(behind)
+                behind = [_Finished(stamps[number], *result) for number, result in zip(reads, results, strict=True)]
+                if not any(finished.outputs.writes for finished in behind):
+                    lines |= self._settle(behind)
+                    behind = []
+                progress.advance(len(batch))
+        return lines | self._settle(behind), reused
 
-    def _process(self, job: _Job, loaded: Loaded) -> Line:
-        item, outputs, failure = job.item, Outputs(self._output_dir, job.item), loaded.failure
-        if job.earlier:  # its files are about to change, so a crash from here on must not bring the record back
-            self._note({"key": item.key, "stamp": ""})
-            self._remove(job.earlier["files"])
-        if failure is None:
+    def _forget(self, jobs: Sequence[_Job]) -> None:
+        """Their files are about to change, so a crash from here on must not bring their records back."""
+        records = [job.earlier for job in jobs if job.earlier]
+        journal.note(self._output_dir, self._ranks.index, [{"key": record["key"], "stamp": ""} for record in records])
+        remove_files(self._output_dir, [name for record in records for name in record["files"]])
+
+    def _settle(self, batch: Sequence[_Finished]) -> dict[str, Line]:
+        """Wait for the files, and only then record the inputs as done."""
+        lines, records = {}, []
+        for stamp, outputs, line in batch:
+            key = outputs.item.key
             try:
-                line = predict(self._task, self._forward, item, loaded.batch, outputs)
-            except ModuleNotFoundError:
-                raise
+                for write in outputs.writes if "outputs" in line else ():
+                    write.result()
             except Exception as error:
-                failure = describe(error)
-            else:
-                files = _file_states(self._output_dir, outputs.files.values())
-                self._note({"key": item.key, "stamp": job.stamp, "files": files, "line": line})
-                return line
-        self._remove(outputs.files.values())
-        return jsonable({"input": item.name, **item.values, "error": failure})
-
-    def _remove(self, names: Any) -> None:
-        for path in (self._output_dir / name for name in names):
-            if path.is_file() and path.resolve().is_relative_to(self._output_dir.resolve()):
-                path.unlink()
-
-    def _note(self, record: dict[str, Any]) -> None:
-        with writing(self._output_dir):
-            append_json_line(self._journal, record)
+                try:
+                    line = failed_line(outputs, self._reader.blame(error))
+                finally:
+                    outputs.discard()
+            if "outputs" in line:
+                files = journal.file_sizes(self._output_dir, outputs.files.values()) if outputs.files else {}
+                records.append({"key": key, "stamp": stamp, "files": files, "line": line})
+            lines[key] = line
+        journal.note(self._output_dir, self._ranks.index, records)
+        return lines
 
     def _publish(self, lines: list[Line]) -> None:
         with writing(self._output_dir):
-            write_text(self._output_dir / PREDICTIONS, "".join(map(json_line, lines)))
+            write_text(self._output_dir / PREDICTIONS, "".join(f"{journal.encode(line)}\n" for line in lines))
+
+    def _summarise(self, lines: Sequence[Line], reused: int) -> None:
+        failed = [line for line in lines if "error" in line]
+        warned = [line for line in lines if "warnings" in line and warnings_of(line)]
+        inputs_by_warning = defaultdict(list)
+        for line in warned:
+            for text in warnings_of(line):
+                inputs_by_warning[text].append(line["input"])
+        for text, names in list(inputs_by_warning.items())[:_MOST_MESSAGES]:
+            log.warning(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
+        for line in failed[:_MOST_MESSAGES]:
+            log.warning(f"{line['input']}: {line['error']}")
+        parts = [f"{len(lines)} inputs ({reused} reused, {len(failed)} failed)"]
+        if warned:
+            parts.append(f"{len(warned)} with warnings")
+        if unread := sum(map(len, self._passed_over.values())):
+            parts.append(f"{unread} file{'s' * (unread > 1)} passed over ({count_by_ending(self._passed_over)})")
+        log.info(f"{', '.join(parts)}: {self._output_dir / PREDICTIONS}")

@@ -1,26 +1,39 @@
 """Using a trained model from Python."""
 
+import hashlib
+import json
+import math
+import os
 import tempfile
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from engines.config import Config
-from engines.configuration.config_files import ConfigSource
+from engines.configuration.config_files import ConfigSource, load_config
+from engines.configuration.presets import find_presets
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
 from engines.infer_io import InferInput, Outputs
 from engines.runtime.forward import Forward
+from engines.runtime.ranks import launcher_flag
+from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_host
-from engines.saving.checkpoints import CONFIG, FACTS, Checkpoint
+from engines.runtime.storage import jsonable
+from engines.saving.checkpoints import CONFIG, FACTS, MANIFEST, Checkpoint
 from engines.saving.locating import config_from, find_checkpoint
 from engines.saving.weights import load_into
 from engines.task import Task
-from engines.use.inference import predict, read_input
+from engines.use.inputs import list_inputs, warn_of
+from engines.use.predicting import Batcher, Reader, batches_of, discard_files, takes_batches
 
 
 def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.device) -> Task:
@@ -34,36 +47,136 @@ def run_dir_of(checkpoint: Checkpoint, config: Config) -> Path:
     return parent.parent if parent.name == "ckpts" else Path("outputs", config.name)
 
 
+def forward_size(config: Config, checkpoint: Checkpoint | None, processes: int = 1) -> int:
+    """The samples per forward in training, which are known to fit."""
+    sizes = (config.train.micro_batch_size, checkpoint.manifest.get("micro_batch_size") if checkpoint else None)
+    return next((size for size in sizes if isinstance(size, int)), math.ceil(config.train.batch_size / processes))
+
+
 class Predictor:
     """A task with its trained model, in eval mode on the task's device."""
 
     def __init__(self, task: Task, checkpoint: Checkpoint | None) -> None:
         self.task, self.config = task, task.config
-        self.identity = checkpoint.identity if checkpoint else ""  # a digest of the weights and facts
-        task.facts = checkpoint.read_json(FACTS) if checkpoint else {}
-        seed_host(derive_seed(task.config.seed, "init"))
-        self.model = task.build_model()
+        self.batch_size = self.config.infer.batch_size or forward_size(self.config, checkpoint)
         if checkpoint:
+            # Before the model is built, which takes long enough for a live run to prune this checkpoint.
+            task.facts, weights = checkpoint.read_json(FACTS), load_file(checkpoint.weights_file)
+            seed_host(derive_seed(task.config.seed, "init"))
+            self.model = task.build_model()
             advice = "Use the settings it was trained with: leave out --config and any override that shapes the model."
-            load_into(self.model, load_file(checkpoint.weights_file), checkpoint.folder, advice)
+            load_into(self.model, weights, checkpoint.folder, advice)
+        else:
+            self.model = _pretrained_model(task)
+        # A digest of the weights and facts.
+        self.identity = checkpoint.identity if checkpoint else _identity(self.model, task.facts)
         self.forward = Forward(self.model, task.config.precision, task.device).to(task.device).eval()
 
-    def predict(self, path: str | Path | InferInput, output_dir: str | Path | None = None) -> Any:
-        """The prediction line for one file. Its output files are kept only when `output_dir` is given.
+    def predict(self, path: Any, output_dir: str | Path | None = None) -> Any:
+        """The prediction line for one file, or for an image or array if the task has `convert_input`.
 
-        For a folder, the list of lines of the inputs that the task finds in it, such as the pairs of a `pairs.csv`.
+        For a list, the list of lines. For a folder, those of the inputs that the task finds in it, such as the pairs of
+        a `pairs.csv`. Output files are kept only when `output_dir` is given. A bad input raises.
         """
-        if not isinstance(path, InferInput):
-            path = Path(path).expanduser()
-            if path.is_dir():
-                items = sorted(self.task.infer_inputs(path), key=lambda item: (item.name, item.tag))
-                return [self.predict(item, output_dir) for item in items]
-            if not path.exists():
-                raise UserError(f"There is no file {path.absolute()} to predict on.")
-            path = InferInput(path.name, path)
-        with nullcontext(output_dir) if output_dir else tempfile.TemporaryDirectory() as folder:
-            line = predict(self.task, self.forward, path, read_input(self.task, path), Outputs(Path(folder), path))
-        return line if output_dir else line | {"outputs": {}}
+        given = list(path) if isinstance(path, list | tuple | Iterator) else [path]
+        is_folder = [isinstance(value, str | os.PathLike) and Path(value).expanduser().is_dir() for value in given]
+        items: list[InferInput] = []
+        for number, value in enumerate(given):
+            items += self._found_in(Path(value).expanduser()) if is_folder[number] else [_as_input(number, value)]
+        with ExitStack() as stack:
+            if output_dir:
+                _require_own_names(items)
+                outputs_for = partial(Outputs, Path(output_dir).expanduser())
+            else:
+                scratch = cache(lambda: Path(stack.enter_context(tempfile.TemporaryDirectory())))
+                outputs_for = partial(_Discarded, scratch)
+            reader = Reader(self.config.seed, self._read, _raise)
+            batcher = Batcher(self.task, self.forward, reader, outputs_for, discard_files)
+            lines = {}
+            for numbers in batches_of(items, self.batch_size if takes_batches(self.task) else 1):
+                batch = [items[number] for number in numbers]
+                for number, (_, line) in zip(numbers, batcher(batch, reader(batch)), strict=True):
+                    lines[number] = line if output_dir else line | {"outputs": {}}
+        is_one = not isinstance(path, list | tuple | Iterator) and not is_folder[0]
+        return lines[0] if is_one else [lines[number] for number in range(len(items))]
+
+    def _found_in(self, folder: Path) -> list[InferInput]:
+        items, passed_over = list_inputs(self.task, folder, None)
+        warn_of(passed_over, folder)
+        return items
+
+    def _read(self, item: InferInput) -> Any:
+        return self.task.convert_input(item.value) if isinstance(item, _InMemory) else self.task.read_input(item)
+
+
+@dataclass(frozen=True)
+class _InMemory(InferInput):
+    value: Any = None
+
+
+class _Discarded(Outputs):
+    """Touches the disk only for a task that insists on a path."""
+
+    def __init__(self, scratch: Callable[[], Path], item: InferInput) -> None:
+        super().__init__(item.path, item)
+        self._scratch = scratch
+
+    @property
+    def folder(self) -> Path:
+        return self._scratch()
+
+    def write(self, kind: str, suffix: str, func: Callable[[Path], object]) -> None:
+        pass
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _as_input(number: int, value: Any) -> InferInput:
+    if isinstance(value, InferInput):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        return _InMemory(str(number), Path(str(number)), value=value)
+    path = Path(value).expanduser()
+    if not path.exists():
+        raise UserError(f"There is no file {path.absolute()} to predict on.")
+    return InferInput(path.name, path)
+
+
+def _require_own_names(items: Sequence[InferInput]) -> None:
+    for key, times in Counter(item.key for item in items).most_common(1):
+        if times > 1:
+            raise UserError(
+                f"{times} inputs are named '{key}', and their output files would replace each other. Pass the folder "
+                "that holds them all, or give each its own output_dir."
+            )
+
+
+def _pretrained_model(task: Task) -> nn.Module:
+    seed_host(derive_seed(task.config.seed, "data"))
+    task.facts = json.loads(json.dumps(jsonable(task.pretrained_facts())))
+    seed_host(derive_seed(task.config.seed, "init"))
+    before = torch.get_rng_state()
+    model = task.build_model()
+    is_random = not torch.equal(before, torch.get_rng_state()) and next(model.parameters(), None) is not None
+    if is_random and type(task).init_weights is Task.init_weights:
+        log.warning(
+            f"{type(task).__name__} uses no checkpoint, and its build_model() drew random weights. Unless that "
+            "replaced them too, the results mean nothing: load the pretrained ones in init_weights()."
+        )
+    task.init_weights(model)
+    return model
+
+
+def _identity(model: nn.Module, facts: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    for name, value in model.state_dict().items():
+        if isinstance(value, Tensor):
+            value = (value.dequantize() if value.is_quantized else value.to_dense()).cpu().contiguous()
+            digest.update(f"{name}{value.shape}{value.dtype}".encode())
+            digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def load(
@@ -74,11 +187,23 @@ def load(
     task: Task | None = None,
     device: str | torch.device | None = None,
 ) -> Predictor:
-    """Load a checkpoint folder, a run folder (its best checkpoint, else its latest) or a Hub repository.
+    """Load a checkpoint folder, a run folder (its best checkpoint, else its latest), a Hub repository, or a preset or
+    config file: its pretrained models if it needs no checkpoint, else its default run folder.
 
     A task that is not built in or registered needs its `config` or the `task` itself.
     """
+    on_cpu = launcher_flag("ACCELERATE_USE_CPU")
+    place = torch.device(
+        device or (not on_cpu and torch.accelerator.current_accelerator(check_available=True)) or "cpu"
+    )
+    path = Path(checkpoint).expanduser()
+    is_config = path.suffix in (".yaml", ".yml") and path.is_file() and not (path.parent / MANIFEST).exists()
+    if is_config or (not path.exists() and str(checkpoint) in find_presets()):
+        config, settings = config or checkpoint, load_config(checkpoint, overrides, task)
+        checkpoint = Path("outputs", settings.name)
+        bound = bind_task(settings, task, checkpoint, place)
+        if not bound.needs_checkpoint():
+            return Predictor(bound, None)
     found = find_checkpoint(checkpoint, None)
     settings = config_from(found.folder / CONFIG, config, overrides, task)
-    chosen = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    return Predictor(bind_task(settings, task, run_dir_of(found, settings), torch.device(chosen)), found)
+    return Predictor(bind_task(settings, task, run_dir_of(found, settings), place), found)
