@@ -13,3 +13,5 @@ checkpoint:
 eval:
   every_epochs: 1
   batch_size: 250
+infer:
+  num_workers: 0

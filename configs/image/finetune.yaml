@@ -18,3 +18,5 @@ checkpoint:
 eval:
   every_epochs: 3
   batch_size: 32
+infer:
+  batch_size: 16

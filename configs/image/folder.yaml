@@ -3,6 +3,7 @@ task_class: funcs.image.task.ClassifyTask
 task:
   image_size: 64
   label_smoothing: 0.1
+  max_matrix_classes: 200
 train:
   epochs: 80
   batch_size: 32
@@ -19,3 +20,6 @@ checkpoint:
 eval:
   every_epochs: 10
   batch_size: 64
+infer:
+  batch_size: 64
+  num_workers: 1

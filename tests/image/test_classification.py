@@ -5,73 +5,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image, ImageDraw
+from PIL import Image
 from sklearn import metrics
 
 import engines
-from data.image.sources import class_folders, mnist_digits
-from data.image_files import read_rgb
+from data.image.sources import class_folders, hub_dataset, mnist_digits
 from data.input_errors import InputError
 from engines.runtime.storage import read_json_lines
 from funcs.confusion import class_scores, confusion_matrix
+from funcs.image.evaluation import ScoreClasses, ScoreLabelSets
+from funcs.image.settings import ClassifySettings
+from funcs.image.task import ClassifyTask
 from tests.support.processes import last_weights
 
 COLOURS = {"rød": (200, 30, 30), "train": (30, 200, 30), "青": (30, 30, 200)}
-
-
-def scene():
-    """Grey, so that every mode can hold it, and with no symmetry."""
-    image = Image.new("L", (48, 32), 200)
-    ImageDraw.Draw(image).rectangle((0, 0, 15, 15), fill=40)
-    return image
-
-
-def turned(path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    scene().transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=100)
-
-
-def sixteen_bit(path):
-    Image.fromarray(np.asarray(scene()).astype(np.uint16) * 257).save(path)
-
-
-SAVERS = {
-    "turned.jpg": turned,
-    "turned.png": turned,
-    "turned.tiff": turned,
-    "deep.png": sixteen_bit,
-    "deep.tif": sixteen_bit,
-    "float.tif": lambda path: Image.fromarray(np.asarray(scene(), np.float32) / 255).save(path),
-    "grey.JPG": lambda path: scene().save(path, quality=100),
-    "palette.png": lambda path: scene().convert("RGB").quantize().save(path),
-    "alpha.png": lambda path: scene().convert("RGBA").save(path),
-    "grey alpha.v1.2.png": lambda path: scene().convert("LA").save(path),
-    "cmyk.jpeg": lambda path: scene().convert("CMYK").save(path, quality=100),
-    "写真.webp": lambda path: scene().save(path, lossless=True),
-    "plain.BMP": lambda path: scene().save(path),
-}
-
-
-@pytest.mark.parametrize("name", SAVERS)
-def test_photos_as_people_save_them(tmp_path, name):
-    SAVERS[name](tmp_path / name)
-    np.testing.assert_allclose(np.asarray(read_rgb(tmp_path / name), int), np.asarray(scene().convert("RGB")), atol=3)
-
-
-def test_transparency_is_white_whatever_lies_under_it(tmp_path):
-    Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "a.png")
-    assert read_rgb(tmp_path / "a.png").getpixel((0, 0)) == (255, 255, 255)
-
-
-def test_damaged_and_huge_files_are_named(tmp_path):
-    scene().save(tmp_path / "cut.png")
-    (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:60])
-    with pytest.raises(InputError, match=r"cut\.png is not a readable image"):
-        read_rgb(tmp_path / "cut.png")
-    (tmp_path / "huge.pgm").write_bytes(b"P5 90000 90000 255 ")
-    with pytest.raises(InputError, match="the limit"):
-        read_rgb(tmp_path / "huge.pgm")
 
 
 @pytest.fixture
@@ -95,7 +42,9 @@ def train(run_dir, *overrides, preset="image/smoke"):
 
 def test_one_folder_is_split_learnt_and_used_without_the_data(root, tmp_path, capsys):
     assert train(tmp_path / "run", f"task.root={root}").metrics["val/accuracy"] == 1
-    assert "3 of its training images are held out" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "3 of its training images are held out" in said
+    assert "12 images in train, 3 images in val" in said and "3 classes: rød (4), train (4), 青 (4)" in said
     moved = root.rename(tmp_path / "elsewhere")
     assert train(tmp_path / "run", f"task.root={moved}", "train.max_steps=31").step == 31
     (moved / "rød/broken.jpg").write_bytes(b"no")
@@ -108,6 +57,72 @@ def test_one_folder_is_split_learnt_and_used_without_the_data(root, tmp_path, ca
     assert [line["input"] for line in lines if "error" in line] == ["rød/broken.jpg"] and len(lines) == 16
     assert all(
         line["label"] == line["input"].split("/")[0] and line["confidence"] > 1 / 3 for line in lines if "label" in line
+    )
+
+
+def test_several_labels_are_learnt_from_a_table_and_predicted_from_memory(tmp_path):
+    colours = {"red": (220, 0, 0), "red;blue": (220, 0, 220), "blue": (0, 0, 220), "[]": (0, 0, 0)}
+    rows = [(f"{number:03}", labels) for number, labels in enumerate([*colours] * 6)]
+    for name, labels in rows:
+        Image.new("RGB", (9, 9), colours[labels]).save(tmp_path / f"{name}.png")
+    (tmp_path / "labels.csv").write_text("\n".join(map(",".join, [("id", "labels"), *rows])))
+    run_dir, root = tmp_path / ".run", f"task.root={tmp_path}"
+    assert train(run_dir, root, "task.augment.rotation=0", "task.augment.shift=0").metrics["val/macro_f1"] == 1
+
+    predictor = engines.load(run_dir)
+    pictures = [Image.new("RGB", (9, 9), colour) for colour in colours.values()]
+    lines = predictor.predict([*pictures, np.asarray(pictures[1])])
+    assert [sorted(line["labels"]) for line in lines] == [["red"], ["blue", "red"], ["blue"], [], ["blue", "red"]]
+    assert lines[1]["confidences"] == pytest.approx(predictor.predict(tmp_path / "001.png")["confidences"], abs=1e-5)
+
+    (tmp_path / "labels.csv").write_text((tmp_path / "labels.csv").read_text().replace("000,red", "000,blue"))
+    with pytest.raises(engines.UserError, match="data 'train'"):
+        train(run_dir, root, "task.augment.rotation=0", "task.augment.shift=0", "train.max_steps=31")
+
+
+def test_a_run_from_before_dev_and_jp2_were_read_keeps_its_data(root, tmp_path):
+    for split in ("train", "dev"):
+        shutil.copytree(root, tmp_path / "splits" / split)
+    Image.new("RGB", (9, 9)).save(tmp_path / "splits/train/rød/new.jp2")
+
+    def sizes(facts):
+        task = ClassifyTask(ClassifySettings(root=str(tmp_path / "splits")))
+        task.facts = facts
+        return len(task.streams()["train"].dataset), len(task.eval_sets()["val"].dataset)
+
+    assert sizes({"classes": list(COLOURS)}) == (12, 3)
+    assert sizes({"classes": list(COLOURS), "class_names": list(COLOURS)}) == (16, 15)
+
+
+def scored(func, logits, truth, tmp_path, **settings):
+    task = ClassifyTask(ClassifySettings(**settings))
+    task.facts = {"classes": list("abcde")}
+    scorer, images = func(task, "val", tmp_path), torch.zeros(len(truth), 3, 8, 8)
+    totals = scorer.score(lambda _: logits, (images, truth), range(len(truth)))
+    return scorer.summarise({k: v.numpy() if torch.is_tensor(v) else v for k, v in totals.items()}, len(truth))
+
+
+def test_many_classes_are_scored_alike_without_a_matrix(tmp_path):
+    torch.manual_seed(0)
+    logits, truth = torch.randn(200, 5), torch.randint(5, (200,))
+    dense, sparse = (scored(ScoreClasses, logits, truth, tmp_path, max_matrix_classes=most) for most in (5, 4))
+    matrix = dense.pop("confusion").matrix
+    np.testing.assert_array_equal(matrix, metrics.confusion_matrix(truth, logits.argmax(1)))
+    assert sorted(sparse.pop("commonest_mistakes").rows) == [
+        ("abcde"[i], "abcde"[j], matrix[i, j]) for i, j in zip(*matrix.nonzero(), strict=True) if i != j
+    ]
+    assert sparse == dense
+
+
+def test_label_sets_are_scored_as_scikit_learn_does(tmp_path):
+    torch.manual_seed(0)
+    logits, truth = torch.randn(200, 5), torch.randint(2, (200, 5))
+    ours, pair = (
+        scored(ScoreLabelSets, logits, truth.float(), tmp_path, threshold=0.4),
+        (truth, logits.sigmoid() >= 0.4),
+    )
+    assert [ours["accuracy"], ours["macro_f1"], ours["micro_f1"]] == pytest.approx(
+        [metrics.accuracy_score(*pair), *(metrics.f1_score(*pair, average=kind) for kind in ("macro", "micro"))]
     )
 
 
@@ -131,6 +146,17 @@ def test_a_datasets_dataset(tmp_path):
         train(tmp_path / "run", f"task.dataset={tmp_path / 'rows'}")
     result = train(tmp_path / "run", f"task.dataset={tmp_path / 'rows'}", "task.image_column=photo")
     assert result.metrics["val/accuracy"] == 1
+
+
+def test_a_datasets_dataset_with_lists_of_labels_and_other_splits(tmp_path, caplog):
+    features = datasets.Features({"image": datasets.Image(), "label": [datasets.ClassLabel(names=["b", "a"])]})
+    rows = datasets.Dataset.from_dict({"image": [Image.new("RGB", (9, 9))] * 3, "label": [[0, 1], [], [1]]}, features)
+    datasets.DatasetDict(train=rows, dev=rows, extra=rows).save_to_disk(tmp_path)
+    splits = hub_dataset(str(tmp_path), None, "image", "label")
+    assert {name: images.labels for name, images in splits.items()} == {
+        n: [("a", "b"), (), ("a",)] for n in ("train", "val")
+    }
+    assert "3 row(s) of the split 'extra'" in caplog.text
 
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

@@ -1,0 +1,155 @@
+"""Understanding a folder of images for classification: by its folders' names, or by its labels tables."""
+
+import glob
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data.file_lists import LeftOut
+from data.image.class_folders import NoClassFolders, first_folder_labels, folder_labels
+from data.image.image_tree import ImageTree, Key
+from data.image.label_tables import LabelTable, LayoutKeys, NoLabels
+from data.image.table_labels import LabelSets, table_labels
+from data.image_files import COMMON_SUFFIXES
+from data.input_errors import InputError
+from data.split_names import split_mentioned
+
+log = logging.getLogger("stepkeel.data")
+
+FOLDERS = "folders"  # as task.labels
+_TABLES = (".csv", ".tsv", ".jsonl")
+_TABLES_IF_NAMED_SO = (".txt", ".json", ".xlsx", ".xls", ".ods")  # a workbook, to be told to save it as CSV
+_TABLE_NAME = re.compile(r"label|annot|metadata|truth", re.IGNORECASE)
+_MOST_TABLES = 20  # more than this are each image's own notes
+
+
+@dataclass(frozen=True)
+class Layout:
+    labels: LabelSets
+    tables: Sequence[Path]  # where the labels come from; with none, from the folders' names
+    left_out: LeftOut
+
+
+def read_layout(root: Path, keys: LayoutKeys) -> Layout:
+    tree = ImageTree(root)
+    if not tree.keys:
+        tree.count_others(left_out := LeftOut(root))
+        raise InputError(f"{root} has no images that can be read. It holds: {left_out}. Check task.root.")
+    if keys.labels == FOLDERS:
+        return _from_folders(tree, keys)
+    if keys.labels:
+        return _from_tables(tree, _readable(tree, _chosen_tables(root, keys.labels), keys, must=True), keys)
+    try:
+        by_folders = _from_folders(tree, keys)
+        _refuse_unless_classes(by_folders, root)
+    except InputError as error:
+        has_no_classes = isinstance(error, NoClassFolders)
+        try:
+            if tables := _readable(tree, _table_files(tree), keys, must=has_no_classes):
+                return _from_tables(tree, tables, keys)
+        except InputError:
+            if has_no_classes:
+                raise
+        raise error
+    _refuse_if_a_table_disagrees(tree, by_folders, keys)
+    return by_folders
+
+
+def read_first_layout(root: Path) -> Layout:
+    """See `first_folder_labels`."""
+    tree, left_out = ImageTree(root, COMMON_SUFFIXES), LeftOut(root)
+    tree.count_others(left_out)
+    return Layout(_as_sets(first_folder_labels(tree, left_out)), (), left_out)
+
+
+def _from_folders(tree: ImageTree, keys: LayoutKeys) -> Layout:
+    tree.count_others(left_out := LeftOut(tree.root))
+    return Layout(_as_sets(folder_labels(tree, keys.splits, left_out)), (), left_out)
+
+
+def _from_tables(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys) -> Layout:
+    paths = [table.path for table in tables]
+    tree.count_others(left_out := LeftOut(tree.root), used=paths)
+    return Layout(table_labels(tree, tables, keys, left_out), paths, left_out)
+
+
+def _as_sets(labels: dict[str, dict[Key, str]]) -> LabelSets:
+    return {split: {key: (label,) for key, label in found.items()} for split, found in labels.items()}
+
+
+def _refuse_unless_classes(layout: Layout, root: Path) -> None:
+    classes = sorted({label for (label,) in layout.labels.get("train", {}).values()})
+    if "images" in map(str.lower, classes) or (len(classes) == 1 and len(layout.labels) == 1):
+        rest = f" Left out: {layout.left_out}." if layout.left_out else ""
+        raise NoClassFolders(
+            f"{root} has no labels table, and its folders ({', '.join(classes[:5])}) do not look like classes.{rest} "
+            f"Add a labels.csv or a folder for each class, or pass task.labels={FOLDERS} if they are the classes."
+        )
+
+
+def _refuse_if_a_table_disagrees(tree: ImageTree, by_folders: Layout, keys: LayoutKeys) -> None:
+    """Folders such as `part_1/` and `part_2/` look just like classes."""
+    try:
+        tables = [table for table in _readable(tree, _table_files(tree), keys, must=False) if table.looks_like_labels]
+        listed = table_labels(tree, tables, keys, LeftOut(tree.root)) if tables else {}
+    except InputError as error:
+        log.warning(f"The classes are the folders' names, since a table beside them cannot be used: {error}")
+        return
+    folders = {key: labels for found in by_folders.labels.values() for key, labels in found.items()}
+    pairs = {
+        (folders[key], labels): key for found in listed.values() for key, labels in found.items() if key in folders
+    }
+    for side in (0, 1):  # a table may spell the same classes otherwise, as numbers for instance
+        if len({pair[side] for pair in pairs}) < len(pairs):
+            name = tables[0].path.relative_to(tree.root) if len(tables) == 1 else f"'*{tables[0].path.suffix}'"
+            raise InputError(
+                f"The folders in {tree.root} and {tables[0].path.name} sort the images into different classes. "
+                f"Choose with task.labels={name} or task.labels={FOLDERS}."
+            )
+
+
+def _table_files(tree: ImageTree) -> list[Path]:
+    def may_be_one(path: Path) -> bool:
+        ending, is_named_so = path.suffix.lower(), _is_named_as_labels(path)
+        is_table = ending in _TABLES or (ending in _TABLES_IF_NAMED_SO and is_named_so)
+        return is_table and "submission" not in path.stem.lower() and not path.name.startswith("~$")
+
+    found = list(filter(may_be_one, tree.others))
+    return found if len(found) <= _MOST_TABLES else [path for path in found if _TABLE_NAME.match(path.stem)]
+
+
+def _chosen_tables(root: Path, pattern: str) -> list[Path]:
+    path = root / Path(pattern).expanduser()
+    found = [path] if path.is_file() else [root / name for name in sorted(glob.glob(pattern, root_dir=root))]  # noqa: PTH207
+    if not found:
+        raise InputError(f"task.labels: there is no {path}. Give a table's path, from task.root, or '{FOLDERS}'.")
+    return found
+
+
+def _readable(tree: ImageTree, paths: Sequence[Path], keys: LayoutKeys, must: bool) -> list[LabelTable]:
+    """The tables that label images. With `must`, there being none is blamed on the likeliest of `paths`."""
+    tables, errors = [], []
+    for path in sorted(paths, key=lambda path: not _TABLE_NAME.search(path.stem)):
+        table = None
+        try:
+            table = LabelTable(path, tree, keys)
+            if any(entry.label for entry in table.entries()):
+                tables.append(table)
+            else:
+                raise NoLabels(f"{path} gives no image a label. Fill the column in, or set task.label_column.")
+        except InputError as error:
+            # Other tables are common (a test set's ids, a list of classes), but a damaged one may hold labels.
+            is_other_table = isinstance(error, NoLabels) or (table is not None and not table.names_images)
+            if not is_other_table and path.suffix.lower() in _TABLES and _is_named_as_labels(path):
+                raise
+            errors.append(error)
+    if must and errors and not tables:
+        raise errors[0]
+    # Beside a plain table of labels, a list of sizes or authors is not a second one.
+    return [table for table in tables if table.looks_like_labels] or tables
+
+
+def _is_named_as_labels(path: Path) -> bool:
+    return bool(_TABLE_NAME.search(path.stem) or split_mentioned(path.stem))
