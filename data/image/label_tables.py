@@ -1,8 +1,10 @@
 """One labels table: which of its columns name the images, the labels and the splits."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +26,9 @@ _LABEL_COLUMNS = (
     "findinglabels", "species", "breed", "diagnosis", "dx", "target", "classid", "labelid", "categoryid",
 )  # fmt: skip
 _SPLIT_COLUMNS = ("split", "subset", "partition", "set", "dataset", "usage", "phase")
-_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
+_NOTE_COLUMNS = ("note", "notes", "remark", "remarks", "comment", "comments", "unnamed:0")
+_YES, _NO = re.compile(r"1([.,]0*)?(e\+?0+)?|true|yes|x", re.I), re.compile(r"0([.,]0*)?(e\+?0+)?|false|no", re.I)
+_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,6 @@ class LabelTable:
         self._rows = [row._replace(cells=row.cells + [""] * (len(self._header) - len(row.cells))) for row in self._rows]
         self._names = _plain(self._header)
         self._image_column = self._find_image_column()
-        self.label_heading = self.split_heading = ""  # set by `entries`
 
     @property
     def names_images(self) -> bool:
@@ -71,20 +74,26 @@ class LabelTable:
     def looks_like_labels(self) -> bool:
         return "label" in self.path.name.lower() or not set(self._names).isdisjoint(_LABEL_COLUMNS)
 
+    @property
+    def label_headings(self) -> list[str]:
+        return [self._header[column] for column in self._label_columns]
+
+    @property
+    def split_heading(self) -> str:
+        return "" if self._split_column is None else self._names[self._split_column]
+
+    @cached_property
     def entries(self) -> list[Entry]:
-        image = self._image_column
+        image, split = self._image_column, self._split_column
         if image is None:
             first = f" Its first row is {self._rows[0].cells[:4]}." if self._rows else " It has no rows."
             raise InputError(
                 f"{self.path} names none of the {len(self._tree.keys):,} images in {self._tree.root}.{first} Give a "
                 f"column of file names.{encoding_advice(self.path)}"
             )
-        split = self._named(_SPLIT_COLUMNS, but=[image])
-        columns = self._label_columns(image, split)
-        self.label_heading, self.split_heading = self._names[columns[0]], "" if split is None else self._names[split]
         return [
-            Entry(line, cells[image], self._label(line, cells, columns), "" if split is None else cells[split])
-            for line, cells, _ in self._rows
+            Entry(row.line, row.cells[image], self._label(row), "" if split is None else row.cells[split])
+            for row in self._rows
         ]
 
     def _sheet(self) -> Sheet:
@@ -134,53 +143,73 @@ class LabelTable:
         }
         return max(counts, key=lambda column: counts[column]) if any(counts.values()) else None
 
-    def _label_columns(self, image: int, split: int | None) -> list[int]:
+    def _names_image(self, row: Row) -> bool:
+        return self._image_column is not None and bool(self._find(row.cells[self._image_column]))
+
+    @cached_property
+    def _split_column(self) -> int | None:
+        chosen = _plain((self._keys.label_column or "").split(","))
+        return self._named([name for name in _SPLIT_COLUMNS if name not in chosen], but=self._image_column)
+
+    @cached_property
+    def _label_columns(self) -> list[int]:
         """One column of labels, or several that each say yes or no to a class."""
         if chosen := self._keys.label_column:
             is_one = _plain([chosen])[0] in self._names
             return [self._chosen("label_column", name) for name in ([chosen] if is_one else chosen.split(","))]
-        if (column := self._named(_LABEL_COLUMNS, but=[image])) is not None:
-            return [column]
+        if (named := self._named(_LABEL_COLUMNS, but=self._image_column)) is not None:
+            return [named]
         has_header = any(self._names)
-        rest = [
-            column
+        sample = list(filter(self._names_image, self._rows[:: len(self._rows) // _SAMPLE_ROWS + 1])) or self._rows
+        values = {
+            column: cells
             for column, name in enumerate(self._names)
-            if column not in (image, split)
-            and (name or not has_header)
-            and any(row.cells[column] for row in self._rows)
-        ]
-        rest = [column for column in rest if self._names[column] not in _IMAGE_COLUMNS]
-        sample = self._rows[:_SAMPLE_ROWS:2]
-        are_ticks = has_header and all(row.cells[column].lower() in _YES + _NO for row in sample for column in rest)
-        if len(rest) == 1 or (rest and are_ticks):
-            return rest
-        if rest and has_header:
-            options = ", ".join(self._header[column] for column in rest[:20])
-            raise NoLabels(f"{self.path} has no column named label. Choose with task.label_column, from: {options}.")
-        raise NoLabels(f"{self.path} has no column of labels. Give it a header row such as: file_name,label")
+            if column not in (self._image_column, self._split_column)
+            and name not in (*_IMAGE_COLUMNS, *_NOTE_COLUMNS, *[""] * has_header)
+            and (cells := [row.cells[column] for row in sample if row.cells[column]])
+        }
+        if len(values) == 1 and not any(_FRACTION.fullmatch(cell) for cells in values.values() for cell in cells):
+            return list(values)
+        if not (values and has_header):
+            raise NoLabels(f"{self.path} has no column of labels. Give it a header row such as: file_name,label")
+        if len(values) > 1 and all(2 * sum(map(_is_tick, cells)) > len(cells) for cells in values.values()):
+            return list(values)
+        raise NoLabels(
+            f"{self.path} has no column named label. Choose with task.label_column, from: "
+            f"{', '.join(self._header[column] for column in list(values)[:20])}. Join 0/1 columns with commas."
+        )
 
-    def _label(self, line: int, cells: list[str], columns: list[int]) -> str | tuple[str, ...]:
-        if len(columns) == 1:
-            return cells[columns[0]]
-        if not any(cells[column] for column in columns):
+    @cached_property
+    def _blank_is_no(self) -> bool:
+        return not any(_NO.fullmatch(row.cells[column]) for row in self._rows for column in self._label_columns)
+
+    def _label(self, row: Row) -> str | tuple[str, ...]:
+        if len(self._label_columns) == 1:
+            return row.cells[self._label_columns[0]]
+        cells = {self._header[column]: row.cells[column] for column in self._label_columns}
+        if not any(cells.values()):
             return ""
-        for column in columns:
-            if cells[column].lower() not in _YES + _NO:
-                raise InputError(f"{self.path}, line {line}: {self._header[column]} is '{cells[column]}'. Give 0 or 1.")
-        return tuple(self._header[column] for column in columns if cells[column].lower() in _YES)
+        for heading, cell in cells.items():
+            if not (_is_tick(cell) if cell else self._blank_is_no) and self._names_image(row):
+                raise InputError(f"{self.path}, line {row.line}: {heading} is '{cell}'. Give 0 or 1.")
+        return tuple(heading for heading, cell in cells.items() if _YES.fullmatch(cell))
 
-    def _named(self, options: Sequence[str], but: Sequence[int]) -> int | None:
+    def _named(self, options: Sequence[str], but: int | None = None) -> int | None:
         for name in options:
             if self._names.count(name) > 1:
                 raise InputError(f"{self.path} has two columns named {name}. Keep one.")
-            if name in self._names and self._names.index(name) not in but:
+            if name in self._names and self._names.index(name) != but:
                 return self._names.index(name)
         return None
 
     def _chosen(self, key: str, name: str) -> int:
-        if (column := self._named(_plain([name.strip()]), but=[])) is None:
+        if (column := self._named(_plain([name.strip()]))) is None:
             raise NoLabels(f"task.{key}: {self.path} has no column '{name}'. Choose from: {', '.join(self._header)}.")
         return column
+
+
+def _is_tick(cell: str) -> bool:
+    return bool(_YES.fullmatch(cell) or _NO.fullmatch(cell))
 
 
 def _plain(cells: Sequence[str]) -> list[str]:

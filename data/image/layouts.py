@@ -28,7 +28,7 @@ _MOST_TABLES = 20  # more than this are each image's own notes
 @dataclass(frozen=True)
 class Layout:
     labels: LabelSets
-    tables: Sequence[Path]  # where the labels come from; with none, from the folders' names
+    tables: str  # the tables and columns that give the labels, in words; empty where folders do
     left_out: LeftOut
 
 
@@ -61,18 +61,20 @@ def read_first_layout(root: Path) -> Layout:
     """See `first_folder_labels`."""
     tree, left_out = ImageTree(root, COMMON_SUFFIXES), LeftOut(root)
     tree.count_others(left_out)
-    return Layout(_as_sets(first_folder_labels(tree, left_out)), (), left_out)
+    return Layout(_as_sets(first_folder_labels(tree, left_out)), "", left_out)
 
 
 def _from_folders(tree: ImageTree, keys: LayoutKeys) -> Layout:
     tree.count_others(left_out := LeftOut(tree.root))
-    return Layout(_as_sets(folder_labels(tree, keys.splits, left_out)), (), left_out)
+    return Layout(_as_sets(folder_labels(tree, keys.splits, left_out)), "", left_out)
 
 
 def _from_tables(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys) -> Layout:
-    paths = [table.path for table in tables]
-    tree.count_others(left_out := LeftOut(tree.root), used=paths)
-    return Layout(table_labels(tree, tables, keys, left_out), paths, left_out)
+    tree.count_others(left_out := LeftOut(tree.root), used=[table.path for table in tables])
+    labels = table_labels(tree, tables, keys, left_out)
+    headings = tables[0].label_headings
+    columns = f"{len(headings)} columns" if len(headings) > 1 else f"'{headings[0]}'" if headings[0] else "the rows"
+    return Layout(labels, f"{columns} in {', '.join(table.path.name for table in tables)}", left_out)
 
 
 def _as_sets(labels: dict[str, dict[Key, str]]) -> LabelSets:
@@ -135,7 +137,7 @@ def _readable(tree: ImageTree, paths: Sequence[Path], keys: LayoutKeys, must: bo
         table = None
         try:
             table = LabelTable(path, tree, keys)
-            if any(entry.label for entry in table.entries()):
+            if any(entry.label for entry in table.entries):
                 tables.append(table)
             else:
                 raise NoLabels(f"{path} gives no image a label. Fill the column in, or set task.label_column.")

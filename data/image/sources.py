@@ -54,8 +54,7 @@ def folder_source(root: Path, layout: Layout, decode_size: int) -> Source:
         if layout.tables:  # otherwise the labels are in the paths
             digest = _digest([digest, *labels])
         splits[split] = LabelledImages(list(images), labels, partial(_read_file, root, decode_size), digest)
-    tables = ", ".join(path.name for path in layout.tables)
-    return Source(splits, f"{root}, labelled by {tables or 'its folders'}", layout.left_out)
+    return Source(splits, f"{root}, labelled by {layout.tables or 'its folders'}", layout.left_out)
 
 
 def _digest(labels: list[Label]) -> str:

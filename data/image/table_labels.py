@@ -27,11 +27,10 @@ class _Image:
 
 def table_labels(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys, left_out: LeftOut) -> LabelSets:
     origin = " and ".join(str(table.path) for table in tables[:3])
-    entries = {table: table.entries() for table in tables}
     folder_splits = _FolderSplits(tree, keys)
-    located = [row for table in tables for row in _located(tree, table, entries[table], folder_splits, keys, left_out)]
+    located = [row for table in tables for row in _located(tree, table, folder_splits, keys, left_out)]
     cells = {entry.label for _, entry, _, _ in located if isinstance(entry.label, str)}
-    meanings = read_cells(cells, tables[0].label_heading, keys.label_separator, origin)
+    meanings = read_cells(cells, tables[0].label_headings[0].lower(), keys.label_separator, origin)
 
     images: dict[Key, _Image] = {}
     repeats: dict[Key, str] = {}
@@ -90,14 +89,10 @@ class _FolderSplits:
 
 
 def _located(
-    tree: ImageTree,
-    table: LabelTable,
-    entries: Sequence[Entry],
-    folder_splits: _FolderSplits,
-    keys: LayoutKeys,
-    left_out: LeftOut,
+    tree: ImageTree, table: LabelTable, folder_splits: _FolderSplits, keys: LayoutKeys, left_out: LeftOut
 ) -> list[tuple[LabelTable, Entry, Key, str | None]]:
     """The rows that name an image, each with that image and the split that the table gives it."""
+    entries = table.entries
     found = [(entry, tree.find(entry.name, table.folder) if entry.name else ()) for entry in entries]
     if lost := [entry for entry, matches in found if not matches]:
         example = f"'{lost[0].name}' on line {lost[0].line}"

@@ -218,6 +218,11 @@ REFUSED = {
         "different splits",
     ),
     "numbered splits": (lambda f: flat(f, "a.csv", "id,label,split", "{id},{label},{cat}"), r"task\.splits\.train"),
+    "measurements": (lambda f: flat(f, "a.csv", "id,weight", "{id},{n}.5"), "no column named label"),
+    "a tick missing": (
+        lambda f: flat(f, "truth.csv", "id,a,b", "{id},{cat},{dog}", footer="001,,1"),
+        "line 6: a is ''",
+    ),
     "an open quote": (
         lambda f: flat(f, "labels.csv", "id,label", "{id},{label}", footer='9,"cat'),
         "quote is not closed",
@@ -280,6 +285,7 @@ def test_a_latin_1_class_name_is_spelt_out(tmp_path):
         ("a.csv", "id,label\na,\"['cat', 'dog']\"\nb,['dog']\nc,\"['cat', 'fox']\"", {}),
         ("a.csv", "id,label\na,cat\nc,cat\na,dog\nb,dog\nc,fox", {}),
         ("a.csv", "id,cat,dog,fox\na,1,1,0\nb,0,1,0\nc,TRUE,FALSE,TRUE", {}),
+        ("a.csv", "id,cat,dog,fox,Notes\na,x,x,\nb,,x,,blurred\nc,x,,1.000e+00\nTotal,2,2,1", {}),
         ("a.csv", "id,age,cat,dog,fox\na,3,1,1,0\nb,4,0,1,0\nc,5,1,0,1", {"label_column": "cat,dog,fox"}),
         (
             "a.json",
