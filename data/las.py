@@ -1,6 +1,5 @@
 """LAS and LAZ point clouds, read and written a chunk at a time so that memory does not grow with the file."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,18 +8,19 @@ from typing import Any
 
 import laspy
 import numpy as np
+import pyproj
 from numpy.typing import NDArray
 
+from data import las_records
+from data.crs import metres_per_unit as metres_per_unit
 from data.input_errors import InputError
+from engines.files import staged
 
 LAS_SUFFIXES = (".las", ".laz")
 CHUNK_POINTS = 1_000_000
 
 _MODERN_FORMATS = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}  # the LAS 1.4 point format that holds each older one
 _SCAN_ANGLE_STEP = 0.006  # degrees, in formats 6 and above
-_METRES_PER_EPSG_UNIT = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937}
-_GEOTIFF_MODEL_TYPE, _GEOTIFF_LINEAR_UNIT, _GEOTIFF_VERTICAL_UNIT = 1024, 3076, 4099
-_GEOTIFF_GEOGRAPHIC = 2
 
 
 @contextmanager
@@ -63,34 +63,14 @@ def require_field(path: Path, header: laspy.LasHeader, name: str) -> None:
         raise InputError(f"{path} has no field '{name}'. Its fields are: {', '.join(names)}.")
 
 
-def metres_per_unit(path: Path, header: laspy.LasHeader) -> tuple[float, float] | None:
-    """The (horizontal, vertical) unit lengths that the file's coordinate system states, or None if it states none."""
-    records = [*header.vlrs, *(header.evlrs or [])]
-    wkt = "".join(record.string for record in records if isinstance(record, laspy.vlrs.known.WktCoordinateSystemVlr))
-    keys = {key.id: key.value_offset for record in records for key in getattr(record, "geo_keys", [])}
-    projected, *vertical = re.split(r"VERT_?CS\[|VERTCRS\[", wkt, maxsplit=1)
-    is_projected = re.search(r"PROJCS\[|PROJCRS\[", projected)
-    if not is_projected and ("GEOG" in projected or keys.get(_GEOTIFF_MODEL_TYPE) == _GEOTIFF_GEOGRAPHIC):
-        raise InputError(f"{path} is in degrees of longitude and latitude. Reproject it, for example to its UTM zone.")
-    across = _last_wkt_unit(projected) if is_projected else None
-    across = across or _METRES_PER_EPSG_UNIT.get(keys.get(_GEOTIFF_LINEAR_UNIT, 0))
-    up = _last_wkt_unit("".join(vertical)) or _METRES_PER_EPSG_UNIT.get(keys.get(_GEOTIFF_VERTICAL_UNIT, 0))
-    return (across, up or across) if across else None
-
-
-def _last_wkt_unit(wkt: str) -> float | None:
-    """A coordinate system's own unit follows those of its datum and parameters."""
-    lengths = re.findall(r'UNIT\["[^"]*",\s*([\d.eE+-]+)', wkt)
-    return float(lengths[-1]) if lengths else None
-
-
 def copy_with_fields(source: Path, target: Path, fields: Mapping[str, NDArray[Any]], upgrade: bool = False) -> None:
-    """Copy a cloud with its order, attributes, scale, offset and coordinate system, setting `fields` (name -> (N,)).
+    """Copy a cloud with its order, attributes, waveforms and coordinate system, setting `fields` (name -> (N,)).
 
     A name the cloud lacks becomes an extra dimension of the array's dtype. The target is compressed when it ends in
     `.laz`. Point formats 0-5 become their LAS 1.4 equivalents on `upgrade`, or when a `classification` exceeds 31.
     """
-    header = deepcopy(read_header(source))
+    original = read_header(source)
+    header = deepcopy(original)
     for name, values in fields.items():
         if len(values) != header.point_count:
             raise ValueError(f"'{name}' has {len(values):,} values, but {source} has {header.point_count:,} points.")
@@ -101,24 +81,39 @@ def copy_with_fields(source: Path, target: Path, fields: Mapping[str, NDArray[An
         header.set_version_and_point_format(laspy.header.Version(1, 4), point_format)
     # A COPC index describes the source's byte layout, which the copy does not have.
     header.vlrs = [record for record in header.vlrs if record.user_id != "copc"]
-    extended = laspy.vlrs.vlrlist.VLRList(record for record in header.evlrs or [] if record.user_id != "copc")
+    if header.point_format.id >= 6:
+        las_records.state_crs_as_wkt(header, source)
+    extended = laspy.vlrs.vlrlist.VLRList(
+        record
+        for record in header.evlrs or []
+        if record.user_id != "copc" and record.record_id != las_records.WAVEFORM_RECORD_ID
+    )
     header.evlrs, header.number_of_evlrs, header.start_of_first_evlr = None, 0, 0
+    header.start_of_waveform_data_packet_record = 0
     _add_missing_dimensions(header, fields)
+    las_records.fix_extra_fields(header, las_records.extra_field_descriptors(original), fields)
 
-    with _whole_or_absent(target, header) as writer:
-        start = 0
-        for chunk in read_chunks(source):
-            points = _in_format(chunk, header)
-            for name, values in fields.items():
-                points[name] = values[start : start + len(points)]
-            writer.write_points(points)
-            start += len(points)
-        if extended:
-            writer.write_evlrs(extended)
+    with staged(target) as partial:
+        with _writer(partial, header) as writer:
+            start = 0
+            for chunk in read_chunks(source):
+                points = _in_format(chunk, header)
+                for name, values in fields.items():
+                    points[name] = values[start : start + len(points)]
+                writer.write_points(points)
+                start += len(points)
+            if extended:
+                writer.write_evlrs(extended)
+        las_records.append_waveforms(source, original, partial)
+        las_records.copy_waveform_file(source, original, target)
 
 
 def write_points(
-    target: Path, xyz: NDArray[np.float64], fields: Mapping[str, NDArray[Any]], scale: float = 0.001
+    target: Path,
+    xyz: NDArray[np.float64],
+    fields: Mapping[str, NDArray[Any]],
+    scale: float = 0.001,
+    crs: pyproj.CRS | None = None,
 ) -> None:
     """Write (N, 3) positions as a new LAS 1.4 cloud, in steps of `scale`. `fields` may hold 16-bit red, green, blue."""
     header = laspy.LasHeader(version="1.4", point_format=7 if "red" in fields else 6)
@@ -126,8 +121,10 @@ def write_points(
     header.offsets = np.floor(xyz.min(axis=0)) if len(xyz) else np.zeros(3)
     if not ((xyz.max(axis=0, initial=-np.inf) - header.offsets) / scale < 2**31).all():
         raise InputError(f"{target}: the points are not finite, or span more than LAS holds in steps of {scale}.")
+    las_records.state_crs_as_wkt(header, target, crs)
     _add_missing_dimensions(header, fields)
-    with _whole_or_absent(target, header) as writer:
+    las_records.fix_extra_fields(header, {}, fields)
+    with staged(target) as partial, _writer(partial, header) as writer:
         for start in range(0, len(xyz), CHUNK_POINTS):
             rows = slice(start, start + CHUNK_POINTS)
             points = laspy.ScaleAwarePointRecord.zeros(len(xyz[rows]), header=header)
@@ -161,13 +158,6 @@ def _in_format(chunk: laspy.ScaleAwarePointRecord, header: laspy.LasHeader) -> l
     return points
 
 
-@contextmanager
-def _whole_or_absent(target: Path, header: laspy.LasHeader) -> Iterator[laspy.LasWriter]:
-    partial = target.with_name(f".{target.name}.partial")
-    compress = target.suffix.lower() == ".laz"
-    try:
-        with laspy.open(partial, "w", header=header, do_compress=compress, encoding_errors="ignore") as writer:
-            yield writer
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+def _writer(path: Path, header: laspy.LasHeader) -> laspy.LasWriter:
+    compress = path.suffix.lower() == ".laz"
+    return laspy.open(path, "w", header=header, do_compress=compress, encoding_errors="ignore")
