@@ -1,5 +1,5 @@
 # The small 2D network that fusion/demo trains for itself, and whose errors it then has to overcome.
-base: image/segment
+base: segmentation/unet
 task:
   class_names: [grass, road, building, tree, pole]
   class_weights: [1, 1, 1, 1.5, 4]  # unweighted, it never predicts a pole in degraded photos

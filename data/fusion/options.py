@@ -16,7 +16,7 @@ class PrepareOptions:
     calibration: str | None = None  # Metashape XML, for an omega-phi-kappa table
     cloud: str | None = None
 
-    segmenter: str | None = None  # an image/segment run or checkpoint that scores the photos, in place of score maps
+    segmenter: str | None = None  # a segmentation run or checkpoint that scores the photos, in place of score maps
     score_kind: Literal["probs", "logits"] = "probs"  # what the score maps hold
     label_field: str = "ground_truth"
     label_ids: list[list[int]] = field(default_factory=list)  # each class's raw ids; unset: the ids are the classes

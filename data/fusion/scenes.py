@@ -201,7 +201,7 @@ def _find_scores(folder: Path, options: PrepareOptions) -> Path:
     if not scores.is_dir():
         raise InputError(
             f"{scores} is not a folder of score maps. Set task.prepare.scores to one, or task.prepare.segmenter to a "
-            "trained image/segment run that scores the photos."
+            "trained segmentation run that scores the photos."
         )
     # Segmenting a folder of scenes gives one output folder that mirrors it.
     mirrors = (scores / folder.resolve().parent.name / folder.resolve().name, scores / folder.resolve().name)

@@ -1,4 +1,4 @@
-"""A trained image/segment run as the source of a scene's scores."""
+"""A trained segmentation run as the source of a scene's scores."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engines import UserError, load
-from funcs.image.segment_inference import score_map
-from funcs.image.segment_task import SegmentTask
+from funcs.segmentation.inference import score_map
+from funcs.segmentation.task import SegmentTask
 
 
 class TrainedSegmenter:
@@ -15,7 +15,7 @@ class TrainedSegmenter:
         predictor = load(Path(run_or_checkpoint).expanduser())
         if not isinstance(predictor.task, SegmentTask):
             raise UserError(
-                f"task.prepare.segmenter: {run_or_checkpoint} is not an image/segment run. Point it at one."
+                f"task.prepare.segmenter: {run_or_checkpoint} is not a segmentation run. Point it at one."
             )
         self._model, self._task = predictor.model, predictor.task
         self.identity = predictor.identity

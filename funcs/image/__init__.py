@@ -1,1 +1,10 @@
-"""Image classification and 2D semantic segmentation."""
+"""Image classification."""
+
+from engines.moved import keep_old_paths
+
+keep_old_paths(
+    {
+        f"funcs.image.segment_{name}": f"funcs.segmentation.{name}"
+        for name in ("evaluation", "inference", "settings", "task")
+    }
+)

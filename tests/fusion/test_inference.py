@@ -96,7 +96,7 @@ def test_real_photos_become_a_labelled_cloud(shared_data, tmp_path):
     """The 2D network knows nothing of streets: this shows the way, by score maps and directly, and no accuracy."""
     lund, run_dir = shared_data / "fusion/lund", tmp_path / "segmenter"
     settings = ["task.tile=256", "task.scale=0.25", "task.crop=16", "task.outputs=[scores]"]
-    Engine(load_config("image/segment_smoke", settings), "train", run_dir=run_dir).train()
+    Engine(load_config("segmentation/smoke", settings), "train", run_dir=run_dir).train()
     Engine(None, "infer", run_dir=run_dir, input_dir=lund, output_dir=tmp_path / "scores").infer()
     (report,) = prepare_scenes(lund, tmp_path / "batches", PrepareOptions(scores=str(tmp_path / "scores")))
     assert report["unmatched"] == {"photos_without_pose": ["01.jpg", "29.jpg"]} and report["coverage"] > 0.99

@@ -8,8 +8,8 @@ from sklearn.metrics import jaccard_score
 
 import engines
 from engines import Engine, load_config
-from funcs.image.segment_inference import score_map
-from models.image.segmenter import Segmenter, tiled_probabilities
+from funcs.segmentation.inference import score_map
+from models.segmentation.segmenter import Segmenter, tiled_probabilities
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def trained(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("run")
     settings = ["train.max_steps=60", "optimizer.lr=0.03", "eval.every_epochs=20", "checkpoint.every_epochs=20"]
     settings.append("task.class_weights=[1,4,4]")
-    Engine(load_config("image/segment_smoke", settings), "train", run_dir=run_dir).train()
+    Engine(load_config("segmentation/smoke", settings), "train", run_dir=run_dir).train()
     return run_dir
 
 
@@ -75,7 +75,7 @@ def test_a_transformers_backbone_is_loaded_and_then_lives_in_the_checkpoint(tmp_
     published = ViTModel(ViTConfig(image_size=32, patch_size=8, **sizes))
     published.save_pretrained(tmp_path / "vit")
     settings = [f"task.backbone={tmp_path / 'vit'}", "task.freeze_backbone=true", "task.tile=null", "train.max_steps=2"]
-    Engine(load_config("image/segment_smoke", settings), "train", run_dir=tmp_path / "run").train()
+    Engine(load_config("segmentation/smoke", settings), "train", run_dir=tmp_path / "run").train()
     shutil.rmtree(tmp_path / "vit")
     predictor = engines.load(tmp_path / "run")
     torch.testing.assert_close(predictor.model.backbone.network.state_dict(), published.state_dict())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from data.image.segment_samples import Augmentation
+from data.segmentation.samples import Augmentation
 
 OUTPUT_KINDS = ("mask", "overlay", "scores")
 
@@ -22,10 +22,12 @@ class SegmentSettings:
     ignore_labels: list[int] = field(default_factory=lambda: [255])
     ignore_colours: list[list[int]] = field(default_factory=list)
     class_weights: list[float] = field(default_factory=list)  # in the loss
+    class_balance: float = 0.0  # without `class_weights`, a class weighs its share of the pixels to minus this power
 
     widths: list[int] = field(default_factory=lambda: [16, 32, 64, 128, 192])
     backbone: str | None = None  # a transformers model's name or folder
     freeze_backbone: bool = False
+    linear_probe: bool = False  # also classify the backbone's features directly
     scale: float = 1.0  # photos are resized by this before the network sees them
     crop: int = 256
     augment: Augmentation = field(default_factory=Augmentation)

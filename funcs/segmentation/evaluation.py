@@ -9,11 +9,11 @@ from torch import Tensor
 
 from engines import Confusion, EvalFunc, Metrics, Table, Totals
 from funcs.confusion import class_scores, confusion_matrix, mean_of_defined
-from funcs.image.segment_inference import labels_at, probabilities
 from funcs.palette import blend_labels
+from funcs.segmentation.inference import labels_at, probabilities
 
 if TYPE_CHECKING:
-    from funcs.image.segment_task import SegmentTask  # noqa: F401
+    from funcs.segmentation.task import SegmentTask  # noqa: F401
 
 _PICTURES = 4
 _PANEL_SIDE = 400

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from data.image.segment_samples import as_tensor
 from data.image_files import read_rgb
+from data.segmentation.samples import as_tensor
 from engines import Outputs, UserError
 from funcs.palette import blend_labels
-from models.image.segmenter import tiled_probabilities
+from models.segmentation.segmenter import tiled_probabilities
 
 if TYPE_CHECKING:
-    from funcs.image.segment_task import SegmentTask
+    from funcs.segmentation.task import SegmentTask
 
 MAX_SCORES = 10**9  # classes times pixels: 4 GB
 

@@ -10,7 +10,7 @@ from data.image_files import IMAGE_SUFFIXES
 from data.input_errors import InputError
 from data.split_names import read_folder_splits, split_named
 
-logger = logging.getLogger("stepkeel.image")
+logger = logging.getLogger("stepkeel.segmentation")
 
 _HELD_OUT_SHARE = 0.1
 

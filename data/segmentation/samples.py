@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from data.file_lists import fingerprint_files
-from data.image.segment_folders import Pair
-from data.image.segment_masks import IGNORED, MaskCoding
 from data.image_files import read_rgb
 from data.input_errors import InputError
+from data.segmentation.folders import Pair
+from data.segmentation.masks import IGNORED, MaskCoding
 
 
 @dataclass

@@ -13,18 +13,18 @@ from PIL import Image
 from torch import Tensor
 
 from data.file_lists import require_folder
-from data.image.segment_folders import Pair, find_pairs
-from data.image.segment_masks import IGNORED, MaskCoding, survey_masks
-from data.image.segment_samples import MaskedPhotos, RandomCrops
-from data.image.segment_shapes import write_shapes
 from data.image_files import IMAGE_SUFFIXES, read_rgb
+from data.segmentation.folders import Pair, find_pairs
+from data.segmentation.masks import IGNORED, MaskCoding, survey_masks
+from data.segmentation.samples import MaskedPhotos, RandomCrops
+from data.segmentation.shapes import write_shapes
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
-from funcs.image.segment_evaluation import PixelScores
-from funcs.image.segment_inference import segment_photo
-from funcs.image.segment_settings import SegmentSettings
 from funcs.palette import class_colours
+from funcs.segmentation.evaluation import PixelScores
+from funcs.segmentation.inference import segment_photo
+from funcs.segmentation.settings import SegmentSettings
 from models.image.backbones import Backbone, describe_backbone
-from models.image.segmenter import Segmenter
+from models.segmentation.segmenter import Segmenter
 
 
 class SegmentTask(Task):
@@ -67,7 +67,14 @@ class SegmentTask(Task):
             raise UserError(f"task.class_weights needs a weight for each of the masks' {count} classes.")
         names = settings.class_names or [f"#{bytes(rgb).hex()}" for rgb in colours] or [*map(str, range(count))]
         backbone = describe_backbone(settings.backbone) if settings.backbone else None
-        return {"class_names": names, "colours": colours, "backbone": backbone}
+        facts = {"class_names": names, "colours": colours, "backbone": backbone}
+        if settings.class_balance and not settings.class_weights:
+            coding = MaskCoding(count, colours, settings.label_ids, settings.ignore_labels, settings.ignore_colours)
+            pixels = sum(np.bincount(coding.read(p.mask).ravel(), minlength=256)[:count] for p in self.pairs["train"])
+            shares = pixels / pixels.sum()
+            weights = np.maximum(shares, 1e-4) ** -settings.class_balance
+            facts["class_weights"] = (weights / (weights @ shares)).round(4).tolist()
+        return facts
 
     @property
     def colours(self) -> NDArray[np.uint8]:
@@ -100,7 +107,7 @@ class SegmentTask(Task):
     def build_model(self) -> Segmenter:
         settings, description = self.settings, self.facts["backbone"]
         backbone = Backbone(description, settings.crop, settings.freeze_backbone) if description else None
-        return Segmenter(len(self.facts["class_names"]), settings.widths, backbone)
+        return Segmenter(len(self.facts["class_names"]), settings.widths, backbone, settings.linear_probe)
 
     def init_weights(self, model: Segmenter) -> None:
         if model.backbone and self.settings.backbone:
@@ -111,7 +118,8 @@ class SegmentTask(Task):
 
     def loss(self, model: Any, batch: Sequence[Tensor], step: Step) -> dict[str, Summed]:
         logits = model(batch[0]).float()
-        weights = logits.new_tensor(self.settings.class_weights) if self.settings.class_weights else None
+        listed = self.settings.class_weights or self.facts.get("class_weights")
+        weights = logits.new_tensor(listed) if listed else None
         # Summed afterwards, since the reducing kernel for images is not deterministic on a GPU.
         losses = F.cross_entropy(logits, batch[1].long(), weights, ignore_index=IGNORED, reduction="none")
         return {"cross_entropy": Summed(losses.sum(), "pixels")}

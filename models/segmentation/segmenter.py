@@ -25,10 +25,13 @@ class Segmenter(nn.Module):
     """A U-Net (Ronneberger et al., 2015) with added skips. RGB (B, 3, H, W) in 0..1 gives logits (B, C, H, W).
 
     Each of `widths` is a level at half the size of the last. A `backbone`'s last feature map joins the deepest
-    level, so that it supplies the meaning and the U-Net the outlines.
+    level, so that it supplies the meaning and the U-Net the outlines. With `probe`, a linear classifier of that
+    map is added to the logits: it learns in few steps, and leaves the U-Net only its errors to correct.
     """
 
-    def __init__(self, num_classes: int, widths: Sequence[int], backbone: Backbone | None = None) -> None:
+    def __init__(
+        self, num_classes: int, widths: Sequence[int], backbone: Backbone | None = None, probe: bool = False
+    ) -> None:
         super().__init__()
         self.stem = _convolution(3, widths[0])
         self.down = nn.ModuleList(nn.Sequential(_convolution(a, b, 2), _convolution(b, b)) for a, b in pairwise(widths))
@@ -38,6 +41,9 @@ class Segmenter(nn.Module):
         self.backbone = backbone
         if backbone:
             self.adapt = _convolution(backbone.map_width, widths[-1], size=1)
+        self.probe = nn.Conv2d(backbone.map_width, num_classes, 1) if backbone and probe else None
+        if self.probe:
+            nn.init.zeros_(self.probe.weight)
 
     def forward(self, images: Tensor) -> Tensor:
         levels = [self.stem((4 * images - 2).contiguous(memory_format=torch.channels_last))]
@@ -45,10 +51,12 @@ class Segmenter(nn.Module):
             levels.append(down(levels[-1]))
         features = levels.pop()
         if self.backbone:
-            features = features + _resized(self.adapt(self.backbone.feature_map(images)), features)
+            meaning = self.backbone.feature_map(images)
+            features = features + _resized(self.adapt(meaning), features)
         for skip, narrow, up in reversed(list(zip(levels, self.narrow, self.up, strict=True))):
             features = up(skip + _resized(narrow(features), skip))
-        return self.classify(features)
+        logits = self.classify(features)
+        return logits + _resized(self.probe(meaning), logits) if self.probe else logits
 
 
 def tiled_probabilities(

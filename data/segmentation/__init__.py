@@ -1,0 +1,1 @@
+"""Photos with masks: finding, reading and augmenting them."""

@@ -1,0 +1,1 @@
+"""Semantic segmentation of photos: the task, its scores and its outputs."""

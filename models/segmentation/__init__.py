@@ -1,0 +1,1 @@
+"""Networks that give each pixel of a photo a class."""
