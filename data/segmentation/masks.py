@@ -11,9 +11,12 @@ from PIL import Image
 
 from data.image_files import open_image
 from data.input_errors import InputError
+from data.segmentation.coco import Outlines
 
 IGNORED = 255
 _MAX_FOUND_COLOURS = 64
+_COUNTED_MASKS = 512
+_RAREST_SHARE = 1e-4  # a rarer class weighs no more than this one
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,21 @@ class MaskCoding:
     label_ids: Sequence[Sequence[int]] = ()  # each class's stored ids; the rest are ignored
     ignore_labels: Sequence[int] = (IGNORED,)
     ignore_colours: Sequence[Sequence[int]] = ()
+    class_names: Sequence[str] = ()  # what COCO's categories are matched to
+    background: str | None = None  # the class of pixels that no COCO shape covers; unset: they are ignored
+    section: str = "task"  # where the config has these keys, for messages
 
-    def read(self, path: Path, upright: bool = True) -> NDArray[np.uint8]:
+    def read(self, path: Path | Outlines, upright: bool = True) -> NDArray[np.uint8]:
         """(H, W) classes, `IGNORED` where there is none."""
+        if isinstance(path, Outlines):
+            uncovered = self.class_names.index(self.background) if self.background in self.class_names else IGNORED
+            return path.draw(self.class_names, uncovered, IGNORED)
         image = open_image(path, upright)
         if self.colours:
             return self._from_colours(path, _packed_colours(image))
         ids = _ids(image)
         if ids is None:
-            raise InputError(f"{path} is a colour mask. List each class's colour in task.colours.")
+            raise InputError(f"{path} is a colour mask. List each class's colour in {self.section}.colours.")
         if self.label_ids:
             classes = np.full(ids.shape, IGNORED, np.uint8)
             for index, group in enumerate(self.label_ids):
@@ -44,7 +53,8 @@ class MaskCoding:
         if len(unknown):
             raise InputError(
                 f"{path} has the value {unknown[0]}, but the classes are 0 to {self.num_classes - 1}. Add a name to "
-                "task.class_names, list the value in task.ignore_labels, or map the values with task.label_ids."
+                f"task.class_names, list the value in {self.section}.ignore_labels, or map the values with "
+                f"{self.section}.label_ids."
             )
         return np.where(ignored, np.uint8(IGNORED), ids).astype(np.uint8)
 
@@ -56,14 +66,14 @@ class MaskCoding:
         unknown = packed[known[places] != packed]
         if len(unknown):
             raise InputError(
-                f"{path} has the colour {_unpack(unknown[0])}, which is in neither task.colours nor "
-                "task.ignore_colours. Add it, or save the mask without smoothing or lossy compression."
+                f"{path} has the colour {_unpack(unknown[0])}, which is in neither {self.section}.colours nor "
+                f"{self.section}.ignore_colours. Add it, or save the mask without smoothing or lossy compression."
             )
         return np.array([table[key] for key in known], np.uint8)[places]
 
 
 def survey_masks(
-    paths: Iterable[Path], ignore_labels: Sequence[int], ignore_colours: Sequence[Sequence[int]]
+    paths: Iterable[Path], ignore_labels: Sequence[int], ignore_colours: Sequence[Sequence[int]], section: str = "task"
 ) -> tuple[int, list[list[int]]]:
     """The number of classes that the masks hold, and their colours if they are colour masks."""
     ids: set[int] = set()
@@ -80,7 +90,7 @@ def survey_masks(
         if in_colour and len(colours) > _MAX_FOUND_COLOURS:
             raise InputError(
                 f"With {path}, the masks have over {_MAX_FOUND_COLOURS} colours. Save them without smoothing or lossy "
-                "compression, or list the classes' colours in task.colours."
+                f"compression, or list the classes' colours in {section}.colours."
             )
     if in_colour:
         found = [_unpack(colour) for colour in sorted(colours - {-1, *map(_pack, ignore_colours)})]
@@ -89,9 +99,21 @@ def survey_masks(
     if not 1 <= max(labels, default=0) < IGNORED:
         raise InputError(
             f"The masks hold the values {sorted(ids)[:10]}, and {list(ignore_labels)} are ignored; classes must be "
-            "numbered from 0 to at most 254. Map them with task.label_ids: [[0],[255]] for black-and-white masks."
+            f"numbered from 0 to at most 254. Map them with {section}.label_ids: [[0],[255]] for black-and-white masks."
         )
     return max(labels) + 1, []
+
+
+def balancing_weights(masks: Sequence[Path | Outlines], coding: MaskCoding, power: float) -> list[float]:
+    """Each class's share of the pixels to the minus `power`, scaled to a mean of 1 over the labelled pixels."""
+    spread = masks[:: -(-len(masks) // _COUNTED_MASKS)]
+    pixels = np.sum([np.bincount(coding.read(mask).ravel(), minlength=IGNORED + 1) for mask in spread], axis=0)
+    counts = pixels[: coding.num_classes]
+    if not counts.any():
+        raise InputError(f"Masks such as {masks[0]} label no pixel. Check task.label_ids and task.ignore_labels.")
+    shares = counts / counts.sum()
+    weights = np.maximum(shares, _RAREST_SHARE) ** -power
+    return (weights / (weights @ shares)).round(4).tolist()
 
 
 def _ids(image: Image.Image) -> NDArray[Any] | None:

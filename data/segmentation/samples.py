@@ -1,5 +1,6 @@
 """Photos with their masks: whole for evaluation, and as augmented crops for training."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +64,9 @@ class MaskedPhotos:
         return str(self.pairs[index].photo)
 
     def fingerprint(self) -> str:
-        return fingerprint_files(self.root, (path for pair in self.pairs for path in pair))
+        files = fingerprint_files(self.root, (part for pair in self.pairs for part in pair if isinstance(part, Path)))
+        drawn = b"".join(pair.mask.digest() for pair in self.pairs if not isinstance(pair.mask, Path))
+        return files + hashlib.sha256(drawn).hexdigest()[:16] if drawn else files
 
 
 class RandomCrops:

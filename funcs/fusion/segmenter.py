@@ -14,9 +14,7 @@ class TrainedSegmenter:
     def __init__(self, run_or_checkpoint: str | Path) -> None:
         predictor = load(Path(run_or_checkpoint).expanduser())
         if not isinstance(predictor.task, SegmentTask):
-            raise UserError(
-                f"task.prepare.segmenter: {run_or_checkpoint} is not a segmentation run. Point it at one."
-            )
+            raise UserError(f"task.prepare.segmenter: {run_or_checkpoint} is not a segmentation run. Point it at one.")
         self._model, self._task = predictor.model, predictor.task
         self.identity = predictor.identity
         self.class_names: list[str] = predictor.task.facts["class_names"]

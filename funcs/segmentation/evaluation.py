@@ -1,25 +1,28 @@
 """Pixel scores of whole photos, at the masks' own size."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from engines import Confusion, EvalFunc, Metrics, Table, Totals
-from funcs.confusion import class_scores, confusion_matrix, mean_of_defined
+from engines import EvalFunc, Metrics, Task, Totals
+from funcs.confusion import confusion_matrix, iou_summary
 from funcs.palette import blend_labels
-from funcs.segmentation.inference import labels_at, probabilities
-
-if TYPE_CHECKING:
-    from funcs.segmentation.task import SegmentTask  # noqa: F401
+from funcs.segmentation.inference import labels_at, mask_colours, probabilities
+from funcs.segmentation.settings import SegmentSettings
 
 _PICTURES = 4
 _PANEL_SIDE = 400
 
 
-class PixelScores(EvalFunc["SegmentTask"]):
+def ignored_classes(settings: SegmentSettings, facts: Mapping[str, Any]) -> Sequence[int]:
+    """`task.ignore_labels` are classes only where the masks' values are."""
+    return () if facts["colours"] or settings.label_ids else settings.ignore_labels
+
+
+class PixelScores(EvalFunc[Task]):
     def score(self, model: Any, batch: list[tuple[Tensor, Tensor]], indices: Sequence[int]) -> Totals:
         matrices = []
         for index, (photo, mask) in zip(indices, batch, strict=True):
@@ -30,18 +33,9 @@ class PixelScores(EvalFunc["SegmentTask"]):
         return {"confusion": sum(matrices)}
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
-        names, scores = self.task.facts["class_names"], class_scores(totals["confusion"])
-        kept = [index for index in range(len(names)) if index not in self.task.ignored_classes]
-        return {
-            "miou": mean_of_defined(scores.iou[kept]),
-            "mf1": mean_of_defined(scores.f1[kept]),
-            "pixel_accuracy": scores.accuracy,
-            "per_class": Table(
-                ["class", "pixels", "iou", "f1"],
-                [[names[i], int(scores.support[i]), scores.iou[i], scores.f1[i]] for i in kept],
-            ),
-            "confusion": Confusion(names, totals["confusion"]),
-        }
+        ignored = ignored_classes(self.task.settings, self.task.facts)
+        metrics = iou_summary(totals["confusion"], self.task.facts["class_names"], ("pixels", "iou", "f1"), ignored)
+        return {"pixel_accuracy" if name == "accuracy" else name: value for name, value in metrics.items()}
 
     def _draw(self, photo: Tensor, *masks: Tensor) -> Image.Image:
         height, width = (max(side * _PANEL_SIDE // max(photo.shape[1:]), 1) for side in photo.shape[1:])
@@ -49,5 +43,5 @@ class PixelScores(EvalFunc["SegmentTask"]):
         small = [
             Image.fromarray(mask.cpu().numpy()).resize((width, height), Image.Resampling.NEAREST) for mask in masks
         ]
-        panels = [blend_labels(plain, np.asarray(mask), self.task.colours) for mask in small]
+        panels = [blend_labels(plain, np.asarray(mask), mask_colours(self.task.facts)) for mask in small]
         return Image.fromarray(np.hstack([plain, *panels]))

@@ -1,44 +1,95 @@
 """A photo's mask, overlay and score map."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 
 from data.image_files import read_rgb
+from data.segmentation.orientation import as_stored, exif_orientation
 from data.segmentation.samples import as_tensor
-from engines import Outputs, UserError
-from funcs.palette import blend_labels
-from models.segmentation.segmenter import tiled_probabilities
-
-if TYPE_CHECKING:
-    from funcs.segmentation.task import SegmentTask
+from engines import Outputs, Task, UserError
+from funcs.palette import blend_labels, class_colours
+from funcs.segmentation.settings import SegmentSettings
+from models.segmentation.segmenter import PIXELS_PER_FORWARD, stacked_probabilities
 
 MAX_SCORES = 10**9  # classes times pixels: 4 GB
 
-# EXIF orientation -> what undoes it on an upright (C, H, W) map: the axes to flip, then whether to swap them.
-_TO_STORED = {
-    2: ([2], False), 3: ([1, 2], False), 4: ([1], False), 5: ([], True), 6: ([2], True), 7: ([1, 2], True),
-    8: ([1], True),
-}  # fmt: skip
+Loaded = tuple[Path | None, Image.Image]  # no path for a photo that was given in memory
 
 
-def probabilities(task: "SegmentTask", model: Any, photo: Tensor) -> Tensor:
-    """(C, h, w) for a (3, h, w) uint8 photo that `task.scale` has been applied to."""
-    settings, (height, width) = task.settings, photo.shape[1:]
-    if (classes := len(task.facts["class_names"])) * height * width > MAX_SCORES:
-        raise UserError(
-            f"{classes} classes at {width}×{height} pixels are over the limit of {MAX_SCORES:,} scores. "
-            "Cut the photo into parts, or train with a lower task.scale."
-        )
-    tile = settings.tile or (settings.crop if settings.backbone else 1024)
-    overlap = int(tile * settings.tile_overlap)
-    return tiled_probabilities(model, photo.to(task.device), tile, overlap, fixed_size=bool(settings.backbone))
+def mask_colours(facts: Mapping[str, Any]) -> NDArray[np.uint8]:
+    """The training masks' own, if they had any."""
+    return np.array(facts["colours"] or class_colours(len(facts["class_names"])), np.uint8)
+
+
+@dataclass
+class PhotoSegmenter:
+    model: Any
+    settings: SegmentSettings
+    facts: Mapping[str, Any]
+    device: torch.device
+
+    @classmethod
+    def of(cls, task: Task, model: Any) -> "PhotoSegmenter":
+        return cls(model, task.settings, task.facts, task.device)
+
+    def probabilities(self, photos: Sequence[Tensor]) -> Iterator[Tensor]:
+        """(C, h, w) for each (3, h, w) uint8 photo, which `task.scale` has been applied to."""
+        settings, classes = self.settings, len(self.facts["class_names"])
+        tile = settings.tile or (settings.crop if settings.backbone else 1024)
+        overlap = int(tile * settings.tile_overlap)
+        for (height, width), group in groupby(photos, lambda photo: photo.shape[1:]):
+            if classes * height * width > MAX_SCORES:
+                raise UserError(
+                    f"{classes} classes at {width}×{height} pixels are over the limit of {MAX_SCORES:,} scores. "
+                    "Cut the photo into parts, or train with a lower task.scale."
+                )
+            for stack in torch.stack(list(group)).split(max(PIXELS_PER_FORWARD // (height * width), 1)):
+                yield from stacked_probabilities(
+                    self.model, stack.to(self.device), tile, overlap, fixed_size=bool(settings.backbone)
+                )
+
+    def stored_scores(self, scores: Tensor, path: Path | None) -> NDArray[np.float16]:
+        """Over the photo's stored pixels, without its EXIF rotation, because camera poses refer to those."""
+        shrink = self.settings.inference.score_max_side / max(scores.shape[1:])
+        if shrink < 1:
+            size = [max(round(side * shrink), 1) for side in scores.shape[1:]]
+            scores = F.interpolate(scores[None], size, mode="bilinear", antialias=True)[0]
+        orientation = exif_orientation(path) if path and self.settings.upright else 1
+        return np.ascontiguousarray(as_stored(scores.half().cpu().numpy(), orientation))
+
+    def segment(self, loaded: Sequence[Loaded], outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
+        all_scores = self.probabilities([as_tensor(photo, self.settings.scale) for _, photo in loaded])
+        return [self._write(*item, scores, out) for item, scores, out in zip(loaded, all_scores, outputs, strict=True)]
+
+    def _write(self, path: Path | None, photo: Image.Image, scores: Tensor, outputs: Outputs) -> dict[str, Any]:
+        labels, names = labels_at(scores, (photo.height, photo.width)).cpu().numpy(), self.facts["class_names"]
+        colours, wanted = mask_colours(self.facts), self.settings.inference.outputs
+        if "mask" in wanted:
+            mask = Image.fromarray(labels)
+            mask.putpalette(colours.tobytes())
+            outputs.write("mask", ".png", mask.save)
+        if "overlay" in wanted:
+            overlay = partial(blend_labels, np.asarray(photo), labels, colours)
+            outputs.write("overlay", ".jpg", lambda target: Image.fromarray(overlay()).save(target, quality=90))
+        if "scores" in wanted:
+            outputs.write("scores", ".npy", partial(np.save, arr=self.stored_scores(scores, path)))
+        shares = np.bincount(labels.ravel(), minlength=len(names)) / labels.size
+        return {
+            "width": photo.width,
+            "height": photo.height,
+            "class_shares": dict(zip(names, shares.tolist(), strict=True)),
+        }
 
 
 def labels_at(scores: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -52,41 +103,17 @@ def labels_at(scores: Tensor, size: tuple[int, ...]) -> Tensor:
     return labels
 
 
+def probabilities(task: Task, model: Any, photo: Tensor) -> Tensor:
+    """(C, h, w) for a (3, h, w) uint8 photo that `task.scale` has been applied to."""
+    return next(PhotoSegmenter.of(task, model).probabilities([photo]))
+
+
 @torch.no_grad()
-def score_map(task: "SegmentTask", model: Any, path: Path) -> NDArray[np.float16]:
+def score_map(task: Task, model: Any, path: Path) -> NDArray[np.float16]:
     """What inference saves as the photo's `scores`."""
     photo = as_tensor(read_rgb(path, task.settings.upright), task.settings.scale)
-    return _as_stored(task, probabilities(task, model, photo), path)
+    return PhotoSegmenter.of(task, model).stored_scores(probabilities(task, model, photo), path)
 
 
-def _as_stored(task: "SegmentTask", scores: Tensor, path: Path) -> NDArray[np.float16]:
-    """Over the photo's stored pixels, without its EXIF rotation, because camera poses refer to those."""
-    shrink = task.settings.score_max_side / max(scores.shape[1:])
-    if shrink < 1:
-        size = [max(round(side * shrink), 1) for side in scores.shape[1:]]
-        scores = F.interpolate(scores[None], size, mode="bilinear", antialias=True)[0]
-    if task.settings.upright:
-        with Image.open(path) as image:
-            axes, swap = _TO_STORED.get(image.getexif().get(ExifTags.Base.Orientation, 1), ([], False))
-        scores = scores.flip(axes).mT if swap else scores.flip(axes)
-    return scores.half().contiguous().cpu().numpy()
-
-
-def segment_photo(task: "SegmentTask", model: Any, path: Path, photo: Image.Image, outputs: Outputs) -> dict[str, Any]:
-    scores = probabilities(task, model, as_tensor(photo, task.settings.scale))
-    labels, names = labels_at(scores, (photo.height, photo.width)).cpu().numpy(), task.facts["class_names"]
-    if "mask" in task.settings.outputs:
-        mask = Image.fromarray(labels)
-        mask.putpalette(task.colours.tobytes())
-        mask.save(outputs.path("mask", ".png"))
-    if "overlay" in task.settings.outputs:
-        overlay = blend_labels(np.asarray(photo), labels, task.colours)
-        Image.fromarray(overlay).save(outputs.path("overlay", ".jpg"), quality=90)
-    if "scores" in task.settings.outputs:
-        np.save(outputs.path("scores", ".npy"), _as_stored(task, scores, path))
-    shares = np.bincount(labels.ravel(), minlength=len(names)) / labels.size
-    return {
-        "width": photo.width,
-        "height": photo.height,
-        "class_shares": dict(zip(names, shares.tolist(), strict=True)),
-    }
+def segment_photo(task: Task, model: Any, path: Path, photo: Image.Image, outputs: Outputs) -> dict[str, Any]:
+    return PhotoSegmenter.of(task, model).segment([(path, photo)], [outputs])[0]

@@ -1,27 +1,27 @@
 """Semantic segmentation: a class for each pixel of a photo."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from data.file_lists import require_folder
-from data.image_files import IMAGE_SUFFIXES, read_rgb
-from data.segmentation.folders import Pair, find_pairs
-from data.segmentation.masks import IGNORED, MaskCoding, survey_masks
+from data.file_lists import describe_dataset, require_folder
+from data.image_files import IMAGE_SUFFIXES, as_rgb, read_rgb
+from data.segmentation.folders import Layout, Pair, is_below, read_layout
+from data.segmentation.masks import IGNORED, MaskCoding, balancing_weights, survey_masks
 from data.segmentation.samples import MaskedPhotos, RandomCrops
 from data.segmentation.shapes import write_shapes
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
-from funcs.palette import class_colours
-from funcs.segmentation.evaluation import PixelScores
-from funcs.segmentation.inference import segment_photo
+from funcs.segmentation.evaluation import PixelScores, ignored_classes
+from funcs.segmentation.inference import Loaded, PhotoSegmenter, mask_colours
 from funcs.segmentation.settings import SegmentSettings
 from models.image.backbones import Backbone, describe_backbone
 from models.segmentation.segmenter import Segmenter
@@ -31,7 +31,8 @@ class SegmentTask(Task):
     Settings = SegmentSettings
     settings: SegmentSettings
     eval_func_maps = {"segmentation": PixelScores}
-    harmless_keys = ("root", "outputs", "score_max_side")
+    harmless_keys = ("root", "inference")
+    renamed_keys = {"outputs": "inference.outputs", "score_max_side": "inference.score_max_side"}
     input_suffixes = IMAGE_SUFFIXES
 
     # Data
@@ -49,48 +50,77 @@ class SegmentTask(Task):
     def root(self) -> Path:
         settings = self.settings
         root = settings.root or (self.run_dir / "shapes" if settings.demo_photos else None)
-        return require_folder(root, "task.root", f"{settings.images}/ and {settings.masks}/")
+        return require_folder(root, "task.root", f"{settings.images}/ and {settings.masks}/, or COCO JSON")
+
+    @cached_property
+    def layout(self) -> Layout:
+        settings = self.settings
+        return read_layout(
+            self.root, settings.images, settings.masks, settings.mask_suffix, settings.splits, settings.annotations
+        )
 
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:
-        return find_pairs(self.root, self.settings.images, self.settings.masks, self.settings.mask_suffix)
+        return self.layout.pairs
 
     def derive_facts(self) -> dict[str, Any]:
         settings = self.settings
         if not self.pairs["train"]:
             raise UserError(f"task.root: {self.root} has no training photo with a mask. Put some in train/.")
-        count, colours = len(settings.class_names or settings.label_ids or settings.colours), settings.colours
-        if not count:
-            masks = (pair.mask for pairs in self.pairs.values() for pair in pairs)
-            count, colours = survey_masks(masks, settings.ignore_labels, settings.ignore_colours)
-        if len(settings.class_weights) not in (0, count):
-            raise UserError(f"task.class_weights needs a weight for each of the masks' {count} classes.")
-        names = settings.class_names or [f"#{bytes(rgb).hex()}" for rgb in colours] or [*map(str, range(count))]
+        names, colours = (self._category_names(), []) if self.layout.categories else self._mask_classes()
+        if len(settings.class_weights) not in (0, len(names)):
+            raise UserError(f"task.class_weights needs a weight for each of the masks' {len(names)} classes.")
         backbone = describe_backbone(settings.backbone) if settings.backbone else None
         facts = {"class_names": names, "colours": colours, "backbone": backbone}
         if settings.class_balance and not settings.class_weights:
-            coding = MaskCoding(count, colours, settings.label_ids, settings.ignore_labels, settings.ignore_colours)
-            pixels = sum(np.bincount(coding.read(p.mask).ravel(), minlength=256)[:count] for p in self.pairs["train"])
-            shares = pixels / pixels.sum()
-            weights = np.maximum(shares, 1e-4) ** -settings.class_balance
-            facts["class_weights"] = (weights / (weights @ shares)).round(4).tolist()
+            masks = [pair.mask for pair in self.pairs["train"]]
+            facts["class_weights"] = balancing_weights(masks, self._coding(facts), settings.class_balance)
         return facts
+
+    def _mask_classes(self) -> tuple[list[str], list[list[int]]]:
+        settings = self.settings
+        count, colours = len(settings.class_names or settings.label_ids or settings.colours), settings.colours
+        if not count:
+            masks = (pair.mask for pairs in self.pairs.values() for pair in pairs if isinstance(pair.mask, Path))
+            count, colours = survey_masks(masks, settings.ignore_labels, settings.ignore_colours)
+        return settings.class_names or [f"#{bytes(rgb).hex()}" for rgb in colours] or [*map(str, range(count))], colours
+
+    def _category_names(self) -> list[str]:
+        settings = self.settings
+        found = list(dict.fromkeys(filter(None, [settings.background, *self.layout.categories])))
+        names = settings.class_names or found
+        if settings.label_ids or settings.colours:
+            raise UserError("task.label_ids and task.colours are for mask files. Unset them for COCO annotations.")
+        if missing := [name for name in found if name not in names]:
+            raise UserError(
+                f"task.class_names lacks '{missing[0]}'. List task.background, which is '{settings.background}', and "
+                f"the COCO categories: {', '.join(self.layout.categories)}."
+            )
+        if not 2 <= len(names) <= IGNORED:
+            raise UserError(f"The COCO files in {self.root} give {len(names)} class(es); 2 to {IGNORED} are supported.")
+        return names
+
+    def describe_data(self) -> str:
+        sizes = {split: len(pairs) for split, pairs in self.pairs.items() if pairs}
+        unit = "photos with " + ("COCO annotations" if self.layout.categories else "masks")
+        return describe_dataset(self.root, sizes, unit, self.facts["class_names"], self.layout.left_out)
 
     @property
     def colours(self) -> NDArray[np.uint8]:
-        """The masks' own, if they have any."""
-        return np.array(self.facts["colours"] or class_colours(len(self.facts["class_names"])), np.uint8)
+        return mask_colours(self.facts)
 
     @property
     def ignored_classes(self) -> Sequence[int]:
-        return () if self.facts["colours"] or self.settings.label_ids else self.settings.ignore_labels
+        return ignored_classes(self.settings, self.facts)
+
+    def _coding(self, facts: Mapping[str, Any]) -> MaskCoding:
+        settings, names = self.settings, facts["class_names"]
+        ignored = settings.ignore_labels, settings.ignore_colours
+        return MaskCoding(len(names), facts["colours"], settings.label_ids, *ignored, names, settings.background)
 
     def _photos(self, split: str) -> MaskedPhotos:
-        settings, count = self.settings, len(self.facts["class_names"])
-        coding = MaskCoding(
-            count, self.facts["colours"], settings.label_ids, settings.ignore_labels, settings.ignore_colours
-        )
-        return MaskedPhotos(self.root, self.pairs[split], coding, settings.scale, settings.upright)
+        settings = self.settings
+        return MaskedPhotos(self.root, self.pairs[split], self._coding(self.facts), settings.scale, settings.upright)
 
     def streams(self) -> dict[str, Stream]:
         return {"crops": Stream(RandomCrops(self._photos("train"), self.settings.crop, self.settings.augment))}
@@ -118,27 +148,37 @@ class SegmentTask(Task):
 
     def loss(self, model: Any, batch: Sequence[Tensor], step: Step) -> dict[str, Summed]:
         logits = model(batch[0]).float()
-        listed = self.settings.class_weights or self.facts.get("class_weights")
-        weights = logits.new_tensor(listed) if listed else None
         # Summed afterwards, since the reducing kernel for images is not deterministic on a GPU.
-        losses = F.cross_entropy(logits, batch[1].long(), weights, ignore_index=IGNORED, reduction="none")
+        losses = F.cross_entropy(logits, batch[1].long(), self._class_weights, ignore_index=IGNORED, reduction="none")
         return {"cross_entropy": Summed(losses.sum(), "pixels")}
+
+    @cached_property
+    def _class_weights(self) -> Tensor | None:
+        weights = self.settings.class_weights or self.facts.get("class_weights")
+        return torch.tensor(weights, dtype=torch.float32, device=self.device) if weights else None
 
     # Inference
 
     def infer_inputs(self, folder: Path) -> list[InferInput]:
         """Leaves out the masks of a dataset or scene."""
-        return [item for item in super().infer_inputs(folder) if self.settings.masks not in Path(item.name).parts[:-1]]
+        return [item for item in super().infer_inputs(folder) if not is_below(Path(item.name), self.settings.masks)]
 
-    def read_input(self, item: InferInput) -> tuple[Path, Image.Image]:
+    def read_input(self, item: InferInput) -> Loaded:
         return item.path, read_rgb(item.path, self.settings.upright)
 
-    def infer(self, model: Any, loaded: tuple[Path, Image.Image], outputs: Outputs) -> dict[str, Any]:
-        return segment_photo(self, model, *loaded, outputs)
+    def convert_input(self, value: Any) -> Loaded:
+        return None, as_rgb(value if isinstance(value, Image.Image) else Image.fromarray(value))
+
+    def infer_batch(self, model: Any, loaded: Sequence[Loaded], outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
+        return PhotoSegmenter.of(self, model).segment(loaded, outputs)
 
     def describe(self) -> str:
-        backbone = f", joined by the features of {self.settings.backbone}," if self.settings.backbone else ""
+        settings = self.settings
+        features = f"{'frozen ' * settings.freeze_backbone}features of {settings.backbone}"
+        probe = " and a linear classifier of them" * settings.linear_probe
+        backbone = f", joined by the {features}{probe}," if settings.backbone else ""
+        weighted = "class-weighted " * bool(settings.class_weights or settings.class_balance)
         return (
-            f"A U-Net (Ronneberger et al., 2015){backbone} is trained with cross-entropy on {self.settings.crop} px "
-            "crops, and scores whole photos in overlapping tiles."
+            f"A U-Net (Ronneberger et al., 2015){backbone} is trained with {weighted}cross-entropy on "
+            f"{settings.crop} px crops, and scores whole photos in overlapping tiles."
         )

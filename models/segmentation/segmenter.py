@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from models.image.backbones import Backbone
 
+PIXELS_PER_FORWARD = 2**18
+
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Sequential:
     # Batch norm, because in eval mode it is local: a pixel's score does not depend on the tile around it.
@@ -66,20 +68,31 @@ def tiled_probabilities(
 
     With `fixed_size`, a side shorter than `tile` is padded, for networks that take one size only.
     """
-    height, width = image.shape[-2:]
+    return stacked_probabilities(model, image[None], tile, overlap, fixed_size)[0]
+
+
+def stacked_probabilities(
+    model: Callable[[Tensor], Tensor], images: Tensor, tile: int, overlap: int, fixed_size: bool = False
+) -> Tensor:
+    """`tiled_probabilities` for (B, 3, H, W). Small tiles share a forward, whichever image they are from."""
+    height, width = images.shape[-2:]
+    rows, columns = min(tile, height), min(tile, width)
+    corners = product(range(len(images)), _starts(height, tile, overlap), _starts(width, tile, overlap))
+    windows = [(i, slice(None), slice(top, top + rows), slice(left, left + columns)) for i, top, left in corners]
+    fade = _fade(rows, overlap, images.device)[:, None] * _fade(columns, overlap, images.device)
+    count = max(PIXELS_PER_FORWARD // (tile**2 if fixed_size else rows * columns), 1)
     blended: Tensor | None = None
-    for top, left in product(_starts(height, tile, overlap), _starts(width, tile, overlap)):
-        pixels = image[None, :, top : top + tile, left : left + tile] / 255
-        rows, columns = pixels.shape[-2:]
+    for group in (windows[start : start + count] for start in range(0, len(windows), count)):
+        pixels = torch.stack([images[window] for window in group]) / 255
         if fixed_size:
             pixels = F.pad(pixels, (0, tile - columns, 0, tile - rows), mode="replicate")
-        probabilities = model(pixels)[0, :, :rows, :columns].float().softmax(0)
+        faded = model(pixels)[:, :, :rows, :columns].float().softmax(1) * fade
         if blended is None:
-            blended = probabilities.new_zeros(len(probabilities), height, width)
-        fade = _fade(rows, overlap, image.device)[:, None] * _fade(columns, overlap, image.device)
-        blended[:, top : top + tile, left : left + tile] += probabilities * fade
+            blended = faded.new_zeros(len(images), faded.shape[1], height, width)
+        for window, probabilities in zip(group, faded, strict=True):
+            blended[window] += probabilities
     assert blended is not None
-    return blended.div_(blended.sum(0))
+    return blended.div_(blended.sum(1, keepdim=True))
 
 
 def _starts(length: int, tile: int, overlap: int) -> list[int]:

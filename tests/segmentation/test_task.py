@@ -47,6 +47,18 @@ def test_tiles_leave_no_seam(trained):
     assert faded < abutting / 3
 
 
+def test_photos_in_a_batch_get_what_they_get_alone(trained, tmp_path):
+    shutil.copytree(trained / "samples", tmp_path / "in")
+    Image.open(trained / "samples/0000.png").resize((30, 50)).save(tmp_path / "in/0001b.png")
+    scores = []
+    for size in (1, 4):
+        lines = engines.load(trained, [f"infer.batch_size={size}"]).predict(tmp_path / "in", tmp_path / str(size))
+        scores.append(np.concatenate([np.load(tmp_path / str(size) / n["outputs"]["scores"]).ravel() for n in lines]))
+    np.testing.assert_allclose(*scores, atol=1e-3)
+    in_memory = engines.load(trained).predict(np.array(Image.open(tmp_path / "in/0000.png")))
+    assert in_memory["class_shares"] == pytest.approx(lines[0]["class_shares"], abs=1e-3)
+
+
 def test_the_network_takes_any_size():
     assert Segmenter(5, [4, 4, 4]).eval()(torch.rand(1, 3, 13, 1)).shape == (1, 5, 13, 1)
 
@@ -75,8 +87,10 @@ def test_a_transformers_backbone_is_loaded_and_then_lives_in_the_checkpoint(tmp_
     published = ViTModel(ViTConfig(image_size=32, patch_size=8, **sizes))
     published.save_pretrained(tmp_path / "vit")
     settings = [f"task.backbone={tmp_path / 'vit'}", "task.freeze_backbone=true", "task.tile=null", "train.max_steps=2"]
+    settings.append("task.linear_probe=true")
     Engine(load_config("segmentation/smoke", settings), "train", run_dir=tmp_path / "run").train()
     shutil.rmtree(tmp_path / "vit")
     predictor = engines.load(tmp_path / "run")
     torch.testing.assert_close(predictor.model.backbone.network.state_dict(), published.state_dict())
+    assert predictor.model.probe.weight.any()
     assert predictor.predict(tmp_path / "run/samples/0000.png")["width"] == 80

@@ -1,0 +1,27 @@
+"""Maps over an upright photo, turned back to lie over its stored pixels."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+# EXIF orientation -> what undoes it: the axes to flip, then whether to swap them.
+_TO_STORED = {
+    2: ([-1], False), 3: ([-2, -1], False), 4: ([-2], False), 5: ([], True), 6: ([-1], True), 7: ([-2, -1], True),
+    8: ([-2], True),
+}  # fmt: skip
+
+
+def exif_orientation(photo: Path) -> int:
+    """1 to 8, where 1 means that the photo is stored upright."""
+    with Image.open(photo) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return orientation if orientation in _TO_STORED else 1
+
+
+def as_stored(upright: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """For (..., H, W)."""
+    axes, swap = _TO_STORED.get(orientation, ([], False))
+    return np.flip(upright, axes).mT if swap else np.flip(upright, axes)
