@@ -176,6 +176,14 @@ class LogConfig:
 
 
 @dataclass
+class Origin:
+    """Kept by the engine, to tell a later change of the preset from one that the user has made."""
+
+    preset: str | None = None  # the built-in one that the config is, or is based on
+    edited: list[str] = field(default_factory=list)  # keys that the user's files set on top of it
+
+
+@dataclass
 class Config:
     task_class: str | None = None  # dotted path; unset when a Task object is passed from Python
     name: str = "run"  # the default run folder is outputs/<name>; a preset or file gives its own name
@@ -192,6 +200,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     # Keys that were set on the command line. Eval and infer keep them when given the original config again.
     overridden: list[str] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
 
     def __post_init__(self) -> None:
         if self.eval.patience and not self.checkpoint.best_metric:

@@ -13,7 +13,8 @@ import torch
 
 from engines.config import Config
 from engines.configuration.config_files import ConfigSource, load_config
-from engines.configuration.presets import DEFAULT_PRESET
+from engines.configuration.presets import DEFAULT_PRESET, read_yaml
+from engines.configuration.stored_values import keep_stored_values
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
 from engines.report.tables import console_tables, headline
@@ -24,7 +25,7 @@ from engines.runtime.seeding import use_deterministic_kernels
 from engines.runtime.sharding import fsdp_plugin
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked
-from engines.saving.checkpoints import CONFIG, Checkpoint
+from engines.saving.checkpoints import CONFIG, Checkpoint, by_step
 from engines.saving.locating import CHECKPOINTS, config_from, find_checkpoint
 from engines.saving.run_folder import RunFolder
 from engines.task import Task
@@ -137,7 +138,10 @@ class Engine:
         else:
             default: ConfigSource = {} if self._given_task else DEFAULT_PRESET
             config = load_config(default if self._source is None else self._source, self._overrides, self._given_task)
-        return config, run_dir or Path("outputs", config.name)
+            run_dir = run_dir or Path("outputs", config.name)
+            if not self._restart and (run_dir / CONFIG).is_file() and by_step(run_dir / CHECKPOINTS):
+                config = keep_stored_values(config, read_yaml(run_dir / CONFIG), self._given_task)
+        return config, run_dir
 
     def _configure_use(self, run_dir: Path | None) -> tuple[Config, Path]:
         name = "run" if self._given_task else DEFAULT_PRESET

@@ -48,7 +48,8 @@ def load_layers(
         assignments = [(key, task_class if key == "task_class" else text) for key, text in assignments]
     else:
         settings_type, task_class = type(task.settings), f"{type(task).__module__}.{type(task).__qualname__}"
-    values = reduce(merged, (with_current_keys(layer, settings_type, origin) for layer in layers))
+    layers = [with_current_keys(layer, settings_type, origin) for layer in layers]
+    values = reduce(merged, layers, {})
     values["task_class"] = task_class
     assignments = [(current_key(key, settings_type), text) for key, text in assignments]
     if not dataclasses.is_dataclass(settings_type):
@@ -59,10 +60,23 @@ def load_layers(
     for key, text in assignments:
         assign(values, key, _parse(key, text, schema))
     values["overridden"] = sorted({*(values.get("overridden") or []), *(key for key, _ in assignments)})
+    if values.get("origin", {}).keys() == {"preset"}:  # read from a preset's file, not from a stored config
+        edited = {key for layer in layers if "origin" not in layer for key in flatten(layer)}
+        values["origin"]["edited"] = sorted(edited.union(_own_settings(task)) - {"name", "task_class"})
     values = _checked(values, schema, "", "")
     if task is not None:
         values["task"] = merged(as_text(_plain(task.settings)), values.get("task", {}))
     return _build(values, settings_type)
+
+
+def _own_settings(task: "Task | None") -> list[str]:
+    """The keys in which a task object's settings are not the defaults."""
+    if task is None:
+        return []
+    try:
+        return list(differences({"task": _plain(type(task.settings)())}, {"task": _plain(task.settings)}))
+    except (TypeError, ValueError):  # some have no default
+        return ["task"]
 
 
 def source_layers(source: ConfigSource) -> list[dict[str, Any]]:

@@ -92,7 +92,11 @@ def read_layers(source: str | Path, near: Path = Path(), children: tuple[Path, .
         path = presets[name]
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through `base:`. Remove one link of the circle.")
-    return layers_of({"name": name} | read_yaml(path), path.parent, (*children, path.resolve()))
+    values, real, ours = {"name": name} | read_yaml(path), path.resolve(), BUILT_IN_FOLDER.resolve()
+    values.pop("origin", None)  # in a copy of a stored config, every value is the user's choice
+    if real.is_relative_to(ours):
+        values["origin"] = {"preset": real.relative_to(ours).with_suffix("").as_posix()}
+    return layers_of(values, path.parent, (*children, real))
 
 
 def with_base(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:

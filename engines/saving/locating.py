@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from engines.config import CheckpointConfig, Config
 from engines.configuration.config_files import ConfigSource, as_text, assign, flatten, load_layers, source_layers
 from engines.configuration.presets import read_yaml
+from engines.configuration.stored_values import BEFORE_BATCHING, keep_stored_values
 from engines.configuration.task_lookup import require_trusted
 from engines.errors import UserError
 from engines.runtime.run_log import log
@@ -79,17 +80,17 @@ def config_from(saved_file: Path, source: ConfigSource | None, overrides: Sequen
     """A stored config, for using or continuing what it trained.
 
     A `source` vouches for the task's code and brings its edits, but keys that the training command overrode keep their
-    stored values: they may have shaped the model.
+    stored values, since they may have shaped the model, and so do those that it leaves to a built-in preset.
     """
-    saved: dict[str, Any] = as_text(read_yaml(saved_file))
-    saved.pop("base", None)
+    stored = read_yaml(saved_file)
+    stored.pop("base", None)
+    saved: dict[str, Any] = as_text(stored)
     if task is not None:
         saved["task"] = {}  # the object's own settings hold
     if source is None:
         if task is None:
             require_trusted(saved.get("task_class"), saved_file)
-        # Without this key it was stored when inputs went one at a time, and its predictions stay the same to the bit.
-        return load_layers([{"infer": {"batch_size": 1}}, *source_layers(saved)], overrides, task)
+        return load_layers([BEFORE_BATCHING, *source_layers(saved)], overrides, task)
     kept: dict[str, Any] = {}
     if not isinstance(source, Config):
         for key, value in flatten(saved).items():
@@ -97,4 +98,4 @@ def config_from(saved_file: Path, source: ConfigSource | None, overrides: Sequen
                 assign(kept, key, value)
         if kept.pop("task_class", None):  # still not the stored file's to choose
             kept.pop("task", None)
-    return load_layers([*source_layers(source), kept], overrides, task)
+    return keep_stored_values(load_layers([*source_layers(source), kept], overrides, task), stored, task)

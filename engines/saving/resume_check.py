@@ -11,7 +11,7 @@ from engines.task import Task
 
 # Keys and sections that do not alter what is trained or how checkpoints are compared.
 HARMLESS = (
-    "name", "overridden", "deterministic", "log", "infer", "checkpoint",
+    "name", "overridden", "origin", "deterministic", "log", "infer", "checkpoint",
     "eval.every_steps", "eval.every_epochs", "eval.first_epoch", "eval.batch_size", "eval.num_workers",
     "eval.distributed", "eval.patience",
     "train.num_workers", "train.prefetch", "train.max_minutes", "train.max_skipped_updates",
