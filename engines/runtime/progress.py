@@ -11,7 +11,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, label: str, unit: str, total: int, done: int = 0, shown: bool = True) -> None:
+    def __init__(self, label: str, unit: str, total: int | None, done: int = 0, shown: bool = True) -> None:
+        """Without a `total` there is a count and a rate, but no time left."""
         self._label, self._unit, self._total, self._shown = label, unit, total, shown
         self._done = self._done_at_start = done
         self._started = self._last_line = time.monotonic()
@@ -50,6 +51,9 @@ class Progress:
     def _print_line(self) -> None:
         self._last_line = time.monotonic()
         rate = (self._done - self._done_at_start) / max(self._last_line - self._started, 1e-9)
-        left = tqdm.format_interval((self._total - self._done) / rate) if rate else "?"
-        parts = [f"{self._label} {self._done}/{self._total}", self._note, f"{rate:.3g} {self._unit}/s", f"{left} left"]
+        count, left = str(self._done), ""
+        if self._total is not None and self._done <= self._total:  # a video's header may understate its length
+            count += f"/{self._total}"
+            left = f"{tqdm.format_interval((self._total - self._done) / rate) if rate else '?'} left"
+        parts = [f"{self._label} {count}", self._note, f"{rate:.3g} {self._unit}/s", left]
         log.info(", ".join(filter(None, parts)))
