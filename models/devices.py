@@ -11,11 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_MOST_PINNED_BYTES = 2**24  # PyTorch never gives pinned memory back
+
 
 def sent(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Numbers, an array or a host tensor, on `device`. For values that change from step to step."""
-    # MPS may read the source of a non-blocking copy after it has been freed.
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type != "cuda":
+        return tensor.to(device)  # MPS may read the source of a non-blocking copy after it has been freed
+    if tensor.is_cpu and tensor.nbytes <= _MOST_PINNED_BYTES:
+        tensor = tensor.contiguous().pin_memory()  # from pageable memory, the driver is free to wait after all
+    return tensor.to(device, non_blocking=True)
 
 
 def constant(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = ("engines", "funcs", "models", "data")
 RECIPES = {path.name for path in (ROOT / "configs").iterdir() if path.is_dir()}
 # Not networks: tensor arithmetic that datasets need as much as models do.
-GEOMETRY = {"models.warping", *(f"models.mesh.{name}" for name in ("body", "boxes", "camera", "rotations"))}
+GEOMETRY = {"models.devices", "models.warping"}
+GEOMETRY |= {f"models.mesh.{name}" for name in ("body", "boxes", "camera", "rotations")}
 # Recipe -> the one that it builds on.
 BUILDS_ON = {"segmentation": {"image"}, "fusion": {"image", "segmentation"}}
 # Modules of the engine that import nothing of it but each other, for readers and networks to use.

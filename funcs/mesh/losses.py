@@ -11,6 +11,7 @@ from data.mesh.batches import Batch
 from engines import Summed
 from funcs.mesh.matching import Pairs, assign, matching_costs
 from funcs.mesh.settings import MeshSettings
+from models.devices import constant, sent
 from models.mesh.architecture import CELL, GROUP
 from models.mesh.body import Body
 from models.mesh.boxes import generalised_iou
@@ -62,9 +63,12 @@ def denoising_queries(batch: Batch, settings: Denoising) -> NoisyQueries | None:
 
 
 def _denoising_pairs(noisy: NoisyQueries, batch: Batch, layers: int, ordinary: int) -> Pairs:
-    counts = batch.owners.new_tensor(batch.people_per_image)
-    layer, image, slot = (noisy.present & noisy.positive).expand(layers, -1, -1).nonzero().unbind(1)
-    return Pairs(layer, ordinary + slot, (counts.cumsum(0) - counts)[image] + noisy.person[slot])
+    """The positive copies. Where they lie follows from the counts of people, which the host knows."""
+    counts, most = torch.tensor(batch.people_per_image), max(batch.people_per_image)
+    in_group = torch.arange(len(noisy.person)) % (2 * most)
+    layer, image, slot = (in_group < counts[:, None]).expand(layers, -1, -1).nonzero().unbind(1)
+    people = (counts.cumsum(0) - counts)[image] + in_group[slot]
+    return Pairs(*sent(torch.stack([layer, ordinary + slot, people]), noisy.person.device))
 
 
 def _pair_errors(
@@ -89,7 +93,7 @@ def _pair_errors(
         "boxes": (boxes - true_boxes).abs().sum(1),
         "giou": 1 - generalised_iou(boxes, true_boxes),
         "poses": axis_angle_distance(matrix_to_axis_angle(rotations), truth.poses).mean(1),
-        "betas": ((shapes - truth.shapes).abs() * shapes.new_tensor(SHAPE_WEIGHTS)).mean(1),
+        "betas": ((shapes - truth.shapes).abs() * constant(SHAPE_WEIGHTS, shapes.device, shapes.dtype)).mean(1),
         "j3ds": (joints - joints[:, :1] - truth.joints + truth.joints[:, :1]).abs().mean((1, 2)),
         "j2ds": ((pixels - truth.joint_pixels()).abs().mean(2) * in_frame).sum(1) / in_frame.sum(1) / size,
         "depths": (nearness - 1 / truth.joints[:, 0, 2].clamp(min=NEAREST_DEPTH)).abs(),
@@ -118,7 +122,7 @@ def mesh_losses(
 
     logits, noisy_logits = prediction.logits[..., :queries], prediction.logits[..., queries:]
     matched = torch.zeros_like(logits, dtype=torch.bool)
-    matched[pairs.layers, batch.owners[pairs.people], pairs.queries] = True
+    matched[pairs.layers, batch.owners[pairs.people], pairs.queries] = matched.new_ones(())
     known = matched | batch.all_labelled[:, None]  # where people go unlabelled, a spare query may have found one
     terms = {"confs": Summed((focal_loss(logits, matched) * known).sum() / queries, "images")}
     if noisy is not None:

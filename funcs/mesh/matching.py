@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from data.mesh.batches import Batch
 from funcs.mesh.settings import MatchingCosts
+from models.devices import sent
 from models.mesh.body import Body
 from models.mesh.boxes import generalised_iou
 from models.mesh.camera import centred_intrinsics, focal_length, project
@@ -67,4 +68,4 @@ def assign(costs: Tensor, people_per_image: list[int]) -> Pairs:
             people, queries = linear_sum_assignment(finite[layer, first : first + count])
             found.append(np.array([np.full_like(people, layer), queries, first + people]))
         first += count
-    return Pairs(*torch.from_numpy(np.concatenate(found, 1)).to(costs.device))
+    return Pairs(*sent(np.concatenate(found, 1), costs.device))

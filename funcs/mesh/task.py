@@ -23,6 +23,7 @@ from funcs.mesh.inference import Photo, read_photo, write_results
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
 from funcs.mesh.settings import MeshSettings
+from models.devices import sent
 from models.mesh.architecture import CELL
 from models.mesh.body import Body
 from models.mesh.network import SatHmr
@@ -55,7 +56,7 @@ class MeshTask(Task):
     @cached_property
     def body(self) -> Body:
         """The neutral body on the device. Datasets keep theirs on the CPU."""
-        return Body(**dict(self.bodies["neutral"].named_buffers())).to(self.device)
+        return Body(**{name: sent(array, self.device) for name, array in self.bodies["neutral"].named_buffers()})
 
     @property
     def faces(self) -> np.ndarray:

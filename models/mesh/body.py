@@ -6,6 +6,8 @@ At rest, y is up, the body faces +z and its left is +x; a half turn about x stan
 import torch
 from torch import Tensor, nn
 
+from models.devices import constant
+
 PARENTS = (-1, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 19, 20, 21)
 BONES = len(PARENTS)
 SHAPES = 10
@@ -54,13 +56,13 @@ class Body(nn.Module):
     def skeleton(self, rotations: Tensor, shapes: Tensor) -> tuple[Tensor, Tensor]:
         """Each bone's whole rotation (N, 24, 3, 3) and posed joint (N, 24, 3)."""
         rest = self.shaped_joints(shapes)
-        offsets = torch.cat([rest[:, :1], rest[:, 1:] - rest[:, list(PARENTS[1:])]], 1)
+        offsets = torch.cat([rest[:, :1], rest[:, 1:] - rest[:, constant(PARENTS[1:], rest.device)]], 1)
         local = torch.cat([rotations, offsets[..., None]], -1)  # (N, 24, 3, 4)
         parts = local.split([stop - start for start, stop in _GENERATIONS], 1)
         chain = [parts[0]]
         for (first_parent, _), (start, stop), part in zip(_GENERATIONS, _GENERATIONS[1:], parts[1:], strict=False):
-            parents = chain[-1].index_select(1, torch.tensor(PARENTS[start:stop], device=rest.device) - first_parent)
-            turn, origin = parents.split([3, 1], -1)
+            parents = constant([parent - first_parent for parent in PARENTS[start:stop]], rest.device)
+            turn, origin = chain[-1].index_select(1, parents).split([3, 1], -1)
             chain.append(turn @ part + nn.functional.pad(origin, (3, 0)))
         whole = torch.cat(chain, 1)
         return whole[..., :3], whole[..., 3]

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from models.devices import sent
+
 ASSUMED_FOV = 60.0  # degrees across the long side
 NEAREST_DEPTH = 0.01
 
@@ -15,7 +17,7 @@ def focal_length(long_side: float, fov: float = ASSUMED_FOV) -> float:
 
 def centred_intrinsics(image_sizes: Tensor, focal: float) -> Tensor:
     """(..., 2) heights and widths -> (..., 3, 3)."""
-    intrinsics = torch.diag(torch.tensor([focal, focal, 1], device=image_sizes.device))
+    intrinsics = torch.diag(sent([focal, focal, 1], image_sizes.device))
     intrinsics = intrinsics.repeat(*image_sizes.shape[:-1], 1, 1)
     intrinsics[..., :2, 2] = image_sizes.flip(-1) / 2
     return intrinsics

@@ -1,4 +1,8 @@
-"""The ViT encoder. Scale-adaptive: small people get 14-px tokens, large people 28-px, and background 56-px."""
+"""The ViT encoder. Scale-adaptive: small people get 14-px tokens, large people 28-px, and background 56-px.
+
+Which tokens exist decides every shape, so that is worked out on the host: the `chosen` grids and `owners` live there.
+The host waits for a device twice, to read the images' sizes and the scale map.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.devices import constant, sent
 from models.mesh.architecture import CELL, PATCH, Architecture
-from models.mesh.layers import ENCODER_EPS, MLP, EncoderBlock, Packing, sine_position
+from models.mesh.layers import ENCODER_EPS, MLP, EncoderBlock, Packing, flat_indices, sine_position
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -30,7 +35,7 @@ class Encoding:
 
 def normalise(images: Tensor) -> Tensor:
     """uint8 RGB (B, 3, H, W) -> float32 with ImageNet's statistics."""
-    mean, std = (torch.tensor(values, device=images.device)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_STD))
+    mean, std = constant((IMAGENET_MEAN, IMAGENET_STD), images.device)[..., None, None]
     return images.float().sub_(255 * mean).div_(255 * std)
 
 
@@ -66,16 +71,22 @@ def _grid_centres(chosen: Tensor, step: int) -> Tensor:
     return (chosen.nonzero()[:, [2, 1]] + 0.5) * step
 
 
+def _pick(grid: Tensor, chosen: Tensor) -> Tensor:
+    """(B, rows, columns, D) -> (chosen, D)."""
+    return grid.flatten(0, 2).index_select(0, sent(flat_indices(chosen), grid.device))
+
+
 def _run(blocks: Iterable[nn.Module], tokens: Tensor, owners: Tensor, class_tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Run each image's class token and its `tokens` (`owners` names their images) as one sequence."""
     images = len(class_tokens)
-    owners = torch.cat([torch.arange(images, device=owners.device), owners])
+    owners = torch.cat([torch.arange(images), owners])
     order = owners.argsort(stable=True)
-    packing = Packing(owners.bincount())
-    packed = torch.cat([class_tokens, tokens]).index_select(0, order)
+    by_image, back = sent(torch.stack([order, order.argsort()]), tokens.device)
+    packing = Packing(owners.bincount(), tokens.device)
+    packed = torch.cat([class_tokens, tokens]).index_select(0, by_image)
     for block in blocks:
         packed = block(packed, packing)
-    restored = packed.index_select(0, order.argsort())
+    restored = packed.index_select(0, back)
     return restored[images:], restored[:images]
 
 
@@ -106,6 +117,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor, image_sizes: Tensor, routing_map: Tensor | None = None) -> Encoding:
         """`routing_map` (B, H / 28, W / 28, 2) replaces the predicted map in choosing the tokens."""
+        image_sizes, device = image_sizes.cpu(), images.device
         pixels = normalise(images)
         if self.sizes.scale_adaptive:
             tokens, chosen, map_logits = self._adaptive_tokens(pixels, image_sizes, routing_map)
@@ -117,11 +129,11 @@ class Encoder(nn.Module):
         owners = torch.cat([grid.nonzero()[:, 0] for grid in chosen])
         centres = [_grid_centres(grid, PATCH << level) / self.sizes.input_size for level, grid in enumerate(chosen)]
         levels = torch.cat([owners.new_full((len(part),), level) for level, part in enumerate(centres)])
-        order = owners.argsort(stable=True)
-        packing = Packing(owners.bincount())
+        order = sent(owners.argsort(stable=True), device)
+        packing = Packing(owners.bincount(), device)
         memory, xy, levels = (
             packing.pad(values.index_select(0, order))
-            for values in (self.to_memory(self.norm(tokens)), torch.cat(centres), levels)
+            for values in (self.to_memory(self.norm(tokens)), sent(torch.cat(centres), device), sent(levels, device))
         )
         positions = sine_position(xy, self.sizes.decoder_width)
         if self.level_vectors is not None:
@@ -132,11 +144,13 @@ class Encoder(nn.Module):
         self, pixels: Tensor, chosen: Tensor, embedding: nn.Module, table: Tensor, blocks: Iterable[nn.Module]
     ) -> tuple[Tensor, Tensor]:
         """The tokens of the `chosen` (B, rows, columns) 14-px patches after `blocks`, and the class tokens."""
-        owners, rows, columns = chosen.nonzero().unbind(1)
-        patches = pixels.unfold(2, PATCH, PATCH).unfold(3, PATCH, PATCH)[owners, :, rows, columns]
+        places = chosen.nonzero()
+        images, rows, columns = sent(places, pixels.device).unbind(1)
+        patches = pixels.unfold(2, PATCH, PATCH).unfold(3, PATCH, PATCH)[images, :, rows, columns]
         # Indexing gives a smaller image the table's top-left corner: positions are never stretched.
         positions = table.flatten(0, 1).index_select(0, rows * len(table) + columns)
-        return _run(blocks, embedding(patches.flatten(1)) + positions, owners, self.class_token.expand(len(pixels), -1))
+        tokens = embedding(patches.flatten(1)) + positions
+        return _run(blocks, tokens, places[:, 0], self.class_token.expand(len(pixels), -1))
 
     def _adaptive_tokens(
         self, pixels: Tensor, image_sizes: Tensor, routing_map: Tensor | None
@@ -151,16 +165,17 @@ class Encoder(nn.Module):
         cell_tokens, class_tokens = self._embed_and_run(
             halved, inside, self.cell_embedding, cell_table, self.cell_blocks or early
         )
-        cells = cell_tokens.new_zeros(*inside.shape, cell_tokens.shape[1]).index_put((inside,), cell_tokens)
+        cells = cell_tokens.new_zeros(inside.numel(), cell_tokens.shape[1])
+        cells = cells.index_copy(0, sent(flat_indices(inside), pixels.device), cell_tokens).unflatten(0, inside.shape)
         map_logits = self.map_head(self.map_norm(cells)).float()
 
-        confidence, scale = (map_logits.detach().sigmoid() if routing_map is None else routing_map).unbind(-1)
+        confidence, scale = (map_logits.detach().sigmoid() if routing_map is None else routing_map).cpu().unbind(-1)
         person = inside & (confidence > sizes.person_threshold)
         small = person & (scale < sizes.small_threshold)
         pooled = _groups(inside & ~person).all((2, 4)) & sizes.pool_background
         chosen = [_double(small), inside & ~small & ~_double(pooled), pooled]
 
         patch_tokens, _ = self._embed_and_run(pixels, chosen[0], self.patch_embedding, self.position_table, early)
-        tokens = torch.cat([patch_tokens, cells[chosen[1]], _groups(cells).amax((2, 4))[pooled]])
+        tokens = torch.cat([patch_tokens, _pick(cells, chosen[1]), _pick(_groups(cells).amax((2, 4)), pooled)])
         tokens, _ = _run(late, tokens, torch.cat([grid.nonzero()[:, 0] for grid in chosen]), class_tokens)
         return tokens, chosen, map_logits

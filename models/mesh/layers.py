@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.devices import sent
+
 ENCODER_EPS = 1e-6
 
 
@@ -48,13 +50,19 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None
     return functional.scaled_dot_product_attention(queries, keys, values, allowed).transpose(1, 2).flatten(2)
 
 
+def flat_indices(chosen: Tensor) -> Tensor:
+    return chosen.flatten().nonzero()[:, 0]
+
+
 class Packing:
     """Sequences of different lengths stored end to end, so that only attention pays for padding."""
 
-    def __init__(self, lengths: Tensor) -> None:
+    def __init__(self, lengths: Tensor, device: torch.device | None = None) -> None:
+        """`device` is that of the sequences. With `lengths` on the host, nothing waits for it."""
         self.shape = (len(lengths), int(lengths.max()))
-        self.present = torch.arange(self.shape[1], device=lengths.device) < lengths[:, None]
-        self._slots = self.present.flatten().nonzero()[:, 0]
+        present = torch.arange(self.shape[1]) < lengths.cpu()[:, None]
+        self.present = sent(present, device or lengths.device)
+        self._slots = sent(flat_indices(present), device or lengths.device)
         self._is_full = len(self._slots) == self.present.numel()
         self.key_mask = None if self._is_full else self.present[:, None, None]
 
