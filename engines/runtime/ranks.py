@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
 
-from engines.errors import RunFailed, UserError, describe
+from engines.errors import RunFailed, UserError, describe, warn
+from engines.runtime.devices import default_device, launcher_flag
 
 T = TypeVar("T")
 
@@ -21,10 +22,6 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism",
 }
 _BACK_END_ADVICE = "is not supported. Launch with plain data parallelism, or shard with train.sharded=true (FSDP2)."
-
-
-def launcher_flag(name: str) -> bool:
-    return os.environ.get(name, "").lower() in ("1", "true", "yes")
 
 
 @cache
@@ -44,16 +41,23 @@ def leave_process_group() -> None:
         dist.destroy_process_group()
 
 
-def _start_accelerator(**options: Any) -> Accelerator:
+def _point_out_lone_process() -> None:
+    """`accelerate launch` names a meeting place whenever several processes were asked for, even if it starts one."""
+    if "ACCELERATE_DYNAMO_BACKEND" in os.environ and "MASTER_PORT" in os.environ and "WORLD_SIZE" not in os.environ:
+        warn(
+            "Only one process is running: without --multi_gpu, accelerate launch ignores --num_processes. For several "
+            "on CPUs, run: ACCELERATE_USE_CPU=true accelerate launch --multi_gpu --num_processes N ..."
+        )
+
+
+def _start_accelerator(launched: int, on_cpu: bool, **options: Any) -> Accelerator:
     for variable, back_end in _UNSUPPORTED.items():
         if launcher_flag(variable):
             raise UserError(f"{back_end} {_BACK_END_ADVICE}")
     if launcher_flag("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") != "2":
         raise UserError(f"FSDP1 {_BACK_END_ADVICE}")
-    launched = int(os.environ.get("WORLD_SIZE", "1"))
     accelerator = Accelerator(
-        # Without this, several processes on a machine with no GPU would each be rank 0 of 1.
-        cpu=launcher_flag("ACCELERATE_USE_CPU") or not torch.accelerator.is_available(),
+        cpu=on_cpu,  # without this, several processes on a machine with no GPU would each be rank 0 of 1
         mixed_precision="no",  # the engine autocasts by itself, alike on every device and in every mode
         gradient_accumulation_steps=1,
         dataloader_config=DataLoaderConfiguration(even_batches=False),
@@ -70,6 +74,8 @@ def _start_accelerator(**options: Any) -> Accelerator:
             f"{launched} processes were launched, but each would run alone as rank 0. "
             "Set ACCELERATE_USE_CPU=true to train on CPUs, or launch one process."
         )
+    if accelerator.num_processes == 1:
+        _point_out_lone_process()
     return accelerator
 
 
@@ -77,16 +83,20 @@ class Ranks:
     """Every method is collective: all ranks call it, in the same order."""
 
     def __init__(self, single_process: bool = False, **accelerator_options: Any) -> None:
-        self.accelerator = _start_accelerator(**accelerator_options)
+        launched = int(os.environ.get("WORLD_SIZE", "1"))
+        on_cpu = default_device(launched).type == "cpu"
+        # Accelerate's device is fixed for the life of the process, while on a Mac each run chooses its own.
+        may_change = launched == 1 and torch.backends.mps.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
+        self.accelerator = _start_accelerator(launched, on_cpu and not may_change, **accelerator_options)
         self.index: int = 0 if single_process else self.accelerator.process_index
         self.count: int = 1 if single_process else self.accelerator.num_processes
         self.is_main = self.index == 0
-        device = self.accelerator.device
-        self.device: torch.device = torch.device("cpu") if device.type == "cpu" else device  # not "cpu:0"
+        self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device  # never "cpu:0"
         self._group = gloo_group("agreement") if self.count > 1 else None
 
     def prepare(self, *objects: Any, **options: Any) -> Any:
-        if self.count != self.accelerator.num_processes:  # running alone within a larger launch
+        is_alone_in_launch = self.count != self.accelerator.num_processes
+        if is_alone_in_launch or self.device.type != self.accelerator.device.type:
             return objects if len(objects) > 1 else objects[0]
         with warnings.catch_warnings():  # its replacement is newer than the oldest torch that we admit
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
