@@ -8,10 +8,13 @@ import inspect
 import json
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from models.image.bicubic import BicubicByMatrices
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -112,7 +115,9 @@ class Backbone(nn.Module):
         return hidden[:, -rows * columns :].transpose(1, 2).unflatten(2, (rows, columns))  # less class tokens
 
     def _run(self, images: Tensor) -> Any:
-        return self.network(pixel_values=(images - self.mean) / self.std, **self._options)
+        needs_exact_backward = images.is_cuda and torch.are_deterministic_algorithms_enabled() and not self.frozen
+        with BicubicByMatrices() if needs_exact_backward else nullcontext():
+            return self.network(pixel_values=(images - self.mean) / self.std, **self._options)
 
     @staticmethod
     def _pooled(output: Any) -> Tensor:
