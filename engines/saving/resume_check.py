@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from engines.configuration.config_files import as_text, differences, load_config, to_values
 from engines.configuration.presets import read_yaml
+from engines.configuration.task_lookup import current_task_path
 from engines.errors import UserError
 from engines.runtime.run_log import log
 from engines.saving.checkpoints import CONFIG, Checkpoint
@@ -23,7 +24,8 @@ _LENGTH = ("train.epochs", "train.max_steps")  # judged by the step count that t
 
 def changed_settings(checkpoint: Checkpoint, task: Task) -> list[str]:
     saved, current = read_yaml(checkpoint.folder / CONFIG), to_values(task.config)
-    if saved.get("task_class") == current["task_class"]:
+    if current_task_path(str(saved.get("task_class"))) == current_task_path(str(current["task_class"])):
+        saved["task_class"] = current["task_class"]
         try:  # a key added since the checkpoint was written counts as its default
             saved = to_values(load_config(as_text(saved), task=Task(task.Settings()))) | {
                 "task_class": saved["task_class"]

@@ -18,7 +18,10 @@ import engines
 
 PACKAGES = ("engines", "funcs", "models", "data")
 STORED_STEP = 4
-SMALLER = {"lidar/smoke": ["optimizer.name=sgd", "optimizer.momentum=0"]}  # Adam's moments would triple its size
+SMALLER = {
+    "lidar/smoke": ["optimizer.name=sgd", "optimizer.momentum=0"],  # Adam's moments would triple its size
+    "fusion/smoke": ["task.demo.points=400"],  # all are kept: which ones a sample keeps depends on the processor
+}
 
 
 def parameters(func):
