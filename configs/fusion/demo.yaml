@@ -4,6 +4,7 @@ task:
   class_names: [grass, road, building, tree, pole]
   demo: {degraded: true}
   prepare:
+    occlusion: points  # the scans have walls, and are denser than the photos
     cell_pixels: 2  # the photos are only 96×72
     points_per_file: 1024
     sample_points: 7500

@@ -1,4 +1,4 @@
-"""Batch files: `.pt` dicts of N points with V views each. `docs/recipes/fusion.md` lists the keys."""
+"""Batch files: `.pt` dicts of N points with V views each. `docs/reference/fusion.md` lists the keys."""
 
 import hashlib
 import pickle

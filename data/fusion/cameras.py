@@ -9,14 +9,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import Polynomial
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
 
-def _first_positive_root(coefficients: list[float]) -> float:
-    """Of the polynomial with these coefficients, constant first; infinite when there is none."""
-    roots = np.roots(coefficients[::-1])
+def _first_positive_root(polynomial: Polynomial) -> float:
+    """Infinite when there is none."""
+    roots = np.roots(polynomial.coef[::-1])
     return float(min((root.real for root in roots if root.real > 0 and abs(root.imag) < 1e-9), default=math.inf))
 
 
@@ -37,6 +38,10 @@ class Lens:
     k3: float = 0.0
     k4: float = 0.0
     skew: float = 0.0
+    # OpenCV's rational model divides the radial factor by 1 + d1 s + d2 s² + d3 s³. It calls these k4 to k6.
+    d1: float = 0.0
+    d2: float = 0.0
+    d3: float = 0.0
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, astuple(self))) or min(self.width, self.height, self.fx, self.fy) <= 0:
@@ -46,6 +51,8 @@ class Lens:
         """(u, v) of the rays (x, y, 1)."""
         s = x * x + y * y
         radial = 1 + s * (self.k1 + s * (self.k2 + s * (self.k3 + s * self.k4)))
+        if self.d1 or self.d2 or self.d3:
+            radial = radial / (1 + s * (self.d1 + s * (self.d2 + s * self.d3)))
         bent_x = x * radial + 2 * self.p1 * x * y + self.p2 * (s + 2 * x * x)
         bent_y = y * radial + 2 * self.p2 * x * y + self.p1 * (s + 2 * y * y)
         return self.fx * bent_x + self.skew * bent_y + self.cx, self.fy * bent_y + self.cy
@@ -56,12 +63,14 @@ class Lens:
 
         The distortion polynomial turns back at some radius, and would fold points far outside the view into the frame.
         """
-        turn = math.sqrt(_first_positive_root([1, 3 * self.k1, 5 * self.k2, 7 * self.k3, 9 * self.k4]))
+        above = Polynomial([0, 1, 0, self.k1, 0, self.k2, 0, self.k3, 0, self.k4])
+        below = Polynomial([1, 0, self.d1, 0, self.d2, 0, self.d3])  # a ray at r lands at above(r) / below(r)
+        turn = min(map(_first_positive_root, (above.deriv() * below - above * below.deriv(), below)))
         corner_y = max(abs(self.cy), abs(self.height - self.cy)) / self.fy
         corner_x = (max(abs(self.cx), abs(self.width - self.cx)) + abs(self.skew) * corner_y) / self.fx
         tangential = 3 * math.hypot(self.p1, self.p2)  # times r², the most that those terms move a point
-        past_corner = [-1.001 * math.hypot(corner_x, corner_y), 1, -tangential]
-        return min(turn, _first_positive_root([*past_corner, self.k1, 0, self.k2, 0, self.k3, 0, self.k4]))
+        corner = Polynomial([1.001 * math.hypot(corner_x, corner_y), 0, tangential])
+        return min(turn, _first_positive_root(above - corner * below))
 
 
 class Projection(NamedTuple):

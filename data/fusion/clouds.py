@@ -1,4 +1,4 @@
-"""Point clouds from LAS/LAZ, PLY or a COLMAP model, in float64 and in the file's order."""
+"""Point clouds from LAS/LAZ, PLY, PCD, E57 or a COLMAP model, in float64 and in the file's order."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import plyfile
 from numpy.typing import NDArray
+from pyproj import CRS
 
 from data import las
+from data.cloud_files import POINT_SUFFIXES, read_points
+from data.crs import read_crs
 from data.fusion import colmap
 from data.fusion.cameras import Floats
 from data.input_errors import InputError
+from engines.errors import warn
 
-CLOUD_SUFFIXES = (*las.LAS_SUFFIXES, ".ply")
+CLOUD_SUFFIXES = (*las.LAS_SUFFIXES, *POINT_SUFFIXES)
 BYTES_PER_POINT = 150  # what preparing a scene keeps in memory, with 8 views
 
 
@@ -37,8 +40,8 @@ def is_cloud(path: Path) -> bool:
 def read_cloud(path: Path, wanted_field: str | None = None) -> Cloud:
     if is_las(path):
         cloud = _read_las(path, wanted_field)
-    elif path.suffix.lower() == ".ply":
-        cloud = _read_ply(path)
+    elif path.suffix.lower() in POINT_SUFFIXES:
+        cloud = _with_returns(path, *read_points(path, _most_points()))
     elif path.stem == "points3D":
         points = colmap.read_points(path)
         cloud = Cloud(points.xyz, dict(zip(("red", "green", "blue"), points.rgb.T, strict=True)))
@@ -51,11 +54,22 @@ def read_cloud(path: Path, wanted_field: str | None = None) -> Cloud:
     return cloud
 
 
+def _with_returns(path: Path, xyz: Floats, fields: dict[str, NDArray[Any]]) -> Cloud:
+    """A scanner's grid holds NaN where nothing came back, and LAS has no place for that."""
+    found = ~np.isnan(xyz).any(axis=1)
+    if found.all():
+        return Cloud(xyz, fields)
+    warn(f"{path.name}: {(~found).sum():,} of {len(xyz):,} points have NaN coordinates, and are left out.")
+    return Cloud(xyz[found], {name: values[found] for name, values in fields.items()})
+
+
+def _most_points() -> int:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40
+    return min(memory // BYTES_PER_POINT, 2**32 - 1)
+
+
 def _require_memory(path: Path, num_points: int) -> None:
-    if not hasattr(os, "sysconf"):
-        return
-    limit = min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // BYTES_PER_POINT, 2**32 - 1)
-    if num_points > limit:
+    if num_points > (limit := _most_points()):
         raise InputError(
             f"{path} has {num_points:,} points; this machine's memory holds about {limit:,}. "
             "Thin the cloud, or cut it into several scenes."
@@ -66,6 +80,8 @@ def _read_las(path: Path, wanted_field: str | None) -> Cloud:
     header = las.read_header(path)
     _require_memory(path, header.point_count)
     units = las.metres_per_unit(path, header)
+    if units and not np.isclose(*units, rtol=0.01):
+        warn(f"{path.name} has heights in another unit than x and y, which no camera pose fits. Convert its heights.")
     xyz, values, start = np.empty((header.point_count, 3)), [], 0
     for chunk in las.read_chunks(path):
         xyz[start : start + len(chunk)] = las.coordinates(chunk)
@@ -76,14 +92,9 @@ def _read_las(path: Path, wanted_field: str | None) -> Cloud:
     return Cloud(xyz[:start], fields, min(0.001, float(header.scales.min())), units[0] if units else 1.0)
 
 
-def _read_ply(path: Path) -> Cloud:
-    try:
-        vertices = plyfile.PlyData.read(str(path))["vertex"].data
-        _require_memory(path, len(vertices))
-        xyz = np.stack([vertices[axis] for axis in "xyz"], axis=1, dtype=np.float64)
-    except InputError:
-        raise
-    except (plyfile.PlyParseError, KeyError, ValueError, OSError, MemoryError) as error:
-        raise InputError(f"{path} is not a PLY cloud with x, y and z ({error}). Export it again.") from error
-    names = [name for name in vertices.dtype.names if name not in ("x", "y", "z") and vertices.dtype[name].kind != "O"]
-    return Cloud(xyz, {name: vertices[name] for name in names})
+def locate_cloud(path: Path) -> tuple[CRS | None, Floats]:
+    """The coordinate system that a cloud states, and its middle. Of a LAS file, only the header is read."""
+    if not is_las(path):
+        return None, np.median(read_cloud(path).xyz, axis=0)
+    header = las.read_header(path)
+    return read_crs(header), (header.mins + header.maxs) / 2

@@ -72,7 +72,7 @@ def place_on_source(
     if not agrees:
         raise InputError(
             f"{source} is not the cloud that the batch files were made from: their points differ. Prepare it again, "
-            "or point task.export.source at the right cloud."
+            "or point task.inference.source at the right cloud."
         )
     return labelled
 

@@ -1,28 +1,128 @@
-"""Agisoft Metashape's calibration XML (Tools > Camera Calibration > Save)."""
+"""Agisoft Metashape's XML: a calibration (Tools > Camera Calibration > Save), or File > Export > Export Cameras."""
 
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from data.fusion.cameras import Lens
+import numpy as np
+from pyproj import CRS
+from pyproj.crs import GeocentricCRS
+from pyproj.exceptions import CRSError
+
+from data.fusion.cameras import Camera, Floats, Lens
+from data.fusion.georeference import EARTH_CENTRED, Poses, moved
 from data.input_errors import InputError
 from data.text_files import read_text
 
 _TERMS = ("width", "height", "f", "cx", "cy", "b1", "b2", "k1", "k2", "k3", "k4", "p1", "p2")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FIX = "In Metashape, save the adjusted calibration in the 'Agisoft Camera Calibration' format."
+_EXPORT = "In Metashape, use File > Export > Export Cameras on one aligned chunk, in the 'Agisoft XML' format."
+_EARTH_RADII = (6.34e6, 6.40e6)  # metres, from the poles to above the highest ground
 
 
-def read_calibration(path: Path) -> Lens:
+def _root(path: Path, tag: str, fix: str) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(read_text(path).strip())
     except ElementTree.ParseError as error:
-        raise InputError(f"{path} is not XML ({error}). {_FIX}") from error
-    if root.tag != "calibration":
-        raise InputError(f"{path} holds <{root.tag}>, not <calibration>. {_FIX}")
+        raise InputError(f"{path} is not XML ({error}). {fix}") from error
+    if root.tag != tag:
+        raise InputError(f"{path} holds <{root.tag}>, not <{tag}>. {fix}")
+    return root
+
+
+def is_camera_export(path: Path) -> bool:
+    return "<chunk" in read_text(path)[:2000]
+
+
+def read_cameras(path: Path) -> Poses:
+    """The aligned and enabled cameras. A georeferenced chunk is stored in Earth-centred coordinates."""
+    chunks = list(_root(path, "document", _EXPORT).iter("chunk"))
+    if len(chunks) != 1:
+        raise InputError(f"{path} has {len(chunks)} chunks. {_EXPORT}")
+    try:
+        cameras = _aligned_cameras(path, chunks[0])
+        if not cameras:
+            raise ValueError("no camera is aligned")
+        return _georeferenced(cameras, (chunks[0].findtext("reference") or "").strip())
+    except InputError:
+        raise
+    except (ValueError, KeyError, CRSError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} cannot be used ({cause}). {_EXPORT}") from error
+
+
+def _aligned_cameras(path: Path, chunk: ElementTree.Element) -> list[Camera]:
+    """Components are aligned apart. One that is neither active nor referenced has no known place, and is left out."""
+    sensors = {sensor.get("id"): sensor for sensor in chunk.iterfind("sensors/sensor")}
+    frames = {part.get("id"): part.find("transform") for part in chunk.iterfind("components/component")}
+    active = next((parts.get("active_id") for parts in chunk.iterfind("components")), None) or next(iter(frames), None)
+    main = frames.get(active) if chunk.find("transform") is None else chunk.find("transform")
+    lenses, cameras = {}, []
+    for element in chunk.iterfind("cameras//camera"):
+        component, sensor = element.get("component_id", active), element.get("sensor_id")
+        frame = main if component == active else frames.get(component)
+        is_placed = element.find("transform") is not None and (component == active or frame is not None)
+        if is_placed and element.get("enabled") not in ("false", "0") and element.get("type") != "keyframe":
+            if sensor not in lenses:
+                lenses[sensor] = _sensor_lens(path, sensors[sensor])
+            pose = _numbers(element, "transform", 4, 4)  # camera to chunk
+            camera = Camera(element.attrib["label"], lenses[sensor], pose[:3, :3].T, pose[:3, 3])
+            cameras.append(moved(camera, _motion(frame)))
+    return cameras
+
+
+def _numbers(parent: ElementTree.Element, tag: str, *shape: int) -> Floats:
+    values = np.array(parent.findtext(tag, "").split(), float)
+    if values.size != np.prod(shape) or not np.isfinite(values).all():
+        raise ValueError(f"a <{tag}> does not hold {np.prod(shape)} numbers")
+    return values.reshape(shape)
+
+
+def _motion(frame: ElementTree.Element | None) -> Floats:
+    motion = np.eye(4)
+    if frame is not None and frame.find("rotation") is not None:
+        motion[:3, :3] = _numbers(frame, "rotation", 3, 3)
+    if frame is not None and frame.find("scale") is not None:
+        motion[:3, :3] *= _numbers(frame, "scale", 1)
+    if frame is not None and frame.find("translation") is not None:
+        motion[:3, 3] = _numbers(frame, "translation", 3)
+    return motion
+
+
+def _georeferenced(cameras: list[Camera], wkt: str) -> Poses:
+    """A chunk states the system of its photos' GPS tags even before it is referenced, so its place must fit too."""
+    if wkt.startswith("LOCAL_CS") or not _EARTH_RADII[0] < np.linalg.norm(cameras[0].centre) < _EARTH_RADII[1]:
+        return Poses(cameras)
+    if not wkt:
+        return Poses(cameras, EARTH_CENTRED)
+    system = CRS.from_wkt(wkt)
+    geodetic = system.geodetic_crs
+    source = GeocentricCRS(datum=geodetic.datum) if geodetic else None
+    return Poses(cameras, source, map_crs=system if system.is_projected else None)
+
+
+def _sensor_lens(path: Path, sensor: ElementTree.Element) -> Lens:
+    calibrations = sorted(sensor.iterfind("calibration"), key=lambda element: element.get("class") != "adjusted")
+    if not calibrations:
+        raise ValueError(f"the sensor '{sensor.get('label', sensor.get('id'))}' has no calibration")
+    calibration = calibrations[0]
+    size = next((found.attrib for parent in (calibration, sensor) for found in parent.iterfind("resolution")), {})
+    stated = size | {"projection": calibration.get("type", sensor.get("type", "frame"))}
+    return _lens(path, stated | _texts(calibration))
+
+
+def read_calibration(path: Path) -> Lens:
+    return _lens(path, _texts(_root(path, "calibration", _FIX)))
+
+
+def _texts(calibration: ElementTree.Element) -> dict[str, str]:
+    return {element.tag: (element.text or "0").strip() for element in calibration}
+
+
+def _lens(path: Path, stated: dict[str, str]) -> Lens:
     terms = dict.fromkeys(_TERMS, 0.0)
-    for element in root:
-        name, text = element.tag, (element.text or "0").strip()
+    for name, text in stated.items():
         if name == "projection" and text != "frame":
             raise InputError(f"{path} describes a {text} camera; only frame cameras are supported. Undistort first.")
         if name in terms:

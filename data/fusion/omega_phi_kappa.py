@@ -1,9 +1,7 @@
 """Photogrammetric pose tables: `id X Y Z omega phi kappa [r11 ... r33]`, in degrees, or a CSV with a header."""
 
-import csv
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from data.fusion.cameras import Camera, Lens
 from data.input_errors import InputError
-from data.text_files import read_text
+from data.tables import Row, Sheet, is_total, read_sheet
 
 _COLUMNS = ("id", "x", "y", "z", "omega", "phi", "kappa")
 _MATRIX = tuple(f"r{row}{column}" for row in "123" for column in "123")
@@ -24,33 +22,31 @@ _ALIASES = {
     "omega": ("omegaest", "omega", "ω"),
     "phi": ("phiest", "phi", "φ"),
     "kappa": ("kappaest", "kappa", "κ"),
+    "lens": ("camera", "cameraid", "cameraname", "cameramodel", "sensor", "sensorid", "calibration", "lens"),
 } | {name: (name,) for name in _MATRIX}
 _UNIT = re.compile(r"\s*[(\[].*?[)\]]|[_ ](m|deg|degrees|rad|radians|gon|grad)$")
-_NUMBERS = re.compile(r"[-+\d.,e]+(\s+[-+\d.,e]+)+")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")  # 2,600,000.5 or 2.600.000,5
 # Photogrammetry's camera looks along -z, with y up.
 _FLIP = np.diag([1.0, -1.0, -1.0])
 _LAYOUT = "Each row needs: id, X, Y, Z, omega, phi, kappa (degrees), in that order or under a header with these names."
 
 
-def read_poses(path: Path, lens: Lens) -> list[Camera]:
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).splitlines(), 1)]
-    lines = [(number, line) for number, line in lines if line.strip(',;|\t "')]
-    header_at, header = next(
-        ((number, found) for number, line in lines if (found := _header(path, line))), (0, {})
-    )  # fmt: skip
-    commented = not header or dict(lines)[header_at].startswith("#")
+def read_poses(path: Path, lens: Lens | Callable[[str], Lens]) -> list[Camera]:
+    """`lens` may be a function of the row's `camera` cell, which is empty where the table has no such column."""
+    sheet = _read_sheet(path)
+    header_row, header = next(((row, found) for row in sheet.rows if (found := _header(path, row))), (None, {}))
     cameras: dict[str, Camera] = {}
-    for number, line in lines:
-        is_title = not commented and number <= header_at and not _is_pose_row(line)
-        if line.lstrip('"').startswith("#") or is_title or line.lower().startswith("sep="):
+    for row in sheet.rows:
+        is_title = header_row and not _is_comment(header_row) and row.line < header_row.line and not _is_pose_row(row)
+        if _is_comment(row) or is_title or (header_row and row.cells == header_row.cells):
             continue
         try:
-            camera = _camera(_cells(line), header, lens)
+            camera = _camera(sheet, row.cells, header, lens)
+        except InputError:
+            raise
         except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}. {_LAYOUT}") from error
-        if cameras.setdefault(camera.name, camera) is not camera:
-            raise InputError(f"{path}, line {number}: {camera.name} has a second pose. Keep one row per photo.")
+            raise InputError(f"{path}, line {row.line}: {error}. {_LAYOUT}") from error
+        if camera and cameras.setdefault(camera.name, camera) is not camera:
+            raise InputError(f"{path}, line {row.line}: {camera.name} has a second pose. Keep one row per photo.")
     if not cameras:
         raise InputError(f"{path} holds no poses. {_LAYOUT}")
     return list(cameras.values())
@@ -64,22 +60,22 @@ def write_poses(path: Path, cameras: Sequence[Camera]) -> None:
     path.write_text("\n".join(rows) + "\n", encoding="utf-8")
 
 
-def _cells(line: str) -> list[str]:
-    """Commas come last, since they may be decimal marks. A split that leaves two numbers in a cell is the wrong one."""
-    splits = []
-    for delimiter in "\t;|,":
-        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        if delimiter in "\t," and any(map(_NUMBERS.fullmatch, cells[1:])):
-            continue
-        if len(cells) >= len(_COLUMNS):
-            return cells
-        splits.append(cells)
-    return max(next(csv.reader([" ".join(line.split())], delimiter=" ")), *splits, key=len)
+def _read_sheet(path: Path) -> Sheet:
+    def is_header(cells: list[str]) -> bool:
+        return bool(_header(path, Row(0, cells)))
+
+    sheet = read_sheet(path, is_header)
+    is_single_quoted = any(cell.startswith("'") for row in sheet.rows if not row.is_comment for cell in row.cells)
+    return read_sheet(path, is_header, quote="'") if is_single_quoted else sheet
 
 
-def _header(path: Path, line: str) -> dict[str, int]:
-    """Each column's position, if this line is a header; otherwise nothing."""
-    cells = _cells(line.lstrip("# ").lower())
+def _is_comment(row: Row) -> bool:
+    return row.is_comment or row.cells[0].startswith("#")
+
+
+def _header(path: Path, row: Row) -> dict[str, int]:
+    """Each column's position, if this row is a header; otherwise nothing."""
+    cells = [cell.lower() for cell in row.cells]
     names = [re.sub(r"[\W_]", "", _UNIT.sub("", cell)) for cell in cells]
     found = {
         column: position
@@ -93,44 +89,38 @@ def _header(path: Path, line: str) -> dict[str, int]:
     if re.search(r"rad|gon", cells[found["omega"]]):
         raise InputError(f"{path} has the column '{cells[found['omega']]}'. Export the angles in degrees.")
     if missing := [column for column in _COLUMNS if column not in found]:
-        if line.startswith("#") and not re.search("longitude|latitude", line.lower()):
+        if _is_comment(row) and not re.search("longitude|latitude", " ".join(cells)):
             return {}  # prose
         raise InputError(f"{path}: the header lacks {', '.join(missing)}, in the cloud's coordinates. {_LAYOUT}")
-    return found
+    return {column: position for column, position in found.items() if column != "lens" or position != found["id"]}
 
 
-def _is_pose_row(line: str) -> bool:
-    return sum(bool(re.fullmatch(r"[-+\d.,eE]+", cell)) for cell in _cells(line)) >= 6
+def _is_pose_row(row: Row) -> bool:
+    return sum(bool(re.fullmatch(r"[-+\d.,eE]+", cell)) for cell in row.cells) >= 6
 
 
-def _number(cell: str) -> float:
-    text = cell.replace("−", "-").removesuffix("°")
-    if grouped := _GROUPED.fullmatch(text):
-        text = text.replace(grouped[1], "")
-    try:
-        value = float(text.replace(",", "."))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError(f"'{cell}' is not a number")
-    return value
-
-
-def _camera(cells: list[str], header: dict[str, int], lens: Lens) -> Camera:
-    if not header:
-        while cells and not cells[-1]:
-            cells.pop()
-        if len(cells) not in (7, 16):
-            raise ValueError(f"it has {len(cells)} values, not 7 or 16")
+def _camera(
+    sheet: Sheet, cells: list[str], header: dict[str, int], lens: Lens | Callable[[str], Lens]
+) -> Camera | None:
+    """None for a spreadsheet's total, and for a photo that is listed with empty cells, as an unaligned one is."""
     columns = header or {name: index for index, name in enumerate(_COLUMNS + _MATRIX)}
-    if len(cells) <= max(columns[name] for name in _COLUMNS):
+    while not header and not cells[-1]:
+        cells = cells[:-1]
+    stated = {name: cells[position] for name, position in columns.items() if position < len(cells)}
+    if is_total(cells[0]) or is_total(stated.get("id", "")):
+        return None
+    if not header and len(cells) not in (7, 16):
+        raise ValueError(f"it has {len(cells)} values, not 7 or 16")
+    if not stated.keys() >= set(_COLUMNS):
         raise ValueError(f"it has only {len(cells)} values")
-    if not cells[columns["id"]]:
+    if not any(stated[name] for name in _COLUMNS[1:]):
+        return None
+    if not stated["id"]:
         raise ValueError("it names no photo")
-    x, y, z, *angles = (_number(cells[columns[name]]) for name in _COLUMNS[1:])
+    x, y, z, *angles = (sheet.number(stated[name]) for name in _COLUMNS[1:])
     matrix = Rotation.from_euler("XYZ", angles, degrees=True).as_matrix().T
-    if all(columns.get(name, len(cells)) < len(cells) for name in _MATRIX):
-        stated = np.reshape([_number(cells[columns[name]]) for name in _MATRIX], (3, 3))
-        if np.abs(stated - matrix).max() > 0.01:
-            raise ValueError("r11 to r33 are not the rotation that its angles give, read as degrees")
-    return Camera(cells[columns["id"]], lens, _FLIP @ matrix, np.array([x, y, z]))
+    terms = [sheet.number(stated[name]) for name in _MATRIX if name in stated]
+    if len(terms) == len(_MATRIX) and np.abs(np.reshape(terms, (3, 3)) - matrix).max() > 0.01:
+        raise ValueError("r11 to r33 are not the rotation that its angles give, read as degrees")
+    own_lens = lens if isinstance(lens, Lens) else lens(stated.get("lens", ""))
+    return Camera(stated["id"], own_lens, _FLIP @ matrix, np.array([x, y, z]))

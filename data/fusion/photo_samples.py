@@ -59,6 +59,15 @@ def sample_scores(scores: NDArray[Any], x: Floats, y: Floats, kind: str, name: P
     return probabilities
 
 
+def sample_mask(mask: NDArray[np.uint8], x: Floats, y: Floats, num_classes: int) -> NDArray[np.float16]:
+    """`sample_scores` for a mask. Pixels that have no class take no part; the nearest one must have one."""
+    shares, points = np.zeros((len(x), num_classes + 1), np.float32), np.arange(len(x))
+    for row, row_share in _neighbours(y, mask.shape[0]):
+        for column, column_share in _neighbours(x, mask.shape[1]):
+            shares[points, mask[row, column].clip(max=num_classes)] += row_share * column_share
+    return (shares[:, :-1] / shares[:, :-1].sum(axis=1, keepdims=True)).astype(np.float16)
+
+
 def _neighbours(fraction: Floats, size: int) -> list[tuple[NDArray[np.intp], NDArray[np.float32]]]:
     position = np.clip(fraction * size - 0.5, 0, size - 1)
     before = position.astype(np.intp)

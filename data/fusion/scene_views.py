@@ -17,26 +17,46 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 from tqdm import tqdm
 
+from data.fusion.agreement import PROBE_POINTS, PROBE_VIEWS, Agreement, measure_agreement, sightings
 from data.fusion.batch_files import CUE_NAMES, UNLABELLED
+from data.fusion.cameras import Camera, Floats
 from data.fusion.clouds import read_cloud
 from data.fusion.cues import geometry_cues, image_cues, surface_normals
+from data.fusion.ground import SolidGround, looks_down
 from data.fusion.options import PrepareOptions
-from data.fusion.photo_samples import read_photo, read_score_map, sample_scores
-from data.fusion.scenes import Scene
+from data.fusion.photo_samples import read_photo, read_score_map, sample_mask, sample_scores
+from data.fusion.scenes import Photo, Scene
+from data.fusion.score_masks import ScoreMasks, has_mask
 from data.fusion.visibility import BlockedCloud, NearestViews
 from data.input_errors import InputError
+from engines.files import staged
 
 Segmenter = Callable[[Path], NDArray[Any]]  # a photo's (C, h, w) probabilities
+Progress = Callable[[Iterable[int], str], Iterable[int]]  # goes through the numbers of a named stage
 
 _BLOCK_POINTS = 8192
 _MAX_TILE_POINTS = 2**19
+_LABEL_MAP_SIDE = 512
 _WANTED_TILES = 16  # enough for a validation split by tile
 
 
 class SceneViews:
-    def __init__(self, scene: Scene, options: PrepareOptions, work: Path, segmenter: Segmenter | None = None) -> None:
-        """Runs the two passes over the photos. `work` must be empty, or left by a run with the same arguments."""
+    def __init__(
+        self,
+        scene: Scene,
+        options: PrepareOptions,
+        work: Path,
+        segmenter: Segmenter | None = None,
+        num_classes: int = 0,
+        progress: Progress | None = None,
+    ) -> None:
+        """Runs the two passes over the photos. `work` must be empty, or left by a run with the same arguments.
+
+        `num_classes` is needed only for masks that do not show the last class.
+        """
         self.scene, self.options, self._work, self._segmenter = scene, options, work, segmenter
+        self._progress = progress
+        self._masks = ScoreMasks(scene.photos, options.masks, num_classes) if has_mask(scene.photos[0]) else None
         cloud = read_cloud(scene.cloud, options.label_field)
         self._step, self._metres_per_unit = cloud.step, cloud.metres_per_unit
         self.cloud = BlockedCloud(cloud.xyz, min(_BLOCK_POINTS, options.points_per_file))
@@ -60,13 +80,30 @@ class SceneViews:
         (self.num_classes,) = counts
 
     def progress(self, numbers: Iterable[int], stage: str) -> Iterable[int]:
+        if self._progress:
+            return self._progress(numbers, stage)
         return tqdm(numbers, f"{self.scene.folder.resolve().name}: {stage}", delay=2, mininterval=1)
 
     def visible(self, number: int) -> NDArray[np.uint32]:
-        camera = self.scene.photos[number].camera
-        return self._kept_on_disk(
-            f"visible_{number}", partial(self.cloud.visible, camera, self.options, self._metres_per_unit)
-        )
+        """Ascending rows of the points that a photo sees, and has an answer for."""
+        return self._kept_on_disk(f"visible_{number}", partial(self._find_visible, self.scene.photos[number]))
+
+    def _find_visible(self, photo: Photo) -> NDArray[np.uint32]:
+        rows = self.cloud.visible(photo.camera, self.options, self._metres_per_unit, self._ground)
+        if self._masks and len(rows):
+            mask, (x, y) = self._masks.read(photo), self._in_photo(photo.camera, rows)
+            return rows[mask[(y * mask.shape[0]).astype(np.intp), (x * mask.shape[1]).astype(np.intp)] != UNLABELLED]
+        return rows
+
+    def _in_photo(self, camera: Camera, rows: NDArray[np.uint32]) -> tuple[Floats, Floats]:
+        """As fractions of the photo's width and height."""
+        u, v = camera.pixels(self.cloud.xyz[rows])
+        return np.clip(u / camera.lens.width, 0, 1 - 1e-9), np.clip(v / camera.lens.height, 0, 1 - 1e-9)
+
+    @cached_property
+    def _ground(self) -> SolidGround | None:
+        is_aerial = looks_down([photo.camera for photo in self.scene.photos])
+        return SolidGround(self.cloud.xyz) if self.options.occlusion == "surface" and is_aerial else None
 
     @cached_property
     def tiles(self) -> list[slice]:
@@ -140,8 +177,45 @@ class SceneViews:
             "photos_used": len(self.used_photos),
             "classes": self.num_classes,
             "labelled": self.labels is not None,
+            "class_agreement": self.agreement.classes,
+            "texture_agreement": self.agreement.texture,
+            "suggested_height_offset": self._suggested_offset,
+            "warnings": [*self.scene.warnings, *self._misalignment()],
             "unmatched": self.scene.unmatched | ({"photos_seeing_no_point": blind} if blind else {}),
         }
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        paths = [self._work / f"sightings_{number}.npy" for number in self.used_photos]
+        found = [np.load(path) for path in paths if path.exists()]
+        return measure_agreement(np.concatenate(found), self._probes[1]) if found else Agreement()
+
+    @cached_property
+    def _probes(self) -> tuple[NDArray[np.intp], float]:
+        """The rows of an even sample of the points that have several views, and how far they typically are."""
+        rows = np.concatenate([t.start + np.flatnonzero(self._nearest.mask(t).sum(axis=1) > 1) for t in self.tiles])
+        rows = rows[:: len(rows) // PROBE_POINTS + 1]
+        return rows, float(np.median(self._nearest.distances(rows))) if len(rows) else 0.0
+
+    @property
+    def _suggested_offset(self) -> float | None:
+        better = self.agreement.better_offset
+        return None if better is None else float(f"{self.options.height_offset + better:.3g}")
+
+    def _misalignment(self) -> list[str]:
+        agreement = self.agreement
+        if agreement.better_offset is not None:
+            return [
+                f"The photos agree best with {self.scene.cloud.name} {abs(agreement.better_offset):.3g} units "
+                f"{'higher' if agreement.better_offset > 0 else 'lower'}, so the labels are probably shifted. Its "
+                "heights and the poses' may differ as geoid and ellipsoid do. Pass "
+                f"task.prepare.height_offset={self._suggested_offset:g}."
+            ]
+        poor = (
+            f"Photos of the same point hardly agree on its class ({agreement.classes}, where 0 is chance and 1 is "
+            "always) or on its look. Check the poses and lenses in the alignment picture, and then the 2D scores."
+        )
+        return [poor] * agreement.is_poor
 
     @cached_property
     def _tree(self) -> KDTree:
@@ -172,9 +246,9 @@ class SceneViews:
     def _kept_on_disk(self, name: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         path = self._work / f"{name}.npy"
         if not path.exists():
-            unfinished = path.with_suffix(".partial.npy")
-            np.save(unfinished, compute())
-            unfinished.replace(path)
+            values = compute()
+            with staged(path) as unfinished:
+                np.save(unfinished, values)
         return np.asarray(np.load(path, mmap_mode="r"))
 
     def _samples(self, number: int) -> NDArray[np.void]:
@@ -183,14 +257,14 @@ class SceneViews:
     def _sample_photo(self, number: int) -> NDArray[np.void]:
         photo, visible = self.scene.photos[number], self.visible(number)
         rows, slots = self._nearest.chosen(number, photo.camera, visible[self._stored[visible]])
-        lens, pixels = photo.camera.lens, read_photo(photo)
-        u, v = photo.camera.pixels(self.cloud.xyz[rows])
-        x, y = (np.clip(fraction, 0, 1 - 1e-9) for fraction in (u / lens.width, v / lens.height))
-        if photo.scores:
-            scores = sample_scores(read_score_map(photo.scores, lens), x, y, self.options.score_kind, photo.scores)
-        else:
-            assert self._segmenter is not None, "a scene without score maps needs a segmenter"
-            scores = sample_scores(self._segmenter(photo.path), x, y, "probs", photo.path)
+        pixels, (x, y) = read_photo(photo), self._in_photo(photo.camera, rows)
+        scores, labels = self._scores(photo, x, y)
+        probes, distance = self._probes
+        probed = np.isin(rows, probes) & (slots < PROBE_VIEWS)
+        if probed.any():
+            found = sightings(photo.camera, pixels, labels, self.cloud.xyz[rows[probed]], distance)
+            found["point"], found["slot"] = np.searchsorted(probes, rows[probed]), slots[probed]
+            self._kept_on_disk(f"sightings_{number}", lambda: found)
         layout = [("row", "u4"), ("slot", "u1"), ("cues", "f4", (4,)), ("scores", "f2", scores.shape[1:])]
         samples = np.empty(len(rows), layout)
         samples["row"], samples["slot"], samples["scores"] = rows, slots, scores
@@ -198,6 +272,20 @@ class SceneViews:
             pixels, (y * pixels.shape[0]).astype(np.intp), (x * pixels.shape[1]).astype(np.intp)
         )
         return samples
+
+    def _scores(self, photo: Photo, x: Floats, y: Floats) -> tuple[NDArray[np.float16], NDArray[Any]]:
+        """(N, C) probabilities at these positions, and a small map of the whole photo's classes."""
+        if self._masks:
+            mask = self._masks.read(photo)
+            return sample_mask(mask, x, y, self._masks.num_classes), mask
+        if photo.scores:
+            scores, kind = read_score_map(photo.scores, photo.camera.lens), self.options.score_kind
+        else:
+            assert self._segmenter is not None, "a scene without score maps needs a segmenter"
+            scores, kind = self._segmenter(photo.path), "probs"
+        stride = max(scores.shape[1:]) // _LABEL_MAP_SIDE + 1
+        small = scores[:, min(stride, scores.shape[1]) // 2 :: stride, min(stride, scores.shape[2]) // 2 :: stride]
+        return sample_scores(scores, x, y, kind, photo.scores or photo.path), small.astype(np.float32).argmax(0)
 
     def _no_coverage(self) -> InputError:
         def extent(low: NDArray[Any], high: NDArray[Any]) -> str:
@@ -209,5 +297,6 @@ class SceneViews:
         return InputError(
             f"No photo sees any point of {self.scene.cloud}. The cloud spans {extent(self.cloud.low, self.cloud.high)}"
             f"; the cameras of {self.scene.pose_files[0]} span {extent(centres, centres)}. Export both in the same "
-            "coordinate system and units. If they already agree, the cameras face away: check the angles' convention."
+            "coordinate system and units; if only the heights differ, set task.prepare.height_offset. If they already "
+            "agree, the cameras face away: check the angles' convention."
         )

@@ -1,9 +1,10 @@
 """Finding a scene's cloud, cameras, photos and score maps, and matching them to each other."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +12,21 @@ from data.file_lists import find_files, is_stray
 from data.fusion import colmap
 from data.fusion.cameras import Camera
 from data.fusion.clouds import CLOUD_SUFFIXES
-from data.fusion.metashape import read_calibration
-from data.fusion.omega_phi_kappa import read_poses
+from data.fusion.georeference import in_cloud_frame
 from data.fusion.options import PrepareOptions
+from data.fusion.poses import read_scene_poses
+from data.fusion.scene_parts import LAYOUT as LAYOUT
+from data.fusion.scene_parts import named_part, only_file, some
 from data.image_files import IMAGE_SUFFIXES
 from data.input_errors import InputError
-from data.split_names import read_folder_splits, split_named
+from data.split_names import find_splits, read_folder_splits
+from data.text_files import encoding_advice
+from engines.errors import warn
 
-LAYOUT = "A scene is a folder with images/, a COLMAP model in sparse/ or poses in pose/, and a cloud."
-_MODEL_FOLDERS = ("sparse/0", "sparse", "reconstruction", "colmap", ".")
+_ODM_CLOUDS = (
+    *(f"odm_georeferencing/odm_georeferenced_model{ending}" for ending in (".laz", ".las", ".copc.laz", ".ply")),
+    "odm_filterpoints/point_cloud.ply",
+)
 
 
 class Photo(NamedTuple):
@@ -35,6 +42,7 @@ class Scene:
     pose_files: list[Path]
     photos: list[Photo]  # by name
     unmatched: dict[str, list[str]]  # cause -> the names left out for it
+    warnings: list[str] = field(default_factory=list)
 
     def files(self) -> list[Path]:
         return [self.cloud, *self.pose_files, *(path for photo in self.photos for path in photo[1:] if path)]
@@ -56,12 +64,25 @@ def find_scenes(root: Path, options: PrepareOptions) -> list[Path]:
 def split_scenes(root: Path, options: PrepareOptions, default_split: str = "train") -> list[tuple[str, Path]]:
     """(split, folder) of each scene: by `split.json`, else by the folder it lies in, else `default_split`."""
     if (listing := root / "split.json").is_file():
-        return _listed_scenes(listing)
+        listed = _listed_scenes(listing)
+        _warn_of_other_folders(root, [folder for _, folder in listed], f"are not in {listing.name}")
+        return listed
     scenes = find_scenes(root, options)
     if not scenes:
         raise InputError(f"{root} holds no scene. {LAYOUT}")
+    _warn_of_other_folders(root, scenes, f"have no {options.images or 'images'}/")
     groups = [default_split if root in (scene, scene.parent) else scene.parent.name for scene in scenes]
-    return [(split_named(group) or group, scene) for group, scene in zip(groups, scenes, strict=True)]
+    folders = {scene.parent.name for scene in scenes if root not in (scene, scene.parent)}
+    split_of = {name: split for split, name in find_splits(folders, root).items()}
+    return [(split_of.get(group, group), scene) for group, scene in zip(groups, scenes, strict=True)]
+
+
+def _warn_of_other_folders(root: Path, scenes: Sequence[Path], cause: str) -> None:
+    """Those that lie beside a scene and hold a cloud were probably meant as scenes too."""
+    beside = {path for scene in scenes if scene != root for path in scene.parent.iterdir() if not is_stray(path.name)}
+    others = [path for path in sorted(beside) if not any(scene.is_relative_to(path) for scene in scenes)]
+    if names := [path.relative_to(root).as_posix() for path in others if find_files(path, CLOUD_SUFFIXES)]:
+        warn(f"Left out of {root}: {len(names)} folder(s) that hold a cloud but {cause} ({some(names)}).")
 
 
 def _listed_scenes(listing: Path) -> list[tuple[str, Path]]:
@@ -73,12 +94,14 @@ def _listed_scenes(listing: Path) -> list[tuple[str, Path]]:
 
 
 def open_scene(folder: Path, options: PrepareOptions) -> Scene:
-    """Reads the poses, but neither the cloud nor any photo."""
-    cameras, pose_files = _read_cameras(folder, options)
+    """Reads the poses and moves them into the cloud's coordinates, but reads no photo."""
+    poses, pose_files, warnings = read_scene_poses(folder, options)
     cloud = _find_cloud(folder, options, pose_files[0].parent)
-    images = _part(folder, options.images or "images", "images")
+    lowered = (0, 0, options.height_offset)  # the cameras move, so that the cloud is written as it came
+    cameras = [replace(camera, centre=camera.centre - lowered) for camera in in_cloud_frame(poses, cloud)]
+    images = named_part(folder, options.images or "images", "images")
     photos = _NameIndex(images, IMAGE_SUFFIXES)
-    score_maps = None if options.segmenter else _NameIndex(_find_scores(folder, options), (".npy",))
+    score_maps = None if options.segmenter else _score_index(_find_scores(folder, options))
 
     posed: dict[Path, Camera] = {}
     matched, unmatched = [], defaultdict(list)
@@ -99,37 +122,36 @@ def open_scene(folder: Path, options: PrepareOptions) -> Scene:
     ]
     if not posed:
         raise InputError(
-            f"No pose in {pose_files[0]} ({_some([camera.name for camera in cameras])}) is named like a photo in "
-            f"{images} ({_some([path.name for path in photos.paths])}). Rename them, or set task.prepare.images."
+            f"No pose in {pose_files[0]} ({some([camera.name for camera in cameras])}) is named like a photo in "
+            f"{images} ({some([path.name for path in photos.paths])}). Rename them, or set task.prepare.images."
+            + (encoding_advice(pose_files[0]) if pose_files[0].suffix != ".bin" else "")
         )
     if score_maps and not matched:
         raise InputError(
-            f"No score map in {score_maps.folder} ({_some([path.name for path in score_maps.paths])}) is named like a "
-            f"photo ({_some([path.name for path in posed])}). Name them <photo>.npy, or set task.prepare.scores."
+            f"No score map in {score_maps.folder} ({some([path.name for path in score_maps.paths])}) is named like a "
+            f"photo ({some([path.name for path in posed])}). Name them <photo>.npy or <photo>.png, or set "
+            "task.prepare.scores."
         )
-    return Scene(folder, cloud, pose_files, matched, {cause: names for cause, names in unmatched.items() if names})
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "") if names else "none found"
+    left_out = {cause: names for cause, names in unmatched.items() if names}
+    return Scene(folder, cloud, pose_files, matched, left_out, warnings)
 
 
 class _NameIndex:
     """Finds `a/B.JPG` as `b`, `a/b.jpg`, `b.npy` or `x/a/b.jpg.scores.npy`: by stem, then by the closest path."""
 
-    def __init__(self, folder: Path, suffixes: Sequence[str]) -> None:
+    def __init__(self, folder: Path, suffixes: Sequence[str], tail: str = "$") -> None:
+        """`tail` is a pattern for what the files add to their photo's name."""
         self.folder = folder
         self.paths = find_files(folder, suffixes)
         self._by_stem = defaultdict(list)
         for path in self.paths:
-            parts = self._parts(path.relative_to(folder).as_posix())
+            parts = self._parts(re.sub(tail, "", path.relative_to(folder).as_posix(), flags=re.IGNORECASE))
             self._by_stem[parts[0]].append((parts, path))
 
     @staticmethod
     def _parts(name: str) -> list[str]:
         """The stem, the photo's ending (maybe empty), then the folders from the nearest."""
         *folders, stem = unicodedata.normalize("NFC", name).lower().replace("\\", "/").split("/")
-        stem = stem.removesuffix(".npy").removesuffix(".scores")
         ending = next((suffix for suffix in IMAGE_SUFFIXES if stem.endswith(suffix)), "")
         return [stem.removesuffix(ending), ending, *reversed(folders)]
 
@@ -145,53 +167,25 @@ class _NameIndex:
         return ranked[0][3] if ranked else None
 
 
-def _part(folder: Path, name: str, key: str) -> Path:
-    path = folder / Path(name).expanduser()
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Set task.prepare.{key}, relative to the scene or absolute.")
-    return path
-
-
-def _only_file(folders: Sequence[Path], suffixes: tuple[str, ...], key: str) -> Path | None:
-    """From the first of `folders` that has one."""
-    for folder in filter(Path.is_dir, folders):
-        found = sorted(p for p in folder.iterdir() if p.name.lower().endswith(suffixes) and not is_stray(p.name))
-        if len(found) > 1:
-            raise InputError(f"{folder} holds {_some([path.name for path in found])}. Choose with task.prepare.{key}.")
-        if found:
-            return found[0]
-    return None
-
-
-def _read_cameras(folder: Path, options: PrepareOptions) -> tuple[list[Camera], list[Path]]:
-    if options.cameras:
-        source: Path | None = _part(folder, options.cameras, "cameras")
-    else:
-        model = next((folder / name for name in _MODEL_FOLDERS if colmap.is_model(folder / name)), None)
-        source = model or _only_file([folder / "pose", folder], (".txt", ".csv", ".tsv"), "cameras")
-    if source is None:
-        raise InputError(f"{folder} has no camera poses. {LAYOUT} Or set task.prepare.cameras.")
-    if source.is_dir():
-        files = [path for name in ("images", "cameras") if (path := colmap.model_file(source, name))]
-        return [image.camera for image in colmap.read_images(source)], files
-    if options.calibration:
-        calibration: Path | None = _part(folder, options.calibration, "calibration")
-    else:
-        calibration = _only_file([source.parent], (".xml",), "calibration")
-    if calibration is None:
-        raise InputError(f"{source} needs a Metashape calibration XML beside it, or task.prepare.calibration.")
-    return read_poses(source, read_calibration(calibration)), [source, calibration]
+def _score_index(folder: Path) -> _NameIndex:
+    """Score maps if there are any, else masks."""
+    maps = _NameIndex(folder, (".npy",), r"(\.scores)?\.npy$")
+    return maps if maps.paths else _NameIndex(folder, (".png",), r"([._-]mask)?\.png$")
 
 
 def _find_cloud(folder: Path, options: PrepareOptions, pose_folder: Path) -> Path:
     if options.cloud:
-        return _part(folder, options.cloud, "cloud")
-    cloud = _only_file([folder / "lidar", folder], CLOUD_SUFFIXES, "cloud") or colmap.model_file(
-        pose_folder, "points3D"
+        return named_part(folder, options.cloud, "cloud")
+    cloud = (
+        only_file([folder / "lidar"], CLOUD_SUFFIXES, "cloud")
+        or next((folder / name for name in _ODM_CLOUDS if (folder / name).is_file()), None)
+        or only_file([folder], CLOUD_SUFFIXES, "cloud")
+        or colmap.model_file(pose_folder, "points3D")
     )
     if cloud is None:
         raise InputError(
-            f"{folder} has no LAS, LAZ or PLY cloud, there or in lidar/. Add one, or set task.prepare.cloud."
+            f"{folder} has no LAS, LAZ, PLY, PCD or E57 cloud, there, in lidar/ or in odm_georeferencing/. Add one, or "
+            "set task.prepare.cloud."
         )
     return cloud
 

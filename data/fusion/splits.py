@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from data.file_lists import find_files, is_stray, require_folder
+from data.file_lists import LeftOut, find_files, is_stray, require_folder
 from data.fusion.batch_files import BatchFile
 from data.input_errors import InputError
-from data.split_names import SPLITS
+from data.split_names import SPLITS, find_splits, split_named
 
 logger = logging.getLogger("stepkeel.fusion")
 
@@ -21,20 +21,30 @@ _HELD_OUT_SHARE = 0.05
 _SPLIT_SEED = 42  # not the run's seed, so that runs are compared on the same files
 
 
-def split_files(root: Path | None, split_roots: Mapping[str, str]) -> dict[str, list[Path]]:
+def split_files(
+    root: Path | None, split_roots: Mapping[str, str], left_out: LeftOut | None = None
+) -> dict[str, list[Path]]:
     """Each split's files. Without validation files, some training files take their place."""
+    holding = (
+        [path.name for path in root.iterdir() if not is_stray(path.name) and find_files(path, (".pt",))] if root else []
+    )
+    names = find_splits((name for name in holding if split_named(name) not in split_roots), root)
     files: dict[str, list[Path]] = {}
     for split in SPLITS:
         if split in split_roots:
             folder = require_folder(split_roots[split], f"task.split_roots.{split}", ".pt batch files")
-            files[split] = find_files(folder, (".pt",))
+            files[split] = find_files(folder, (".pt",), left_out)
             if not files[split]:
                 raise InputError(f"task.split_roots.{split}: {folder} holds no .pt batch files. Correct the path.")
         else:
-            files[split] = find_files(root / split, (".pt",)) if root else []
+            files[split] = find_files(root / names[split], (".pt",), left_out) if root and split in names else []
+    in_use = {path.resolve().parent for paths in files.values() for path in paths}
+    for path in find_files(root, (".pt",)) if root else ():
+        if left_out is not None and path.resolve().parent not in in_use:
+            left_out.add("batch file(s) in no split", path)
     if files["train"] and not files["val"]:
         if root:
-            _refuse_misnamed_validation(root, {path.resolve().parent for paths in files.values() for path in paths})
+            _refuse_misnamed_validation(root, in_use)
         files["train"], files["val"] = hold_out(files["train"])
     return files
 

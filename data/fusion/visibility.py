@@ -1,5 +1,6 @@
 """Which cameras see a point, and which of them are the nearest."""
 
+from collections import defaultdict
 from itertools import pairwise
 
 import numpy as np
@@ -7,7 +8,12 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from data.fusion.cameras import Camera, Floats, Projection
+from data.fusion.ground import SolidGround
 from data.fusion.options import PrepareOptions
+
+_FOOTPRINT = 0.7  # the width of a point above the ground, in cells of the ground: about the spacing of the points
+_SPLATS = np.array([0, 1, 2, 3, 5, 8, 12])  # footprints are rounded to these radii, as each costs a filter
+_GROUND_TOLERANCE = 0.7  # of the depth tolerance
 
 
 class BlockedCloud:
@@ -30,23 +36,45 @@ class BlockedCloud:
         self.source_rows[start:stop] = self.source_rows[start:stop][order]
         return start + half
 
-    def visible(self, camera: Camera, options: PrepareOptions, metres_per_unit: float = 1.0) -> NDArray[np.uint32]:
-        """Ascending rows of the points in the frame that nothing in the whole cloud hides."""
-        cell = options.cell_pixels
-        nearest = np.full((-(-camera.lens.height // cell), -(-camera.lens.width // cell)), np.inf)
+    def visible(
+        self, camera: Camera, options: PrepareOptions, metres_per_unit: float = 1.0, ground: SolidGround | None = None
+    ) -> NDArray[np.uint32]:
+        """Ascending rows of the points in the frame that nothing in the whole cloud hides.
+
+        Points hide what lies behind them in their cell of the photo. With `ground`, only those above it do, since its
+        outline is sharper than those cells, and each is as wide as the gaps between them.
+        """
+        cell, tolerance = options.cell_pixels, options.depth_tolerance / metres_per_unit
+        if ground and ground.heights(*camera.centre[:2]) > camera.centre[2]:
+            ground = None  # under a roof or a bridge
+        shape = -(-camera.lens.height // cell), -(-camera.lens.width // cell)
+        nearest = defaultdict[int, Floats](lambda: np.full(shape, np.inf))  # by the cells that a point covers around it
         in_frame = []
         radii = np.linalg.norm(self.high - self.low, axis=1) / 2
         for block in np.flatnonzero(camera.may_see((self.low + self.high) / 2, radii)):
             start = self.edges[block]
-            hit: Projection = camera.project(self.xyz[start : self.edges[block + 1]])
-            cells = hit.v.astype(np.int32) // cell * nearest.shape[1] + hit.u.astype(np.int32) // cell
-            np.minimum.at(nearest.ravel(), cells, hit.depth)
+            points = self.xyz[start : self.edges[block + 1]]
+            hit: Projection = camera.project(points)
+            cells = hit.v.astype(np.int32) // cell * shape[1] + hit.u.astype(np.int32) // cell
             in_frame.append(((start + hit.rows).astype(np.uint32), cells, hit.depth))
-        if options.splat_cells:
-            nearest = ndimage.minimum_filter(nearest, 2 * options.splat_cells + 1, mode="nearest")
-        limit = nearest.ravel() + options.depth_tolerance / metres_per_unit
+            if not ground:
+                np.minimum.at(nearest[options.splat_cells].ravel(), cells, hit.depth)
+                continue
+            above = (points[:, 2] > ground.heights(*points.T[:2]) + tolerance)[hit.rows]
+            cells, depth = cells[above], hit.depth[above]
+            widths = _FOOTPRINT * ground.cell * camera.lens.fx / cell / depth
+            splats = _SPLATS[np.searchsorted(_SPLATS[1:] + _SPLATS[:-1] + 1, widths)].clip(min=options.splat_cells)
+            for splat in np.unique(splats).tolist():
+                np.minimum.at(nearest[splat].ravel(), cells[splats == splat], depth[splats == splat])
+        limit = np.full(shape, np.inf)
+        for splat, depths in nearest.items():
+            np.minimum(limit, ndimage.minimum_filter(depths, 2 * splat + 1, mode="nearest"), out=limit)
+        limit = limit.ravel() + tolerance
         seen = [rows[depth <= limit[cells] + options.relative_tolerance * depth] for rows, cells, depth in in_frame]
-        return np.concatenate([np.empty(0, np.uint32), *seen])
+        rows = np.concatenate([np.empty(0, np.uint32), *seen])
+        if ground and len(rows):
+            return rows[~ground.hides(camera.centre, self.xyz[rows], _GROUND_TOLERANCE * tolerance)]
+        return rows
 
 
 class NearestViews:
@@ -89,6 +117,10 @@ class NearestViews:
 
     def mask(self, rows: slice | NDArray[np.intp]) -> NDArray[np.bool_]:
         return self._keys[rows] != self._EMPTY
+
+    def distances(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        """From each of these points to its nearest camera."""
+        return (self._keys[rows, 0] >> np.uint64(32)).astype(np.uint32).view(np.float32)
 
     def cameras(self, rows: slice) -> NDArray[np.intp]:
         """The numbers of the cameras that these points use."""

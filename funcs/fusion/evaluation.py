@@ -2,33 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from data.fusion.batch_files import UNLABELLED, BatchFile, Views
-from engines import Confusion, EvalFunc, Metrics, Table, Totals
+from engines import EvalFunc, Metrics, Table, Task, Totals
 from funcs.cloud_pictures import birds_eye
-from funcs.confusion import ClassScores, class_scores, confusion_matrix, mean_of_defined
+from funcs.confusion import confusion_matrix, iou_summary
+from funcs.fusion.deciding import decide, known_class_names
 from funcs.fusion.losses import summed_loss
 from funcs.palette import class_colours
 from models.fusion import blending
-
-if TYPE_CHECKING:
-    from funcs.fusion.task import FusionTask  # noqa: F401
 
 _BASELINES = (*blending.RULES, "oracle")
 _PICTURE_FILES, _PICTURE_POINTS = 64, 2048  # the first files, and the most points of each
 
 
-class FusionScores(EvalFunc["FusionTask"]):
+class FusionScores(EvalFunc[Task]):
     def score(self, model: Any, batch: list[Views], indices: Sequence[int]) -> Totals:
-        size = len(self.task.class_names) + 1  # the last column counts unseen points
+        size = len(self._class_names) + 1  # the last column counts unseen points
         totals: dict[str, Any] = defaultdict(int, picture=[])
         for index, views in zip(indices, batch, strict=True):
-            decision, log_weights = self.task.decide(model, views)
+            decision, log_weights = decide(self.task.settings.rule, model, views)
             labels = {name: rule(views.probs, views.mask).label for name, rule in blending.RULES.items()}
             labels |= {"chosen": decision.label, "oracle": blending.oracle(views.probs, views.mask, views.target)}
             truth = views.target.masked_fill(views.target == UNLABELLED, -1)
@@ -44,42 +44,42 @@ class FusionScores(EvalFunc["FusionTask"]):
         return dict(totals)
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
-        names, matrix = self.task.class_names, totals["chosen"]
-        scores = {name: class_scores(totals[name][:-1, :-1]) for name in ("chosen", *_BASELINES)}
-        chosen: ClassScores = scores["chosen"]
-        kept = np.array([index not in self.task.settings.ignore_labels for index in range(len(names))])
-        scored = int(chosen.support.sum())
+        names, ignored = self._class_names, self.task.settings.ignore_labels
+        rules = {name: iou_summary(totals[name][:-1, :-1], names, ignored=ignored) for name in ("chosen", *_BASELINES)}
+        chosen, scored = rules.pop("chosen"), int(totals["chosen"][:-1, :-1].sum())
+        table, beside = chosen["per_class"], zip(*(rule["per_class"].rows for rule in rules.values()), strict=True)
+        iou = table.columns.index("iou")
         self._draw(totals["picture"])
         return {
-            "miou": mean_of_defined(chosen.iou[kept]),
-            **{f"miou_{name}": mean_of_defined(scores[name].iou[kept]) for name in _BASELINES},
-            "mf1": mean_of_defined(chosen.f1[kept]),
-            **{f"mf1_{name}": mean_of_defined(scores[name].f1[kept]) for name in _BASELINES},
-            "accuracy": chosen.accuracy,
+            "miou": chosen["miou"],
+            **{f"miou_{name}": rule["miou"] for name, rule in rules.items()},
+            "mf1": chosen["mf1"],
+            **{f"mf1_{name}": rule["mf1"] for name, rule in rules.items()},
+            "accuracy": chosen["accuracy"],
             "coverage": totals["seen"] / max(totals["points"], 1),
-            "miou_all_points": mean_of_defined(class_scores(matrix).iou[:-1][kept]),
+            "miou_all_points": iou_summary(totals["chosen"][:-1], names, ignored=ignored)["miou"],
             **({"loss": totals["loss"] / scored if scored else float("nan")} if "loss" in totals else {}),
             "scored_points": scored,
             "per_class": Table(
-                ["class", "points", "iou", "f1", *(f"iou_{name}" for name in _BASELINES)],
-                [
-                    [
-                        names[i],
-                        int(chosen.support[i]),
-                        chosen.iou[i],
-                        chosen.f1[i],
-                        *(scores[b].iou[i] for b in _BASELINES),
-                    ]
-                    for i in np.flatnonzero(kept)
-                ],
+                [*table.columns, *(f"iou_{name}" for name in rules)],
+                [[*row, *(other[iou] for other in others)] for row, others in zip(table.rows, beside, strict=True)],
             ),
-            "confusion": Confusion(names, matrix[:-1, :-1]),
+            "confusion": chosen["confusion"],
         }
+
+    @cached_property
+    def _paths(self) -> Sequence[Path]:
+        return self.task.eval_sets()[self.set_name].dataset.paths
+
+    @cached_property
+    def _class_names(self) -> list[str]:
+        known = known_class_names(self.task.settings, self.task.facts)
+        return known or BatchFile(self._paths[0], lazy=True).class_names()
 
     def _draw(self, labels_by_file: list[NDArray[np.uint8]]) -> None:
         """The first cloud from above."""
         points, sources = [], set()
-        for path in self.task.files[self.set_name][: len(labels_by_file)]:
+        for path in self._paths[: len(labels_by_file)]:
             file = BatchFile(path, lazy=True)
             sources.update(file.names("source_path")[:1])
             if len(sources) > 1 or "coords_int" not in file.contents:
@@ -88,7 +88,7 @@ class FusionScores(EvalFunc["FusionTask"]):
         if points:
             truth, mean, chosen = np.concatenate(labels_by_file[: len(points)], axis=1)
             panels = {"truth": truth, "mean": mean, self.task.settings.rule: chosen}
-            names = self.task.class_names
+            names = self._class_names
             birds_eye(np.concatenate(points), panels, names, class_colours(len(names)), 400).save(
                 self.picture_path("cloud")
             )

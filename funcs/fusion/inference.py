@@ -1,12 +1,11 @@
 """Labelling clouds, from scene folders or from batch files. Each cloud is one input."""
 
-import logging
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,16 +18,18 @@ from data.fusion.options import PrepareOptions
 from data.fusion.scene_views import SceneViews
 from data.fusion.scenes import LAYOUT, find_scenes, open_scene
 from data.input_errors import InputError
-from engines import InferInput, Outputs, UserError
+from engines import InferInput, Outputs, Task, UserError, warn
 from funcs.cloud_pictures import birds_eye
+from funcs.fusion.deciding import decide, known_class_names, selection
 from funcs.fusion.pictures import alignment_picture
-from funcs.fusion.prepare import summary
+from funcs.fusion.prepare import left_out
+from funcs.fusion.segmenter import TrainedSegmenter
+from funcs.fusion.settings import FusionSettings
 from funcs.palette import class_colours
 
-if TYPE_CHECKING:
-    from funcs.fusion.task import FusionTask
-
-logger = logging.getLogger("stepkeel.fusion")
+_REPORTED = (
+    "mean_views", "photos_used", "unmatched", "class_agreement", "texture_agreement", "suggested_height_offset",
+)  # fmt: skip
 
 
 def find_inputs(folder: Path, options: PrepareOptions) -> list[InferInput]:
@@ -47,7 +48,7 @@ def _scene_input(root: Path, folder: Path, options: PrepareOptions) -> InferInpu
         files = open_scene(folder, options).files()
     except InputError:
         files = []  # opening it again gives its line the error
-    return InferInput(_name(root, folder), folder, tuple(files))
+    return InferInput(_name(root, folder), folder, tuple(files), alone=True)
 
 
 def _batch_inputs(root: Path) -> list[InferInput]:
@@ -69,27 +70,31 @@ def _batch_inputs(root: Path) -> list[InferInput]:
 
 
 class CloudLabeller:
-    def __init__(self, task: "FusionTask", model: Any, outputs: Outputs) -> None:
-        self.task, self.model, self.outputs = task, model, outputs
-        self.class_names: list[str] = task.known_class_names
+    def __init__(self, task: Task, model: Any, outputs: Outputs, segmenter: TrainedSegmenter | None = None) -> None:
+        """Pass the `segmenter` that `task.prepare` names, if it is loaded already."""
+        self.settings: FusionSettings = task.settings
+        self.device, self.model, self.outputs = task.device, model, outputs
+        self.class_names = known_class_names(task.settings, task.facts)
+        named = self.settings.prepare.segmenter
+        self.segmenter = segmenter or (TrainedSegmenter(named) if named else None)
 
     def label(self, item: InferInput) -> dict[str, Any]:
         if item.path.is_dir():
             labelled, notes = self._from_scene(item.path)
         else:
             labelled, notes = self._from_batch_files(item.also_reads or [item.path], item.values.get("source_path"))
-        export, names = self.task.settings.export, self.class_names
+        export, names = self.settings.inference, self.class_names
         codes = export.class_codes or list(range(len(names)))
         if len(codes) != len(names):
             raise UserError(
-                f"task.export.class_codes has {len(codes)} codes; give one for each of {len(names)} classes."
+                f"task.inference.class_codes has {len(codes)} codes; give one for each of {len(names)} classes."
             )
         labelled.write(
             self.outputs.path("cloud", f".{export.format}"), codes if export.overwrite_classification else None
         )
 
         labels = labelled.predictions["pred_class"]
-        picture = birds_eye(labelled.cloud.xyz, {self.task.settings.rule: labels}, names, class_colours(len(names)))
+        picture = birds_eye(labelled.cloud.xyz, {self.settings.rule: labels}, names, class_colours(len(names)))
         picture.save(self.outputs.path("picture", ".png"))
         counts = np.bincount(labels, minlength=UNLABELLED + 1)
         return notes | {
@@ -101,9 +106,9 @@ class CloudLabeller:
 
     def _predict(self, file: BatchFile) -> NDArray[np.void]:
         self.class_names = self.class_names or file.class_names()
-        views = file.views(self.task.selection(self.class_names), with_target=False)
-        views = Views(*(tensor.to(self.task.device) for tensor in vars(views).values()))
-        decision, _ = self.task.decide(self.model, views)
+        views = file.views(selection(self.settings, self.class_names), with_target=False)
+        views = Views(*(tensor.to(self.device) for tensor in vars(views).values()))
+        decision, _ = decide(self.settings.rule, self.model, views)
         predictions = unseen_predictions(file.num_points)
         predictions["pred_class"] = decision.label.cpu().numpy()
         predictions["confidence"] = decision.confidence.float().cpu().numpy()
@@ -111,14 +116,14 @@ class CloudLabeller:
         return predictions
 
     def _from_scene(self, folder: Path) -> tuple[LabelledCloud, dict[str, Any]]:
-        settings, segmenter = self.task.settings, self.task.segmenter
+        settings, segmenter = self.settings, self.segmenter
         options = replace(settings.prepare, sample_points=None, views=settings.max_views, label_field="")
         scene = open_scene(folder, options)
         self.class_names = self.class_names or (segmenter.class_names if segmenter else [])
         alignment = self.outputs.path("alignment", ".png")
         # Beside the outputs, since the system's temporary folder may be too small.
         with tempfile.TemporaryDirectory(prefix=".work", dir=alignment.parent) as work:
-            views = SceneViews(scene, options, Path(work), segmenter)
+            views = SceneViews(scene, options, Path(work), segmenter, len(self.class_names), self._progress)
             predictions = unseen_predictions(len(views.cloud.xyz))
             for index in views.progress(range(len(views.tiles)), "fusing"):
                 tile = views.tile(index)
@@ -126,10 +131,14 @@ class CloudLabeller:
             alignment_picture(views).save(alignment, compress_level=1)
             report = views.report()
             del views
-        if report["unmatched"]:
-            logger.warning(summary(folder.resolve().name, report | {"labelled": True}))
+        for text in (*report["warnings"], *left_out(report)):
+            warn(text)
         labelled = replace(read_source(scene.cloud), predictions=predictions)
-        return labelled, {key: report[key] for key in ("mean_views", "photos_used", "unmatched")}
+        return labelled, {key: report[key] for key in _REPORTED}
+
+    def _progress(self, numbers: Iterable[int], stage: str) -> Iterable[int]:
+        numbers = list(numbers)
+        return self.outputs.progress(numbers, len(numbers), "tile" if stage == "fusing" else "photo")
 
     def _from_batch_files(self, paths: Sequence[Path], source_path: str | None) -> tuple[LabelledCloud, dict[str, Any]]:
         points, predictions, rows, step = [], [], [], 0.0
@@ -149,15 +158,15 @@ class CloudLabeller:
         all_rows = np.concatenate(rows) if len(rows) == len(paths) else None
         if source := self._find_source(source_path or ""):
             return place_on_source(source, xyz, predicted, all_rows, step), {"source_found": True}
-        logger.warning(
+        warn(
             f"The cloud '{source_path}' was not found, so its other attributes and its coordinate system are not "
-            "written. To keep them, set task.export.source."
+            "written. To keep them, set task.inference.source."
         )
         order = slice(None) if all_rows is None else all_rows.argsort(kind="stable")
         return LabelledCloud(Cloud(xyz[order]), predicted[order]), {"source_found": False}
 
     def _find_source(self, source_path: str) -> Path | None:
-        given = self.task.settings.export.source
+        given = self.settings.inference.source
         if not given:
             return Path(source_path) if is_cloud(Path(source_path)) and Path(source_path).is_file() else None
         place, name = Path(given).expanduser(), PureWindowsPath(source_path).name
@@ -166,6 +175,6 @@ class CloudLabeller:
         )
         if len(found) != 1:
             raise UserError(
-                f"task.export.source: {place} holds {len(found)} files named '{name}'. Name the cloud itself."
+                f"task.inference.source: {place} holds {len(found)} files named '{name}'. Name the cloud itself."
             )
         return found[0]

@@ -1,6 +1,5 @@
 """Turn scenes (photos, poses, a cloud and 2D scores) into batch files. Rerun it to go on after an interruption."""
 
-import argparse
 import dataclasses
 import hashlib
 import json
@@ -23,7 +22,8 @@ from data.fusion.options import PrepareOptions
 from data.fusion.scene_views import SceneViews
 from data.fusion.scenes import Scene, open_scene, split_scenes
 from data.split_names import SPLITS
-from engines import UserError, load_config, run_command
+from engines import Parser, UserError, load_config, run_command
+from engines.files import staged
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
@@ -31,6 +31,7 @@ from funcs.fusion.settings import FusionSettings
 logger = logging.getLogger("stepkeel.fusion")
 
 _PLACES = ("images", "scores", "cameras", "calibration", "cloud", "segmenter")
+_SAID_WHEN_SET = ("occlusion", "height_offset", "masks")  # so that scenes prepared without these keys stay finished
 
 
 def prepare_scenes(
@@ -77,9 +78,14 @@ def summary(name: str, report: dict[str, Any]) -> str:
         f"from {report['photos_used']} photos"
         + ("" if report["labelled"] else "; no labels (task.prepare.label_field)")
     ]
-    for cause, names in report["unmatched"].items():
-        lines.append(f"  {cause.replace('_', ' ')} ({len(names)}): {', '.join(names[:5])}{', ...' * (len(names) > 5)}")
-    return "\n".join(lines)
+    return "\n  ".join([*lines, *report.get("warnings", ()), *left_out(report)])
+
+
+def left_out(report: dict[str, Any]) -> list[str]:
+    return [
+        f"Left out, {cause.replace('_', ' ')} ({len(names)}): {', '.join(names[:5])}{', ...' * (len(names) > 5)}"
+        for cause, names in report["unmatched"].items()
+    ]
 
 
 @dataclasses.dataclass
@@ -105,6 +111,8 @@ class _SceneJob:
         signature, report = self._signature(), self._stored_report(self.split)
         is_whole = report and all((self.output / self.split / name).exists() for name in report["files"])
         if report and is_whole and report["signature"] == signature:
+            if report.get("warnings"):
+                logger.warning(summary(self.name, report))
             return report
         if report and report["folder"] != self.place and (self.output / report["folder"]).exists():
             raise UserError(
@@ -113,7 +121,7 @@ class _SceneJob:
             )
         work = self.output / ".work" / signature
         work.mkdir(parents=True, exist_ok=True)
-        views = SceneViews(self.scene, self.options, work, self.segmenter)
+        views = SceneViews(self.scene, self.options, work, self.segmenter, len(self.class_names))
         files = [
             path
             for index in views.progress(range(len(views.tiles)), "writing")
@@ -124,11 +132,15 @@ class _SceneJob:
         (work / "report.json").write_text(json.dumps(report, indent=1))
         alignment_picture(views).save(work / "alignment.png", compress_level=1)
         self._publish(work, files)
-        logger.log(logging.WARNING if report["unmatched"] else logging.INFO, summary(self.name, report))
+        logger.log(
+            logging.WARNING if report["unmatched"] or report["warnings"] else logging.INFO, summary(self.name, report)
+        )
         return report
 
     def _method(self) -> dict[str, Any]:
-        return {key: value for key, value in dataclasses.asdict(self.options).items() if key not in _PLACES}
+        values, defaults = dataclasses.asdict(self.options), dataclasses.asdict(PrepareOptions())
+        unsaid = {*_PLACES, *(key for key in _SAID_WHEN_SET if values[key] == defaults[key])}
+        return {key: value for key, value in values.items() if key not in unsaid}
 
     def _signature(self) -> str:
         # Sizes alone would miss score maps that a better network wrote again.
@@ -146,15 +158,15 @@ class _SceneJob:
 
     def _tile(self, views: SceneViews, index: int, work: Path) -> list[Path]:
         """Each file is a random draw from its tile, so that a training step meets several classes."""
-        folder, unfinished = work / f"tile_{index}", work / "unfinished_tile"
+        folder = work / f"tile_{index}"
         if not folder.exists():
-            shutil.rmtree(unfinished, ignore_errors=True)
-            unfinished.mkdir()
             contents = views.tile(index) | ({"class_names": self.class_names} if self.class_names else {})
             order = np.random.default_rng(index).permutation(len(contents["mask"]))
-            for part, rows in enumerate(np.array_split(order, -(-len(order) // self.options.points_per_file))):
-                write_batch_file(unfinished / f"{self.name}.{index:04}.{part:03}.pt", contents, torch.from_numpy(rows))
-            unfinished.rename(folder)
+            with staged(folder) as unfinished:
+                unfinished.mkdir()
+                for part, rows in enumerate(np.array_split(order, -(-len(order) // self.options.points_per_file))):
+                    name = f"{self.name}.{index:04}.{part:03}.pt"
+                    write_batch_file(unfinished / name, contents, torch.from_numpy(rows))
         return sorted(folder.iterdir())
 
     def _publish(self, work: Path, files: list[Path]) -> None:
@@ -177,7 +189,7 @@ class _SceneJob:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m funcs.fusion.prepare", description=__doc__)
+    parser = Parser("stepkeel fusion prepare", __doc__)
     parser.add_argument("--input_dir", required=True, help="a scene, or a folder of scenes")
     parser.add_argument(
         "--output_dir", required=True, type=Path, help="gets the batch files; train with it as task.root"
@@ -185,7 +197,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--config", default="fusion/scenes", help="a fusion preset or file (default: %(default)s)")
     parser.add_argument("--split", default="train", choices=SPLITS, help="for scenes that have none of their own")
     parser.add_argument("overrides", nargs="*", metavar="task.prepare.key=value")
-    args = parser.parse_intermixed_args(arguments)
+    args = parser.parse(arguments)
     settings = load_config(args.config, args.overrides).task
     if not isinstance(settings, FusionSettings):
         raise UserError(f"--config {args.config} is not a fusion config. Use fusion/scenes, or one based on it.")

@@ -37,7 +37,7 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         if not all(0 <= code <= 255 for code in self.class_codes):
-            raise ValueError(f"task.export.class_codes is {self.class_codes}; LAS holds codes from 0 to 255.")
+            raise ValueError(f"task.inference.class_codes is {self.class_codes}; LAS holds codes from 0 to 255.")
 
 
 @dataclass
@@ -80,7 +80,7 @@ class FusionSettings:
     use_argmax_feature: bool = False
 
     prepare: PrepareOptions = field(default_factory=PrepareOptions)
-    export: ExportSettings = field(default_factory=ExportSettings)
+    inference: ExportSettings = field(default_factory=ExportSettings)
     demo: DemoSettings | None = None
 
     def __post_init__(self) -> None:

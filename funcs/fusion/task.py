@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.file_lists import require_folder
+from data.file_lists import LeftOut, describe_dataset, require_folder
 from data.fusion.batch_files import BatchFile, BatchFiles, Selection, Views, join_views
 from data.fusion.options import VISIBILITY_KEYS
 from data.fusion.scenes import LAYOUT, find_scenes
 from data.fusion.splits import split_files
-from data.split_names import SPLITS
-from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
+from data.split_names import split_named
+from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError, warn
+from funcs.fusion.deciding import decide, known_class_names, selection
 from funcs.fusion.demo import build_demo, demo_scenes
 from funcs.fusion.evaluation import FusionScores
 from funcs.fusion.inference import CloudLabeller, find_inputs
@@ -31,14 +32,14 @@ from models.fusion.weighting import ViewMlp, ViewTransformer, ViewWeights
 logger = logging.getLogger("stepkeel.fusion")
 
 _STATISTICS_FILES = 512  # spread over the training set; millions of views
-_POINTS_PER_FORWARD = 8192  # outside training
 
 
 class FusionTask(Task):
     Settings = FusionSettings
     settings: FusionSettings
     eval_func_maps = {"fusion": FusionScores}
-    harmless_keys = ("root", "split_roots", "export", "prepare.segmenter", "prepare.scores")
+    harmless_keys = ("root", "split_roots", "inference", "prepare.segmenter", "prepare.scores")
+    renamed_keys = {"export": "inference"}
     input_suffixes = (".pt",)
 
     # Data
@@ -60,7 +61,7 @@ class FusionTask(Task):
     @cached_property
     def scene_names(self) -> list[str]:
         """Of the scenes in the root; none when it holds batch files."""
-        if self.root is None or any(any((self.root / split).glob("*.pt")) for split in SPLITS):
+        if self.root is None or any(split_named(path.parent.name) for path in self.root.glob("*/*.pt")):
             return []
         return [scene.resolve().name for scene in find_scenes(self.root, self.settings.prepare)]
 
@@ -77,8 +78,13 @@ class FusionTask(Task):
         return output
 
     @cached_property
+    def _left_out(self) -> LeftOut:
+        return LeftOut(self.batches_root or Path())
+
+    @cached_property
     def files(self) -> dict[str, list[Path]]:
-        files = split_files(self.batches_root, self.settings.split_roots)
+        files = split_files(self.batches_root, self.settings.split_roots, self._left_out)
+        self._left_out.warn()
         if not any(files.values()):
             raise UserError(
                 f"task.root: {self.batches_root} has no scene, and no .pt file in train/, val/ or test/. {LAYOUT}"
@@ -87,8 +93,7 @@ class FusionTask(Task):
 
     @property
     def known_class_names(self) -> list[str]:
-        """Empty when only the data can tell."""
-        return self.settings.class_names or self.facts.get("class_names", [])
+        return known_class_names(self.settings, self.facts)
 
     @cached_property
     def class_names(self) -> list[str]:
@@ -96,9 +101,7 @@ class FusionTask(Task):
         return self.known_class_names or BatchFile(first, lazy=True).class_names()
 
     def selection(self, class_names: Sequence[str]) -> Selection:
-        settings = self.settings
-        cues = settings.cues if settings.rule == "learned" else []
-        return Selection(cues, settings.max_views, len(class_names), settings.ignore_labels, settings.file_cues)
+        return selection(self.settings, class_names)
 
     def _training_files(self) -> list[Path]:
         if not self.files["train"]:
@@ -135,6 +138,7 @@ class FusionTask(Task):
     def _warn_of_other_options(self) -> None:
         report = next(self.batches_root.glob("reports/train/*.json"), None) if self.batches_root else None
         stored = json.loads(report.read_text()).get("options", {}) if report else {}
+        stored = {"occlusion": "points"} | stored if stored else {}
         keys = [key for key in VISIBILITY_KEYS if key in stored and stored[key] != getattr(self.settings.prepare, key)]
         if keys:
             overrides = " ".join(f"task.prepare.{key}={stored[key]}" for key in keys)
@@ -145,14 +149,20 @@ class FusionTask(Task):
         dataset = BatchFiles(paths, self.selection(self.class_names))
         return {"files": Stream(dataset, join_views, epoch_size=limit if limit and limit < len(paths) else None)}
 
+    def describe_data(self) -> str:
+        sizes = {split: len(paths) for split, paths in self.files.items() if paths}
+        classes = dict(zip(self.facts["class_names"], self.facts["class_counts"], strict=True))
+        return describe_dataset(self.root or "task.split_roots", sizes, "batch files", classes, self._left_out)
+
     def eval_sets(self) -> dict[str, EvalSet]:
         """A test split without labels, as a benchmark's is, is left to inference."""
         splits = [split for split in ("val", "test") if self.files[split]]
         if splits == ["val", "test"] and "target" not in BatchFile(self.files["test"][0], lazy=True).contents:
+            warn("The test files have no labels, so they are not scored.")
             splits.remove("test")
-        selection = self.selection(self.class_names)
+        wanted = self.selection(self.class_names)
         return {
-            split: EvalSet(BatchFiles(self.files[split], selection), list, "fusion", in_training=split == "val")
+            split: EvalSet(BatchFiles(self.files[split], wanted), list, "fusion", in_training=split == "val")
             for split in splits
         }
 
@@ -187,11 +197,7 @@ class FusionTask(Task):
 
     def decide(self, model: Any, views: Views) -> tuple[blending.Decision, Tensor | None]:
         """Each point's class by `task.rule`, and the log weights of the views if they are learned."""
-        if self.settings.rule != "learned":
-            return blending.RULES[self.settings.rule](views.probs, views.mask), None
-        chunks = (tensor.split(_POINTS_PER_FORWARD) for tensor in (views.cues, views.probs, views.mask))
-        log_weights = torch.cat([model(*chunk) for chunk in zip(*chunks, strict=True)])
-        return blending.weighted(views.probs, views.mask, log_weights), log_weights
+        return decide(self.settings.rule, model, views)
 
     # Inference
 
@@ -209,13 +215,15 @@ class FusionTask(Task):
         return item  # a cloud is too large to read ahead
 
     def infer(self, model: Any, loaded: InferInput, outputs: Outputs) -> dict[str, Any]:
-        return CloudLabeller(self, model, outputs).label(loaded)
+        return CloudLabeller(self, model, outputs, self.segmenter).label(loaded)
 
     def describe(self) -> str:
         network = "An MLP" if self.settings.model == "mlp" else "A Transformer"
         power = self.settings.loss_power
         sharpened = f", with the blend raised to the power {power:g} and normalised" * (power != 1)
+        balance = self.settings.class_balance
+        weighted = f" Each point is weighted by its class's frequency to the power -{balance:g}." * bool(balance)
         return (
             f"{network} weights up to {self.settings.max_views} views of each point, after DeepChoice, and is trained "
-            f"on the negative log of the blended 2D probability of the true class{sharpened}."
+            f"on the negative log of the blended 2D probability of the true class{sharpened}.{weighted}"
         ) + " The scenes are synthetic." * bool(self.settings.demo and not self.settings.root)

@@ -1,5 +1,6 @@
 """Small inputs whose right answers are known."""
 
+import laspy
 import numpy as np
 import torch
 from PIL import Image
@@ -51,6 +52,12 @@ def save(folder, *batches):
 def engine(mode, root, run_dir, *overrides, preset="fusion/scenes", **options):
     config = load_config(preset, [f"task.root={root}", *TINY, *overrides])
     return Engine(config, mode, run_dir=run_dir, **options)
+
+
+def infer(folder, output, *overrides):
+    config = load_config("fusion/mean", overrides)
+    lines = Engine(config, "infer", run_dir=output, input_dir=folder, output_dir=output).infer()
+    return lines, [laspy.read(output / line["outputs"]["cloud"]) for line in lines if "error" not in line]
 
 
 def field_scene(folder, points=600, photos=3):

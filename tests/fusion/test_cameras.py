@@ -1,4 +1,5 @@
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def write_model(folder, binary, model, model_id, parameters):
         ("SIMPLE_RADIAL", 2, [100, 90, 40, 0.2], (121.5, 82)),
         ("RADIAL", 3, [100, 90, 40, 0.2, 0.16], (121.8, 82.4)),
         ("OPENCV", 4, [100, 50, 90, 40, 0.2, 0.16, 0.01, 0.02], (121.8 + 0.24 + 0.86, 61.2 + 0.24 + 0.285)),
+        (
+            "FULL_OPENCV",
+            6,
+            [100, 50, 90, 40, 0.2, 0.16, 0.01, 0.02, 0.64, 0.4, 0.8, 3.2],
+            (90 + 30 * 1.07 / 1.2 + 0.24 + 0.86, 40 + 20 * 1.07 / 1.2 + 0.24 + 0.285),
+        ),
     ],
 )
 def test_colmap_models_match_worked_examples(tmp_path, binary, model, model_id, parameters, pixel):
@@ -82,12 +89,14 @@ def test_distortion_does_not_fold_outside_points_into_the_frame():
 def test_the_radius_limit_and_culling_lose_no_point_in_view(seed):
     rng = np.random.default_rng(seed)
     lens = Lens(120, 80, *rng.uniform([60, 60, 50, 30], [150, 150, 70, 50]), *rng.normal(0, [0.2, 0.05, 0.003, 0.003]))
+    lens = replace(lens, d1=rng.normal(0, 0.2) * (seed % 2))
     camera, xyz = (
         Camera("a", lens, Rotation.random(rng=rng).as_matrix(), rng.normal(size=3)),
         rng.normal(0, 5, (4000, 3)),
     )
     radii = np.linspace(0, 3, 30001)
-    falls = np.flatnonzero(np.diff(radii * (1 + lens.k1 * radii**2 + lens.k2 * radii**4)) <= 0)
+    landing = radii * (1 + lens.k1 * radii**2 + lens.k2 * radii**4) / (1 + lens.d1 * radii**2)
+    falls = np.flatnonzero((np.diff(landing) <= 0) | (1 + lens.d1 * radii[1:] ** 2 <= 0))
     (x, y, z), (u, v) = camera.to_camera_frame(xyz), camera.pixels(xyz)
     in_view = (np.hypot(x, y) < z * radii[min(falls, default=-1)]) & (u >= 0) & (u < 120) & (v >= 0) & (v < 80)
     assert camera.project(xyz).rows.tolist() == np.flatnonzero(in_view).tolist()
@@ -141,6 +150,8 @@ TABLES = {
     "metashape": f"# Cameras (1)\n# PhotoID, X, Y, Z, Omega, Phi, Kappa, r11, r12, r13, r21, r22, r23, r31, r32, r33\n"
     f"{ROW} {' '.join(map(str, pose_matrix().ravel()))}\n".replace(ROW, ROW.replace(" ", "\t")).encode(),
     "csv": CSV.encode(),
+    "total row": f"{CSV}\nunaligned,,,,,,\nTotal,2600000.125,5200000.5,410.75,,,".encode(),
+    "single quotes": ("'filename' 'x' 'y' 'z' 'omega' 'phi' 'kappa'\n" + ROW.replace("é1", "'é1'")).encode(),
     "excel": ("sep=;\r\nFlight 3\r\n" + CSV.replace(",", ";").replace(".", ",") + "\r\n;;;;;;\r\n").encode("cp1252"),
     "grouped digits": "é1;2.600.000,125;5'200'000.5;410,75;10,5;-20,25;130".encode(),
     "utf-16": CSV.replace(",", "\t").encode("utf-16"),

@@ -9,13 +9,7 @@ from data.fusion import colmap
 from data.fusion.options import PrepareOptions
 from engines import Engine, load_config
 from funcs.fusion.prepare import prepare_scenes
-from tests.fusion.builders import UTM, batch, field_scene, save
-
-
-def infer(folder, output, *overrides):
-    config = load_config("fusion/mean", overrides)
-    lines = Engine(config, "infer", run_dir=output, input_dir=folder, output_dir=output).infer()
-    return lines, [laspy.read(output / line["outputs"]["cloud"]) for line in lines if "error" not in line]
+from tests.fusion.builders import UTM, batch, field_scene, infer, save
 
 
 def old_las(path, xyz):
@@ -85,17 +79,17 @@ def test_a_moved_source_is_found_and_a_changed_one_is_refused(tmp_path):
     xyz, _ = field_scene(tmp_path / "in")
     prepare_scenes(tmp_path / "in", tmp_path / "batches", PrepareOptions())
     moved = (tmp_path / "in").rename(tmp_path / "moved")
-    _, (cloud,) = infer(tmp_path / "batches", tmp_path / "a", f"task.export.source={moved}")
+    _, (cloud,) = infer(tmp_path / "batches", tmp_path / "a", f"task.inference.source={moved}")
     assert cloud.intensity.tolist() == list(range(600))
     las.write_points(moved / "cloud.las", xyz[::-1], {})
-    (line,), _ = infer(tmp_path / "batches", tmp_path / "b", f"task.export.source={moved}")
+    (line,), _ = infer(tmp_path / "batches", tmp_path / "b", f"task.inference.source={moved}")
     assert "is not the cloud that the batch files were made from" in line["error"]
 
 
 def test_real_photos_become_a_labelled_cloud(shared_data, tmp_path):
     """The 2D network knows nothing of streets: this shows the way, by score maps and directly, and no accuracy."""
     lund, run_dir = shared_data / "fusion/lund", tmp_path / "segmenter"
-    settings = ["task.tile=256", "task.scale=0.25", "task.crop=16", "task.outputs=[scores]"]
+    settings = ["task.tile=256", "task.scale=0.25", "task.crop=16", "task.inference.outputs=[scores]"]
     Engine(load_config("segmentation/smoke", settings), "train", run_dir=run_dir).train()
     Engine(None, "infer", run_dir=run_dir, input_dir=lund, output_dir=tmp_path / "scores").infer()
     (report,) = prepare_scenes(lund, tmp_path / "batches", PrepareOptions(scores=str(tmp_path / "scores")))

@@ -132,10 +132,12 @@ def test_a_mistyped_validation_folder_does_not_trigger_the_fallback(root, tmp_pa
     with pytest.raises(InputError, match=r"task\.split_roots\.val"):
         split_files(root, {"val": str(root / "vall")})
     shutil.copytree(root / "train", tmp_path / "train")
-    shutil.copytree(root / "val", tmp_path / "valid")
-    with pytest.raises(InputError, match="has some in valid/"):
+    shutil.copytree(root / "val", tmp_path / "vlaid")
+    with pytest.raises(InputError, match="has some in vlaid/"):
         split_files(tmp_path, {})
-    assert len(split_files(tmp_path, {"val": str(tmp_path / "valid")})["val"]) == 5
+    assert len(split_files(tmp_path, {"val": str(tmp_path / "vlaid")})["val"]) == 5
+    (tmp_path / "vlaid").rename(tmp_path / "Validation")
+    assert len(split_files(tmp_path, {})["val"]) == 5
 
 
 def test_metrics_match_scikit_learn_and_ignore_stored_baselines(tmp_path):

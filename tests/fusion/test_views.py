@@ -1,17 +1,20 @@
 """Visibility, view selection, cues and score sampling, each against a slow and plain reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.spatial import KDTree
 
 from data.fusion import synthetic
-from data.fusion.cameras import Camera
+from data.fusion.cameras import Camera, Lens
 from data.fusion.cues import geometry_cues, image_cues, surface_normals
+from data.fusion.ground import SolidGround, looks_down
 from data.fusion.options import PrepareOptions
 from data.fusion.photo_samples import sample_scores
 from data.fusion.visibility import BlockedCloud, NearestViews
-from tests.fusion.builders import LENS, LOOKING_DOWN
+from tests.fusion.builders import LENS, LOOKING_DOWN, UTM
 
 
 def visible_rows(xyz, camera, block_points=64, **options):
@@ -45,6 +48,34 @@ def test_visibility_agrees_with_ray_casting():
     truly = np.linalg.norm(first_hit - xyz[framed], axis=1) < 0.05
     found = np.isin(framed, visible_rows(xyz, camera, 8192, cell_pixels=2))
     assert truly.mean() < 0.9 and truly[found].mean() > 0.95 and found[truly].mean() > 0.8
+
+
+def test_a_roof_without_walls_casts_its_shadow_and_a_wire_does_not():
+    x, y = np.mgrid[0:40:0.25, -10:10:0.25].reshape(2, -1)
+    field = np.column_stack([x, y, 10.0 * ((x >= 10) & (x < 12))])
+    wire = np.column_stack([np.full(200, 30), np.linspace(-10, 10, 200), np.full(200, 10)])
+    camera = synthetic.look_at("a", Lens(1200, 900, 900, 900, 600, 450), np.array([-28, 0, 50.0]), np.array([20, 0, 0]))
+    cloud = BlockedCloud(np.vstack([field, wire]) + UTM, 1024)
+    camera = replace(camera, centre=camera.centre + UTM)
+    x, y, z = (cloud.xyz - UTM).T
+    shadow = (x > 12.5) & (x < 21) & (abs(y) < 9)  # the roof's far edge falls at x = 21.7
+    lit = (x < 10) | (z > 0) | ((x > 22.5) & (x < 39))  # the wire's line falls past the field
+    plain, solid = (
+        np.isin(np.arange(len(x)), cloud.visible(camera, PrepareOptions(), ground=ground))
+        for ground in (None, SolidGround(cloud.xyz))
+    )
+    assert plain[shadow].mean() > 0.5 and not solid[shadow].any() and solid[lit].all()
+
+
+@pytest.mark.parametrize("xyz", [[[0, 0, 0]], [[0, 0, 0], [0, 0, 0]], [[0, 0, 0], [3, 0, 0]], [[0, 0, 0], [1e6, 1, 0]]])
+def test_a_cloud_with_no_area_hides_nothing(xyz):
+    xyz = np.array(xyz, float)
+    assert not SolidGround(xyz).hides(np.array([0, 0, 9.0]), xyz, 0.1).any()
+
+
+def test_only_a_survey_from_above_has_solid_ground():
+    level = synthetic.look_at("a", LENS, np.array([0, 0, 2.0]), np.array([20, 0, 0]))
+    assert looks_down(synthetic.fly_around(np.random.default_rng(0), 9)) and not looks_down([level])
 
 
 def test_the_nearest_cameras_are_kept_in_order_with_ties_by_number():

@@ -1,0 +1,116 @@
+"""How well the views of a point agree, and whether they would agree better with the cloud higher or lower.
+
+Heights above the geoid and above the ellipsoid differ by up to 100 m, and a cloud in one with poses in the other
+still lands in the photos. So a sample of points is moved up and down, and looked up in each of its views.
+"""
+
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from data.fusion.cameras import Camera, Floats
+
+PROBE_POINTS, PROBE_VIEWS = 1000, 6
+
+# Shares of the viewing distance, in steps that move a point by about a pixel of a thumbnail: from a cloud at a third
+# of its true distance from the cameras to one at three times that.
+_STEPS = 1 - 1.012 ** -np.arange(-96, 97.0)
+_IN_PLACE = len(_STEPS) // 2
+_THUMBNAIL_SIDE = 256
+_NO_CLASS = 255
+_FEWEST_POINTS = 50
+SIGHTING = np.dtype([("point", "u2"), ("slot", "u1"), ("label", "u1", _STEPS.shape), ("texture", "f2", _STEPS.shape)])
+
+
+class Agreement(NamedTuple):
+    """Both measures are 1 for full agreement, 0 for chance, and None where too few points or differences are seen."""
+
+    classes: float | None = None  # Scott's pi of the classes that pairs of views give a point
+    texture: float | None = None  # correlation of the fine brightness pattern at a point, between pairs of views
+    better_offset: float | None = None  # to add to the cloud's heights, if the views clearly agree better there
+
+    @property
+    def is_poor(self) -> bool:
+        return self.classes is not None and self.classes < 0.3 and (self.texture or 0) < 0.1
+
+
+def sightings(
+    camera: Camera, pixels: NDArray[np.uint8], labels: NDArray[Any], xyz: Floats, distance: float
+) -> NDArray[np.void]:
+    """What a photo and its (h, w) `labels` show at each point, at each trial height. `point` and `slot` stay unset."""
+    found = np.zeros(len(xyz), SIGHTING)
+    hit = camera.project((xyz[:, None] + np.outer(_STEPS * distance, [0, 0, 1])).reshape(-1, 3))
+    x, y, at = hit.u / camera.lens.width, hit.v / camera.lens.height, np.divmod(hit.rows, len(_STEPS))
+    found["label"], found["texture"] = _NO_CLASS, np.nan
+    if len(x):
+        found["label"][at] = labels[(y * labels.shape[0]).astype(int), (x * labels.shape[1]).astype(int)]
+        texture = _texture(pixels)
+        positions = [y * texture.shape[0] - 0.5, x * texture.shape[1] - 0.5]
+        found["texture"][at] = ndimage.map_coordinates(texture, positions, order=1, mode="nearest")
+    return found
+
+
+def _texture(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Band-passed and of even contrast, so that neither exposure nor a few strong edges decide."""
+    small = Image.fromarray(pixels).convert("L").reduce(max(round(max(pixels.shape) / _THUMBNAIL_SIDE), 1))
+    grey = np.asarray(small, np.float32)
+    detail = ndimage.gaussian_filter(grey, 1) - ndimage.gaussian_filter(grey, 4)
+    return detail / np.sqrt(ndimage.gaussian_filter(detail**2, 8) + 1)
+
+
+def measure_agreement(found: NDArray[np.void], distance: float) -> Agreement:
+    """From all photos' `sightings`."""
+    shape = (PROBE_VIEWS, len(_STEPS), int(found["point"].max(initial=0)) + 1)
+    labels, texture = np.full(shape, _NO_CLASS, np.uint8), np.full(shape, np.nan, np.float32)
+    labels[found["slot"], :, found["point"]] = found["label"]
+    texture[found["slot"], :, found["point"]] = found["texture"]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        curves = [
+            (_class_agreement(labels), ((labels != _NO_CLASS).sum(0) > 1).sum(1)),
+            (_correlation(texture), (np.isfinite(texture).sum(0) > 1).sum(1)),
+        ]
+    here = [
+        round(float(curve[_IN_PLACE]), 3) if points[_IN_PLACE] >= _FEWEST_POINTS else np.nan for curve, points in curves
+    ]
+    classes, brightness = (value if np.isfinite(value) else None for value in here)
+    for curve, points in reversed(curves):  # texture has the sharper peak, where the photos have any
+        # Less three standard errors, so that a height at which few points are left in view cannot win by chance.
+        sure = np.where((points >= _FEWEST_POINTS) & np.isfinite(curve), curve - 3 / np.sqrt(points.clip(min=1)), -1)
+        if sure.max() > 0.1:
+            best = int(np.median(np.flatnonzero(sure >= sure.max() - 0.005)))
+            is_better = abs(best - _IN_PLACE) > 1 and sure[best] > np.nan_to_num(curve[_IN_PLACE]) + 0.05
+            return Agreement(classes, brightness, _peak(curve, best) * distance if is_better else None)
+    return Agreement(classes, brightness)
+
+
+def _peak(curve: Floats, best: int) -> float:
+    """The step at the top of a parabola through the best three."""
+    before, top, after = np.pad(curve, 1, constant_values=np.nan)[best : best + 3]
+    shift = (after - before) / (4 * top - 2 * before - 2 * after) if before < top > after else 0
+    return float(np.interp(best + shift, np.arange(len(_STEPS)), _STEPS))
+
+
+def _class_agreement(labels: NDArray[np.uint8]) -> Floats:
+    """For each height, from (views, heights, points)."""
+    same, counts = np.zeros(len(_STEPS)), np.zeros(len(_STEPS) * 256)
+    cells = labels + 256 * np.arange(len(_STEPS))[:, None]
+    for first, second in combinations(range(len(labels)), 2):
+        both = (labels[first] != _NO_CLASS) & (labels[second] != _NO_CLASS)
+        same += (both & (labels[first] == labels[second])).sum(1)
+        counts += sum(np.bincount(cells[view][both], minlength=len(counts)) for view in (first, second))
+    votes = counts.reshape(len(_STEPS), -1)
+    chance = np.square(votes / votes.sum(1, keepdims=True)).sum(1)
+    return np.where(chance < 0.95, (2 * same / votes.sum(1) - chance) / (1 - chance), np.nan)
+
+
+def _correlation(texture: NDArray[np.float32]) -> Floats:
+    """For each height, over all pairs of views of a point, from (views, heights, points)."""
+    views, sums, squares = np.isfinite(texture).sum(0), np.nansum(texture, 0), np.nansum(texture**2, 0)
+    pairs, others = (views * (views - 1)).sum(1), (views - 1).clip(min=0)
+    mean = (others * sums).sum(1) / pairs
+    variance = (others * squares).sum(1) / pairs - mean**2
+    return np.where(variance > 0.01, ((sums**2 - squares).sum(1) / pairs - mean**2) / variance, np.nan)

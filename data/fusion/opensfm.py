@@ -1,0 +1,86 @@
+"""OpenSfM's `reconstruction.json`, which OpenDroneMap writes too, and its `cameras.json`.
+
+Lens terms are in units of the photo's long side, from the photo's middle. A pose takes the world to the camera.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pyproj import Transformer
+from scipy.spatial.transform import Rotation
+
+from data.fusion.cameras import Camera, Lens
+from data.fusion.georeference import EARTH_CENTRED, Poses, east_north_up, utm_zone
+from data.input_errors import InputError
+from data.text_files import read_json
+
+_MODELS = ("perspective", "simple_radial", "radial", "brown")
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+
+
+def read_reconstruction(path: Path) -> Poses:
+    """Partial reconstructions share a frame only if they are georeferenced; otherwise the first is read."""
+    stated = read_json(path)
+    try:
+        reference = stated[0].get("reference_lla") or {}
+        place = [float(reference.get(key, 0)) for key in ("latitude", "longitude", "altitude")]
+        cameras: dict[str, Camera] = {}
+        for part in stated if any(place) else stated[:1]:
+            used = {shot["camera"] for shot in part["shots"].values()}
+            lenses = {name: _lens(path, part["cameras"][name]) for name in used}
+            for name, shot in part["shots"].items():
+                rotation = Rotation.from_rotvec(shot["rotation"]).as_matrix()
+                centre = -rotation.T @ np.array(shot["translation"], float)
+                if not np.isfinite(centre).all():
+                    raise ValueError(f"the pose of {name} is not finite")
+                cameras.setdefault(name, Camera(name, lenses[shot["camera"]], rotation, centre))
+        if not cameras or not (abs(place[0]) <= 90 and abs(place[1]) <= 180):
+            raise ValueError("it has no shots, or its reference_lla is not on the globe")
+    except InputError:
+        raise
+    except _MALFORMED as error:
+        raise _malformed(path, error) from error
+    if not any(place):
+        return Poses(list(cameras.values()))
+    zone, shift = utm_zone(*place[:2]), np.eye(4)
+    shift[:3, 3] = *Transformer.from_crs(4326, zone).transform(*place[:2]), place[2]
+    if _is_opendronemap(path, shift[:2, 3]):
+        return Poses(list(cameras.values()), zone, shift)
+    return Poses(list(cameras.values()), EARTH_CENTRED, east_north_up(*place))
+
+
+def _is_opendronemap(path: Path, origin: Any) -> bool:
+    """OpenSfM's axes point to true east and north. OpenDroneMap turns them to UTM's, which are up to 3° off, puts the
+    origin on a whole metre, and keeps the first file as `reconstruction.topocentric.json`."""
+    on_whole_metres = np.abs(origin - np.rint(origin)).max() < 1e-3
+    return "topocentric" not in path.name and (path.resolve().parent.name == "opensfm" or on_whole_metres)
+
+
+def read_lenses(path: Path) -> dict[str, Lens]:
+    """`cameras.json` or `camera_models.json`."""
+    stated = read_json(path)
+    try:
+        return {name: _lens(path, terms) for name, terms in stated.items()}
+    except InputError:
+        raise
+    except _MALFORMED as error:
+        raise _malformed(path, error) from error
+
+
+def _lens(path: Path, terms: dict[str, Any]) -> Lens:
+    if (model := terms.get("projection_type", "perspective")) not in _MODELS:
+        raise InputError(
+            f"{path} has a {model} camera; the supported ones are {', '.join(_MODELS)}. Use the undistorted photos "
+            "and reconstruction: task.prepare.images=opensfm/undistorted/images, and task.prepare.cameras likewise."
+        )
+    width, height = int(terms["width"]), int(terms["height"])
+    side = max(width, height)
+    fx, fy = (side * terms[key if key in terms else "focal"] for key in ("focal_x", "focal_y"))
+    cx, cy = width / 2 + side * terms.get("c_x", 0), height / 2 + side * terms.get("c_y", 0)
+    return Lens(width, height, fx, fy, cx, cy, **{key: terms.get(key, 0.0) for key in ("k1", "k2", "k3", "p1", "p2")})
+
+
+def _malformed(path: Path, error: Exception) -> InputError:
+    cause = f"{error} is missing" if isinstance(error, KeyError) else error
+    return InputError(f"{path} is not as OpenSfM writes it ({cause}). Use the project's opensfm/reconstruction.json.")

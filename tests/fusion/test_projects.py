@@ -1,0 +1,271 @@
+"""Drone projects as their programs write them, each against a plain statement of where a point must land."""
+
+import json
+import shutil
+
+import laspy
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps
+from pyproj import CRS, Transformer
+from scipy.spatial.transform import Rotation
+
+from data.fusion import synthetic
+from data.fusion.cameras import Lens
+from data.fusion.metashape import write_calibration
+from data.fusion.omega_phi_kappa import write_poses
+from data.fusion.options import PrepareOptions
+from data.fusion.scenes import open_scene
+from data.fusion.synthetic_files import write_village
+from data.input_errors import InputError
+from tests.fusion.builders import field_scene, infer
+
+ZONE, ORIGIN = 32651, np.array([292632.0, 2731169.0, 0])  # 2° from the zone's meridian: grid north is 0.85° off
+LATITUDE, LONGITUDE = Transformer.from_crs(ZONE, 4326).transform(*ORIGIN[:2])
+LENS = Lens(120, 80, 84.0, 90.0, 61.2, 37.6, k1=-0.2, k2=0.08, p1=0.004, p2=-0.002, k3=-0.02)
+BROWN = {"projection_type": "brown", "width": 120, "height": 80, "focal_x": 0.7, "focal_y": 0.75, "c_x": 0.01}
+BROWN |= {"c_y": -0.02, "k1": -0.2, "k2": 0.08, "p1": 0.004, "p2": -0.002, "k3": -0.02}
+CAMERAS = [
+    synthetic.look_at(f"p{index}.jpg", LENS, ORIGIN + np.array([*xy, 180]), ORIGIN + np.array([100, -90, 90]))
+    for index, xy in enumerate([(60, -120), (140, -70), (90, -40)])
+]
+POINTS = np.random.default_rng(0).uniform([70, -120, 90], [130, -60, 91], (2000, 3)) + ORIGIN
+
+
+def write_cloud(path, xyz=POINTS, crs=ZONE):
+    header = laspy.LasHeader(version="1.4", point_format=6)
+    header.scales, header.offsets = np.full(3, 0.001), np.floor(xyz.min(0))
+    if crs:
+        header.add_crs(CRS(crs))
+    cloud = laspy.LasData(header)
+    cloud.x, cloud.y, cloud.z = xyz.T
+    path.parent.mkdir(exist_ok=True)
+    cloud.write(path)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Photos, and score maps so fine that a shift of a pixel changes most labels."""
+    rng = np.random.default_rng(0)
+    for name in ("images", "scores"):
+        (tmp_path / "site" / name).mkdir(parents=True)
+    for camera in CAMERAS:
+        Image.new("RGB", (120, 80)).save(tmp_path / "site/images" / camera.name)
+        np.save(tmp_path / f"site/scores/{camera.name}.npy", rng.dirichlet(np.ones(5), (80, 120)).transpose(2, 0, 1))
+    return tmp_path / "site"
+
+
+def reframed(camera, to_frame):
+    """The camera's rotation and centre, where `to_frame` maps (N, 3) UTM points to a Cartesian frame."""
+    centre, *tips = to_frame(camera.centre + np.vstack([np.zeros(3), camera.rotation]))
+    return Rotation.from_matrix(np.array(tips) - centre).as_matrix(), centre
+
+
+def to_earth(xyz):
+    return np.column_stack(Transformer.from_crs(CRS(ZONE).to_3d(), 4978).transform(*xyz.T))
+
+
+def to_topocentric(xyz):
+    step = f"+proj=topocentric +ellps=WGS84 +lat_0={LATITUDE} +lon_0={LONGITUDE} +h_0=0"
+    return np.column_stack(Transformer.from_pipeline(step).transform(*to_earth(xyz).T))
+
+
+def write_reconstruction(path, to_frame=lambda xyz: xyz - ORIGIN, lens=BROWN):
+    poses = {camera.name: reframed(camera, to_frame) for camera in CAMERAS}
+    shots = {
+        name: {"camera": "v2 a", "rotation": [*Rotation.from_matrix(r).as_rotvec()], "translation": [*(-r @ centre)]}
+        for name, (r, centre) in poses.items()
+    }
+    place = {"latitude": LATITUDE, "longitude": LONGITUDE, "altitude": 0}
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps([{"cameras": {"v2 a": lens}, "shots": shots, "reference_lla": place}]))
+
+
+def write_metashape(path, to_frame=to_earth, crs=4326, holder="{}"):
+    """With a turned and scaled chunk, a group, and cameras that are unaligned, disabled or in another component."""
+    turn, scale, shift = Rotation.from_rotvec([1, 2, 0.5]).as_matrix(), 12.5, to_frame(POINTS[:1])[0]
+
+    def words(values):
+        return " ".join(map(str, np.ravel(values)))
+
+    def element(camera, attributes):
+        rotation, centre = reframed(camera, to_frame)
+        pose = np.column_stack([turn.T @ rotation.T, turn.T @ (centre - shift) / scale])
+        return f'<camera sensor_id="1" {attributes}><transform>{words(pose)} 0 0 0 1</transform></camera>'
+
+    cameras = "".join(element(camera, f'component_id="0" label="{camera.name[:2]}"') for camera in CAMERAS)
+    cameras += '<camera label="x"/>' + element(CAMERAS[0], 'label="p1" enabled="false"')
+    frame = f"<rotation>{words(turn)}</rotation><translation>{words(shift)}</translation><scale>{scale}</scale>"
+    frame, wkt = f"<transform>{frame}</transform>", CRS(crs).to_wkt("WKT1_GDAL") if crs else 'LOCAL_CS["Local"]'
+    path.write_text(
+        '<document><chunk><sensors><sensor id="0" type="fisheye"/><sensor id="1" type="frame">'
+        '<resolution width="120" height="80"/><calibration class="initial"><f>50</f></calibration>'
+        '<calibration type="frame" class="adjusted"><f>90</f><b1>-6</b1><cx>1.2</cx><cy>-2.4</cy><k1>-0.2</k1>'
+        "<k2>0.08</k2><k3>-0.02</k3><p1>-0.002</p1><p2>0.004</p2></calibration></sensor></sensors>"
+        f'<components active_id="0"><component id="0">{frame * (holder != "{}")}</component><component id="1"/>'
+        f"""</components><cameras><group>{cameras}</group>{element(CAMERAS[0], 'label="p2" component_id="1"')}"""
+        f"</cameras>{holder.format(frame)}<reference>{wkt}</reference></chunk></document>"
+    )
+
+
+IN_FEET = "+proj=tmerc +lon_0=121 +k=0.9999 +x_0=250000 +datum=WGS84 +units=ft"
+PROJECTS = {
+    "OpenDroneMap": lambda site: write_reconstruction(site / "opensfm/reconstruction.json"),
+    "OpenDroneMap's file, copied out": lambda site: write_reconstruction(site / "reconstruction.json"),
+    "topocentric": lambda site: write_reconstruction(site / "reconstruction.topocentric.json", to_topocentric),
+    "Metashape": lambda site: write_metashape(site / "cameras.xml"),
+    "Metashape, projected, by component": lambda site: write_metashape(site / "a.xml", crs=ZONE, holder=""),
+}
+
+
+@pytest.mark.parametrize("project", PROJECTS)
+@pytest.mark.parametrize("crs", [ZONE, None, IN_FEET], ids=["UTM", "no system", "feet"])
+def test_a_point_lands_on_its_pixel_whatever_the_systems(site, project, crs):
+    xyz = POINTS
+    if crs == IN_FEET:
+        xyz = np.column_stack([*Transformer.from_crs(ZONE, crs).transform(*POINTS.T[:2]), POINTS[:, 2] / 0.3048])
+    write_cloud(site / "cloud.las", xyz, crs)
+    PROJECTS[project](site)
+    named = "reconstruction.topocentric.json" if project == "topocentric" else None
+    for photo, camera in zip(open_scene(site, PrepareOptions(cameras=named)).photos, CAMERAS, strict=True):
+        np.testing.assert_allclose(photo.camera.pixels(xyz), camera.pixels(POINTS), atol=0.03)
+
+
+@pytest.mark.parametrize("project", ["OpenDroneMap", "Metashape"])
+def test_a_cloud_in_the_projects_local_frame(site, project):
+    write_cloud(site / "cloud.las", POINTS - ORIGIN, None)
+    if project == "Metashape":
+        write_metashape(site / "cameras.xml", lambda xyz: xyz - ORIGIN, crs=None)
+    else:
+        PROJECTS[project](site)
+    found = open_scene(site, PrepareOptions()).photos[0].camera
+    np.testing.assert_allclose(found.pixels(POINTS - ORIGIN), CAMERAS[0].pixels(POINTS), atol=1e-6)
+
+
+def test_an_opendronemap_project_gives_what_its_pose_table_gives(site, tmp_path):
+    by_hand = shutil.copytree(site, tmp_path / "by_hand")
+    write_poses(by_hand / "poses.txt", CAMERAS)
+    write_calibration(by_hand / "lens.xml", LENS)
+    write_cloud(by_hand / "cloud.laz")
+    write_cloud(site / "odm_georeferencing/odm_georeferenced_model.laz")
+    PROJECTS["OpenDroneMap"](site)
+    for name in (
+        "img_list.txt",
+        "benchmark.txt",
+        "cameras.json",
+        "odm_georeferencing/odm_georeferenced_model.copc.laz",
+    ):
+        (site / name).touch()
+    (line,), (cloud,) = infer(site, tmp_path / "a")
+    _, (expected,) = infer(by_hand, tmp_path / "b")
+    assert line["coverage"] > 0.9 and (cloud.pred_class == expected.pred_class).mean() > 0.999
+    assert cloud.header.parse_crs().to_epsg() == ZONE
+    assert abs(line["class_agreement"]) < 0.1 and "hardly agree" in line["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda p: write_reconstruction(p / "reconstruction.json", lens={"projection_type": "fisheye"}), "a fisheye"),
+        (lambda p: write_reconstruction(p / "reconstruction.json", lens={"width": 9}), "'height' is missing"),
+        (lambda p: (p / "reconstruction.json").write_text("[]"), "not as OpenSfM writes it"),
+        (lambda p: (p / "cameras.xml").write_text("<document><chunk/></document>"), "no camera is aligned"),
+        (lambda p: (p / "cameras.xml").write_text("<document><chunk/><chunk/></document>"), "has 2 chunks"),
+        (lambda p: [PROJECTS["Metashape"](p), write_cloud(p / "cloud.las", crs=3857)], "differ in scale"),
+    ],
+)
+def test_unusable_projects_are_named(site, write, message):
+    write_cloud(site / "cloud.las")
+    write(site)
+    with pytest.raises(InputError, match=message):
+        open_scene(site, PrepareOptions())
+
+
+def test_each_camera_of_a_table_gets_its_own_lens_or_a_warning(site):
+    write_cloud(site / "cloud.las")
+    rows = ["'filename' 'x' 'y' 'z' 'omega' 'phi' 'kappa' 'camera'", "'p0' 1 2 3 0 0 0 'v2 wide 1'"]
+    (site / "poses.csv").write_text("\n".join([*rows, "'p1' 1 2 3 0 0 0 'Zoom'", "Total 2 4 6 0 0 0"]))
+
+    def focal_lengths():
+        return [photo.camera.lens.fy for photo in open_scene(site, PrepareOptions()).photos]
+
+    (site / "cameras.json").write_text(json.dumps({"wide 1": BROWN, "zoom": BROWN | {"focal_y": 2}}))
+    assert focal_lengths() == [90, 240]
+    write_calibration(site / "wide_1.xml", LENS)
+    scene = open_scene(site, PrepareOptions())
+    assert "names 2 cameras" in scene.warnings[0] and scene.unmatched == {"photos_without_pose": ["p2.jpg"]}
+    write_calibration(site / "tele.xml", Lens(120, 80, 300, 300, 60, 40))
+    with pytest.raises(InputError, match="its camera 'Zoom'"):
+        focal_lengths()
+    (site / "tele.xml").rename(site / "zoom.xml")
+    assert focal_lengths() == [90, 300]
+
+
+@pytest.mark.parametrize("grey_photos", [False, True])
+def test_a_cloud_at_the_wrong_height_is_noticed_and_the_advice_mends_it(tmp_path, grey_photos):
+    site = tmp_path / "site"
+    write_village(site, [5], photos=6, points=3000, degraded=True)
+    (site / "masks").rename(site / "scores")
+    for path in (site / "images").iterdir() if grey_photos else ():
+        Image.new("RGB", (96, 72), "grey").save(path)
+    (line,), (right,) = infer(site, tmp_path / "right")
+    assert "warnings" not in line and line["class_agreement"] > 0.7
+
+    cloud = laspy.read(site / "lidar/site.laz")
+    cloud.z = cloud.z - 20
+    cloud.write(site / "lidar/site.laz")
+    (line,), (wrong,) = infer(site, tmp_path / "wrong")
+    offset = line["suggested_height_offset"]
+    assert offset == pytest.approx(20, abs=0.6) and f"task.prepare.height_offset={offset:g}" in line["warnings"][0]
+    (line,), (mended,) = infer(site, tmp_path / "mended", f"task.prepare.height_offset={offset}")
+    assert "warnings" not in line and np.array_equal(mended.z, cloud.z)
+    assert (wrong.pred_class == right.pred_class).mean() < 0.8 < 0.9 < (mended.pred_class == right.pred_class).mean()
+
+
+EAST = np.tile(np.arange(64) >= 32, (48, 1)).astype(np.uint8)
+MASKS = {
+    "{}.png": (EAST, []),
+    "{}.png.mask.png": (EAST[::2, ::2], ["task.class_names=[west,east,unused]"]),
+    "{}_mask.png": (EAST * 255, ["task.prepare.masks.label_ids=[[0],[255]]"]),
+    "{}.PNG": (np.uint8([[9, 0, 0], [0, 9, 0]])[EAST], ["task.prepare.masks.colours=[[9,0,0],[0,9,0]]"]),
+}
+
+
+def mask_scene(folder, name, mask):
+    xyz, labels = field_scene(folder)
+    for path in list((folder / "scores").iterdir()):
+        Image.fromarray(mask).save(path.with_name(name.format(path.stem)))
+        path.unlink()
+    return xyz, labels
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_serve_as_scores(tmp_path, name):
+    mask, overrides = MASKS[name]
+    _, labels = mask_scene(tmp_path / "in", name, mask)
+    _, (cloud,) = infer(tmp_path / "in", tmp_path / "out", *overrides)
+    assert cloud.pred_class.tolist() == [255] * 5 + labels[5:].tolist()
+    if "prepare" in "".join(overrides):
+        (line,), _ = infer(tmp_path / "in", tmp_path / "unsaid")
+        assert overrides[0].partition("=")[0] in line["error"]
+
+
+def test_a_pixel_without_a_class_is_no_view(tmp_path):
+    _, labels = mask_scene(tmp_path / "in", "{}.png", np.where(EAST, 1, 255).astype(np.uint8))
+    _, (cloud,) = infer(tmp_path / "in", tmp_path / "out")
+    assert cloud.pred_class[5:].tolist() == np.where(labels[5:], 1, 255).tolist()
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_an_upright_mask_is_turned_back_or_asked_about(tmp_path, orientation):
+    _, labels = mask_scene(tmp_path / "in", "{}.png", EAST)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(EAST).save(tmp_path / "in/images/p0.png", exif=exif)
+    Image.fromarray(np.array(ImageOps.exif_transpose(Image.open(tmp_path / "in/images/p0.png")))).save(
+        tmp_path / "in/scores/p0.png"
+    )
+    if orientation == 3:
+        assert "masks.upright=true" in infer(tmp_path / "in", tmp_path / "unsaid")[0][0]["error"]
+    _, (cloud,) = infer(tmp_path / "in", tmp_path / "out", *["task.prepare.masks.upright=true"] * (orientation == 3))
+    assert np.array_equal(cloud.pred_class[5:], labels[5:]) and cloud.confidence[5:].min() == 1
