@@ -1,6 +1,7 @@
 """The training, validation and test splits, under the names that datasets give them."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -77,7 +78,7 @@ def find_splits(names: Iterable[str], origin: object, choice: SplitChoice | None
 
 def _parts(name: str) -> tuple[str | None, tuple[str, ...]]:
     """The one split that a name mentions, if any, and its words that are neither that nor mere filling."""
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = [word.lower() for word in _WORD.findall(unicodedata.normalize("NFKC", name))]
     words = [joined[1] if (joined := _JOINED.fullmatch(word)) else word for word in words]
     splits = {_WORDS[word] for word in words if word in _WORDS}
     others = tuple(word for word in words if word not in _WORDS and not _FILLER.fullmatch(word))

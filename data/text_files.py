@@ -15,16 +15,16 @@ log = logging.getLogger("stepkeel.data")
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Excel's plain "CSV" in the West and in Japan. Each further candidate makes short Western files read wrongly.
 _CODE_PAGES = ("cp1252", "cp932")
+_ENCODINGS = _UNICODE + _CODE_PAGES
 _SAVE_AS_UTF8 = 'save it as UTF-8 (in Excel, "CSV UTF-8")'
 
 
 def read_text(path: Path) -> str:
     """Unicode is read exactly. A Windows code page can only be guessed, so a warning shows how it was read."""
     text, encoding = _decoded(path)
-    if encoding in _CODE_PAGES:
-        word = re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}", text)
+    if encoding in _CODE_PAGES and (word := re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}", text)):
         log.warning(
-            f"{path} is not UTF-8, and was read as {encoding}, which gives '{word[0][:40] if word else ''}'. "
+            f"{path} is not UTF-8, and was read as {encoding}, which gives '{word[0][:40]}'. "
             f"If that is garbled, {_SAVE_AS_UTF8}."
         )
     return text.rstrip("\x1a")  # the end-of-file mark that `copy a+b` leaves
@@ -55,8 +55,10 @@ def _decoded(path: Path) -> tuple[str, str]:
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook. Save it as CSV.")
     not_text = InputError(f"{path} is not text in a known encoding. Check the file, and {_SAVE_AS_UTF8}.")
-    found = chardet.detect(raw, max_bytes=len(raw) + 1, compat_names=False, include_encodings=_UNICODE + _CODE_PAGES)
-    encoding = found["encoding"] or "utf-8"
+    found = chardet.detect(
+        raw, max_bytes=len(raw) + 1, compat_names=False, include_encodings=_ENCODINGS, no_match_encoding="cp932"
+    )
+    encoding = found["encoding"] or "utf-8"  # None for a text that begins like a bitmap: `BM1,...`
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError:

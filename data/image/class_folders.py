@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from data.file_lists import LeftOut, without_second_routes
 from data.image.image_tree import ImageTree, Key
@@ -15,9 +15,7 @@ Labels = dict[str, dict[Key, str]]  # split -> image -> class
 
 FOLDER_LAYOUT = "train/<class>/ and val/<class>/ folders of images, just <class>/ folders, or images and a labels table"
 ROOT = "."  # as task.splits.train: the folders in task.root are the classes
-FIRST_SPLIT_NAMES = {
-    "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test",
-}  # fmt: skip
+CONTAINERS = frozenset({"images", "imgs", "img", "jpegimages", "data", "dataset"})  # folders that name no class
 _NO_CLASS = re.compile(
     r"(seg_)?(infer(ence)?|pred(ict(ions?)?)?|unlabell?ed|samples?|examples?|extra|new|holdout)([_ -]\w+)?", re.I
 )
@@ -27,43 +25,40 @@ class NoClassFolders(InputError):
     """The folders' names give no classes, though a table may."""
 
 
-def folder_labels(tree: ImageTree, choice: SplitChoice, left_out: LeftOut) -> Labels:
-    """Images may be nested to any depth below their class folder."""
+def folder_labels(tree: ImageTree, choice: SplitChoice) -> tuple[Labels, dict[str, str]]:
+    """The labels, and the folder of each split that has no class folders. Images may lie at any depth in a class."""
     top = "" if choice != SplitChoice() and _holds(tree, "", choice) else _unwrapped(tree.keys, "")
-    folders = _by_subfolder(tree.keys, top)
+    folders = by_subfolder(tree.keys, top)
     places = {split: top + name for split, name in _split_folders(tree, top, folders, choice).items()}
+    if not places and choice == SplitChoice():
+        _refuse_datasets_as_classes(tree, top, folders)
     if not places and (labels := _splits_inside_classes(tree, top, folders, choice)):
-        return _rest_counted(tree, labels, left_out)
+        return labels, {}
     if "train" not in places and (not places or choice.train == ROOT):
         places = {"train": top} | places
-    labels = {}
+    labels, flat = {}, {}
     for split, place in places.items():
         others = tuple(other for other in places.values() if other != place and other.startswith(place))
         keys = [key for key in tree.keys if key.startswith(place) and not key.startswith(others)]
         classes = set(labels.get("train", {}).values())
         found = _labelled(tree, keys, _unwrapped(keys, place, classes))
-        if found and not (split == "test" and len(names := set(found.values())) == 1 and classes.isdisjoint(names)):
+        names = set(found.values())
+        is_lone_stranger = len(names) == 1 and classes.isdisjoint(names)  # `test/unknown/`, `val/images/`
+        if not found or (is_lone_stranger and (split == "test" or (classes and names.pop().lower() in CONTAINERS))):
+            flat[split] = place
+        else:
             labels[split] = found
-        elif split != "test":  # often unlabelled
-            raise NoClassFolders(
-                f"{tree.root / place} has no images in class folders. task.root should hold {FOLDER_LAYOUT}."
-            )
-    return _rest_counted(tree, labels, left_out)
+    return labels, flat
 
 
-def first_folder_labels(tree: ImageTree, left_out: LeftOut) -> Labels:
-    """As runs without the fact `class_names` read their folder, so that they keep the data that they began with."""
-    folders = _by_subfolder(tree.keys, "")
-    places = {FIRST_SPLIT_NAMES[name.lower()]: f"{name}/" for name in folders if name.lower() in FIRST_SPLIT_NAMES}
-    if not any(_by_subfolder(tree.keys, place) for place in places.values()):
-        places = {"train": ""}
-    labels = {
-        split: _labelled(tree, [key for key in tree.keys if key.startswith(place)], place)
-        for split, place in places.items()
-    }
-    if not any(labels.values()):
-        raise NoClassFolders(f"{tree.root} has no images in class folders. task.root should hold {FOLDER_LAYOUT}.")
-    return _rest_counted(tree, {split: found for split, found in labels.items() if found}, left_out)
+def folders_in_every_class(train: Mapping[Key, str]) -> list[str]:
+    """The subfolders, if all classes have the same: `colour/` and `grey/` may each hold the real classes."""
+    inner = defaultdict(set)
+    for parent, label in {key.rpartition("/")[0]: label for key, label in train.items()}.items():
+        names = [_class_name(name) for name in parent.split("/")]
+        inner[label].add(next(iter(names[names.index(label) + 1 :]), ""))
+    first, *rest = inner.values() or [set()]
+    return sorted(first) if rest and len(first) > 1 and "" not in first and rest.count(first) == len(rest) else []
 
 
 def _holds(tree: ImageTree, place: str, choice: SplitChoice) -> bool:
@@ -79,7 +74,7 @@ def _split_folders(tree: ImageTree, top: str, folders: dict[str, list[Key]], cho
         return {split: f"{name}/" for split, name in found.items()}
 
     def has_classes(name: str) -> bool:
-        return len(_by_subfolder(folders[name], _unwrapped(folders[name], f"{top}{name}/"))) > 1
+        return _has_classes(folders[name], f"{top}{name}/")
 
     is_chosen, named = choice != SplitChoice(), [name for name in folders if split_named(name)]
     if is_chosen and not _holds(tree, top, choice) and _each_has_splits(top, folders):
@@ -99,8 +94,25 @@ def _split_folders(tree: ImageTree, top: str, folders: dict[str, list[Key]], cho
     return {}
 
 
+def _refuse_datasets_as_classes(tree: ImageTree, top: str, folders: dict[str, list[Key]]) -> None:
+    """A download often has the dataset beside a folder of examples, or in two sizes."""
+    for name, keys in folders.items():
+        place = _unwrapped(keys, f"{top}{name}/")
+        for inner, inside in by_subfolder(keys, place).items():
+            if split_named(inner) == "train" and _has_classes(inside, f"{place}{inner}/"):
+                fix = f"task.splits.train={inner if _each_has_splits(top, folders) else ROOT}"
+                raise InputError(
+                    f"{tree.root / place} holds {inner}/ and class folders, like a dataset of its own. Point task.root "
+                    f"at it, or pass {fix} if the classes are {', '.join(list(folders)[:5])}."
+                )
+
+
+def _has_classes(keys: Sequence[Key], place: str) -> bool:
+    return len(by_subfolder(keys, _unwrapped(keys, place))) > 1
+
+
 def _each_has_splits(top: str, folders: dict[str, list[Key]]) -> bool:
-    inner = (_by_subfolder(keys, f"{top}{name}/") for name, keys in folders.items())
+    inner = (by_subfolder(keys, f"{top}{name}/") for name, keys in folders.items())
     return len(folders) > 1 and all("train" in map(split_named, names) for names in inner)
 
 
@@ -111,13 +123,13 @@ def _splits_inside_classes(tree: ImageTree, top: str, folders: dict[str, list[Ke
     labels: Labels = defaultdict(dict)
     classes = _labelled(tree, [key for keys in folders.values() for key in keys], top)
     for name, keys in folders.items():
-        inner = _by_subfolder(keys, f"{top}{name}/")
+        inner = by_subfolder(keys, f"{top}{name}/")
         for split, folder in find_splits(inner, tree.root / top / name, choice).items():
             labels[split] |= {key: classes[key] for key in inner[folder] if key in classes}
     return dict(labels)
 
 
-def _by_subfolder(keys: Sequence[Key], place: str) -> dict[str, list[Key]]:
+def by_subfolder(keys: Sequence[Key], place: str) -> dict[str, list[Key]]:
     """`place` is empty or ends in a slash."""
     folders = defaultdict(list)
     for key in keys:
@@ -129,9 +141,9 @@ def _by_subfolder(keys: Sequence[Key], place: str) -> dict[str, list[Key]]:
 
 def _unwrapped(keys: Sequence[Key], place: str, classes: Collection[str] = ()) -> str:
     """Past the lone folders that unpacking an archive adds, as in `seg_train/seg_train/<class>/`."""
-    while len(folders := _by_subfolder(keys, place)) == 1:
+    while len(folders := by_subfolder(keys, place)) == 1:
         ((name, inside),) = folders.items()
-        is_wrapper = 2 * len(inside) > len(keys) and _by_subfolder(inside, f"{place}{name}/")
+        is_wrapper = 2 * len(inside) > len(keys) and by_subfolder(inside, f"{place}{name}/")
         if not is_wrapper or _class_name(name) in classes or (not place and split_named(name)):
             break
         place = f"{place}{name}/"
@@ -140,7 +152,7 @@ def _unwrapped(keys: Sequence[Key], place: str, classes: Collection[str] = ()) -
 
 def _labelled(tree: ImageTree, keys: Sequence[Key], place: str) -> dict[Key, str]:
     """The class of each image in a subfolder of `place`, less those that a link repeats."""
-    folders = _by_subfolder(keys, place)
+    folders = by_subfolder(keys, place)
     one_of_each = {key.rpartition("/")[0]: key for inside in folders.values() for key in inside}
     kept = set(without_second_routes(tree.root / place, [tree.root / key for key in one_of_each.values()]))
     read = {parent for parent, key in one_of_each.items() if tree.root / key in kept}
@@ -155,7 +167,7 @@ def _class_name(folder: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(folder).decode("utf-8", "backslashreplace"))
 
 
-def _rest_counted(tree: ImageTree, labels: Labels, left_out: LeftOut) -> Labels:
+def count_the_rest(tree: ImageTree, labels: Labels, left_out: LeftOut) -> None:
     used = {key for found in labels.values() for key in found}
     rest = [key for key in tree.keys if key not in used]
     read = {(tree.root / folder).resolve() for folder in {key.rpartition("/")[0] for key in used}} if rest else set()
@@ -166,4 +178,3 @@ def _rest_counted(tree: ImageTree, labels: Labels, left_out: LeftOut) -> Labels:
             left_out.add("image(s) met a second time through a link", key)
         else:
             left_out.add(f"image(s) in {key.partition('/')[0]}/ with no class or split", key)
-    return labels

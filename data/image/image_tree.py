@@ -16,7 +16,7 @@ Key = str  # an image's POSIX path below the root
 
 class ImageTree:
     def __init__(self, root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> None:
-        self.root = root
+        self.root, self._suffixes = root, suffixes
         self.others: list[Path] = []  # every file that is not an image
         self.keys: list[Key] = []  # in the order of their paths
         depth = len(root.parts)
@@ -32,7 +32,9 @@ class ImageTree:
 
     def count_others(self, left_out: LeftOut, used: Sequence[Path] = ()) -> None:
         for path in self.others:
-            if path not in used:
+            if path.suffix.lower() in self._suffixes and path.exists():
+                left_out.add(f"{path.suffix.lower()} file(s) that are not readable images", path)
+            elif path not in used:
                 left_out.add_file(path)
 
     def find(self, name: str, folder: Key = "") -> Sequence[Key]:

@@ -10,6 +10,7 @@ from data.input_errors import InputError
 VERBATIM = "none"  # as task.label_separator
 _MISSING = re.compile(r"|nan|NaN|NA|[Nn]/[Aa]|null|NULL|\?|#(N/A|[A-Z/0]+[!?])")  # of pandas, R, SQL and Excel
 _NUMBERS = re.compile(r"\d+( \d+)+")
+_THOUSANDS = re.compile(r"\d{1,3}( \d{3})+")
 _SPELT = {"comma": ",", "space": " "}  # awkward to type on a command line
 
 
@@ -32,11 +33,11 @@ def refuse_look_alikes(classes: Iterable[str], origin: object) -> None:
     """`dog`, `Dog` and `dog.` are typing slips far more often than three classes. Single letters are classes."""
     seen: dict[str, str] = {}
     for name in sorted(classes):
-        folded = re.sub(r"(?<=\d)\.0+$", "", unicodedata.normalize("NFKC", name)).rstrip(".")
-        if seen.setdefault(folded.casefold() if len(folded) > 1 else folded, name) != name:
-            twin = seen[folded.casefold() if len(folded) > 1 else folded]
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+        folded = re.sub(r"(?<=\d)\.0+$", "", visible).rstrip(".")
+        if (twin := seen.setdefault(folded.casefold() if len(folded) > 1 else folded, name)) != name:
             raise InputError(
-                f"{origin} has the labels '{twin}' and '{name}'. Spell them alike, or pass "
+                f"{origin} has the labels {twin!r} and {name!r}. Spell them alike, or pass "
                 f"task.label_separator={VERBATIM} to take every label exactly as it is written."
             )
 
@@ -59,14 +60,15 @@ def _separator(texts: set[str], heading: str, origin: object) -> str | None:
             return mark
     for key, mark in _SPELT.items():
         joined = {text: [part.strip() for part in text.split(mark)] for text in sorted(texts) if mark in text}
-        if joined and (heading == "tags" or all(map(_NUMBERS.fullmatch, joined))):
+        are_numbers, are_thousands = (all(map(form.fullmatch, joined)) for form in (_NUMBERS, _THOUSANDS))
+        if joined and (heading == "tags" or (are_numbers and not are_thousands)):
             return mark
         whole = [text for text, parts in joined.items() if texts.issuperset(parts)]
         if whole and mark == ",":
             return mark
         parts = [part for listed in joined.values() for part in listed]
         recurring = mark == "," and (len(set(parts)) < len(parts) or not texts.isdisjoint(parts))
-        if whole or recurring:
+        if whole or recurring or (joined and are_thousands):
             raise InputError(
                 f"{origin} has the label '{(whole or list(joined))[0]}', which could be one class or several. Pass "
                 f"task.label_separator={VERBATIM} if it is one, or task.label_separator={key} if it is several."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from data.image.image_tree import ImageTree, Key
 from data.input_errors import InputError
-from data.split_names import SplitChoice
+from data.split_names import SplitChoice, split_named
 from data.tables import HEADER_SEARCH_ROWS, Row, Sheet, column_names, read_sheet
 from data.text_files import encoding_advice, read_json, read_text
 
@@ -69,6 +69,9 @@ class LabelTable:
     @property
     def names_images(self) -> bool:
         return self._image_column is not None
+
+    def names_some_in(self, place: str) -> bool:
+        return any(key.startswith(place) for entry in self.entries for key in self._find(entry.name))
 
     @property
     def looks_like_labels(self) -> bool:
@@ -170,6 +173,11 @@ class LabelTable:
         }
         if len(values) == 1 and not any(_FRACTION.fullmatch(cell) for cells in values.values() for cell in cells):
             return list(values)
+        if not has_header:  # as beside class folders, where one column holds their names
+            folders = {name for key in self._tree.keys for name in key.split("/")[:-1]}
+            folders = {name for name in folders if not name.isdecimal() and not split_named(name)}
+            if len(spelt := [column for column, cells in values.items() if folders.issuperset(cells)]) == 1:
+                return spelt
         if not (values and has_header):
             raise NoLabels(f"{self.path} has no column of labels. Give it a header row such as: file_name,label")
         if len(values) > 1 and all(2 * sum(map(_is_tick, cells)) > len(cells) for cells in values.values()):

@@ -3,16 +3,24 @@
 import glob
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from data.file_lists import LeftOut
-from data.image.class_folders import NoClassFolders, first_folder_labels, folder_labels
-from data.image.image_tree import ImageTree, Key
+from data.image.class_folders import (
+    CONTAINERS,
+    FOLDER_LAYOUT,
+    Labels,
+    NoClassFolders,
+    count_the_rest,
+    folder_labels,
+    folders_in_every_class,
+)
+from data.image.image_tree import ImageTree
 from data.image.label_tables import LabelTable, LayoutKeys, NoLabels
 from data.image.table_labels import LabelSets, table_labels
-from data.image_files import COMMON_SUFFIXES
 from data.input_errors import InputError
 from data.split_names import split_mentioned
 
@@ -28,8 +36,9 @@ _MOST_TABLES = 20  # more than this are each image's own notes
 @dataclass(frozen=True)
 class Layout:
     labels: LabelSets
-    tables: str  # the tables and columns that give the labels, in words; empty where folders do
+    origin: str  # of the labels, in words
     left_out: LeftOut
+    listed_splits: Collection[str] = ()  # those whose labels come from tables, and so are not in their paths
 
 
 def read_layout(root: Path, keys: LayoutKeys) -> Layout:
@@ -38,35 +47,55 @@ def read_layout(root: Path, keys: LayoutKeys) -> Layout:
         tree.count_others(left_out := LeftOut(root))
         raise InputError(f"{root} has no images that can be read. It holds: {left_out}. Check task.root.")
     if keys.labels == FOLDERS:
-        return _from_folders(tree, keys)
+        return _from_folders(tree, keys, [])
     if keys.labels:
         return _from_tables(tree, _readable(tree, _chosen_tables(root, keys.labels), keys, must=True), keys)
+    paths = _table_files(tree)
     try:
-        by_folders = _from_folders(tree, keys)
+        by_folders = _from_folders(tree, keys, paths)
         _refuse_unless_classes(by_folders, root)
     except InputError as error:
         has_no_classes = isinstance(error, NoClassFolders)
         try:
-            if tables := _readable(tree, _table_files(tree), keys, must=has_no_classes):
+            if tables := _readable(tree, paths, keys, must=has_no_classes):
                 return _from_tables(tree, tables, keys)
         except InputError:
             if has_no_classes:
                 raise
         raise error
     _refuse_if_a_table_disagrees(tree, by_folders, keys)
+    if inner := folders_in_every_class({key: label for key, (label,) in by_folders.labels.get("train", {}).items()}):
+        log.warning(
+            f"Every class folder in {root} holds the same folders ({', '.join(inner[:5])}), and all their images count "
+            f"for the outer one. If that is meant, pass task.labels={FOLDERS}; if not, point task.root deeper."
+        )
     return by_folders
 
 
-def read_first_layout(root: Path) -> Layout:
-    """See `first_folder_labels`."""
-    tree, left_out = ImageTree(root, COMMON_SUFFIXES), LeftOut(root)
-    tree.count_others(left_out)
-    return Layout(_as_sets(first_folder_labels(tree, left_out)), "", left_out)
+def as_sets(labels: Labels) -> LabelSets:
+    return {split: {key: (label,) for key, label in found.items()} for split, found in labels.items()}
 
 
-def _from_folders(tree: ImageTree, keys: LayoutKeys) -> Layout:
-    tree.count_others(left_out := LeftOut(tree.root))
-    return Layout(_as_sets(folder_labels(tree, keys.splits, left_out)), "", left_out)
+def _from_folders(tree: ImageTree, keys: LayoutKeys, table_files: Sequence[Path]) -> Layout:
+    """A validation or test split with no class folders may have a table instead, as in Tiny ImageNet and GTSRB."""
+    labels, flat = folder_labels(tree, keys.splits)
+    classes, used = set(labels.get("train", {}).values()), []
+    for split, place in flat.items() if classes else ():
+        with suppress(InputError):  # `_refuse_if_a_table_disagrees` reports a table that cannot be used
+            tables = [table for table in _readable(tree, table_files, keys, must=False) if table.names_some_in(place)]
+            listed = table_labels(tree, tables, keys, LeftOut(tree.root)).get(split, {}) if tables else {}
+            if listed and all(len(names) == 1 and names[0] in classes for names in listed.values()):
+                labels[split] = {key: label for key, (label,) in listed.items() if key.startswith(place)}
+                used += [table.path for table in tables]
+    for split, place in flat.items():
+        if split not in labels and split != "test":  # which is often unlabelled
+            raise NoClassFolders(
+                f"{tree.root / place} has no images in class folders. task.root should hold {FOLDER_LAYOUT}."
+            )
+    tree.count_others(left_out := LeftOut(tree.root), used)
+    count_the_rest(tree, labels, left_out)
+    origin = " and ".join(["its folders", *dict.fromkeys(path.name for path in used)])
+    return Layout(as_sets(labels), origin, left_out, flat.keys() & labels.keys())
 
 
 def _from_tables(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys) -> Layout:
@@ -74,20 +103,17 @@ def _from_tables(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys
     labels = table_labels(tree, tables, keys, left_out)
     headings = tables[0].label_headings
     columns = f"{len(headings)} columns" if len(headings) > 1 else f"'{headings[0]}'" if headings[0] else "the rows"
-    return Layout(labels, f"{columns} in {', '.join(table.path.name for table in tables)}", left_out)
-
-
-def _as_sets(labels: dict[str, dict[Key, str]]) -> LabelSets:
-    return {split: {key: (label,) for key, label in found.items()} for split, found in labels.items()}
+    names = dict.fromkeys(table.path.name for table in tables)
+    return Layout(labels, f"{columns} in {', '.join(names)}", left_out, labels.keys())
 
 
 def _refuse_unless_classes(layout: Layout, root: Path) -> None:
     classes = sorted({label for (label,) in layout.labels.get("train", {}).values()})
-    if "images" in map(str.lower, classes) or (len(classes) == 1 and len(layout.labels) == 1):
+    if not CONTAINERS.isdisjoint(map(str.lower, classes)) or (len(classes) == 1 and len(layout.labels) == 1):
         rest = f" Left out: {layout.left_out}." if layout.left_out else ""
         raise NoClassFolders(
             f"{root} has no labels table, and its folders ({', '.join(classes[:5])}) do not look like classes.{rest} "
-            f"Add a labels.csv or a folder for each class, or pass task.labels={FOLDERS} if they are the classes."
+            f"Point task.root at the class folders, add a labels.csv, or pass task.labels={FOLDERS} if they are."
         )
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from data.file_lists import LeftOut, fingerprint_files
-from data.image.class_folders import FIRST_SPLIT_NAMES
 from data.image.class_folders import FOLDER_LAYOUT as FOLDER_LAYOUT
+from data.image.first_layout import FIRST_SPLIT_NAMES
 from data.image.label_tables import LayoutKeys
 from data.image.labelled import Label, LabelledImages
 from data.image.layouts import FOLDERS, Layout, read_layout
@@ -51,10 +51,10 @@ def folder_source(root: Path, layout: Layout, decode_size: int) -> Source:
     for split, images in layout.labels.items():
         labels: list[Label] = [names[0] if len(names) == 1 else names for names in images.values()]
         digest = fingerprint_files(root, (root / key for key in images))
-        if layout.tables:  # otherwise the labels are in the paths
+        if split in layout.listed_splits:
             digest = _digest([digest, *labels])
         splits[split] = LabelledImages(list(images), labels, partial(_read_file, root, decode_size), digest)
-    return Source(splits, f"{root}, labelled by {layout.tables or 'its folders'}", layout.left_out)
+    return Source(splits, f"{root}, labelled by {layout.origin}", layout.left_out)
 
 
 def _digest(labels: list[Label]) -> str:

@@ -15,6 +15,7 @@ from data.text_files import encoding_advice
 LabelSets = dict[str, dict[Key, tuple[str, ...]]]  # split -> image -> its classes
 
 _REPEATS_THAT_MEAN_SEVERAL = 0.1  # share of the images; fewer look like slips in a table of one class each
+_FEWEST_PLACEHOLDERS = 10  # competitions fill their test set's labels with 0 or -1
 
 
 @dataclass
@@ -60,6 +61,9 @@ def table_labels(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys
         else:
             folder, slash, _ = key.partition("/")
             left_out.add(f"image(s) in {folder}/ with no label or split" if slash else "image(s) with no label", key)
+    test = sets.get("test", {})
+    if len(test) >= _FEWEST_PLACEHOLDERS and len(set(test.values())) == 1 < len(set(sets.get("train", test).values())):
+        left_out.add("test image(s) whose labels are all the same placeholder", next(iter(test)), len(sets.pop("test")))
     return {split: sets[split] for split in SPLITS if split in sets}
 
 

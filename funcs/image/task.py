@@ -11,9 +11,10 @@ from torch import Tensor
 
 from data.file_lists import describe_dataset, require_folder
 from data.image import sources
+from data.image.first_layout import read_first_layout
 from data.image.label_tables import LayoutKeys
 from data.image.labelled import ClassificationDataset, classes_of
-from data.image.layouts import read_first_layout, read_layout
+from data.image.layouts import read_layout
 from data.image.views import centre_view, random_view
 from data.image_files import IMAGE_SUFFIXES, read_rgb, rgb_from
 from data.split_names import SPLITS
@@ -70,7 +71,8 @@ class ClassifyTask(Task):
     def prepare_data(self) -> None:
         if "train" not in self._splits:
             origin = self.settings.dataset or self.settings.root
-            raise UserError(f"{origin} has no train split. Add one, or name it with task.splits.train.")
+            rest = f" Left out: {self._source.left_out}." if self._source.left_out else ""
+            raise UserError(f"{origin} has no labelled train split.{rest} Add one, or name it with task.splits.train.")
         if self.settings.digits and not (self.settings.root or self.settings.dataset):
             held_out, folder = self._splits["val"], self.run_dir / "samples"
             folder.mkdir(exist_ok=True)

@@ -30,16 +30,19 @@ def test_an_accent_far_into_a_file_counts(saved):
     assert read_text(saved(text.encode("cp1252"))) == read_text(saved(text)) == text
 
 
-def test_shift_jis_is_read(saved):
-    text = "image,caption\na,左の海馬\n"
+@pytest.mark.parametrize("words", ["左の海馬", "正常 異常", "自動車 建物 地面"])
+def test_shift_jis_is_read(saved, words):
+    text = "id,label\r\n" + "".join(f"img_{n:03}.jpg,{word}\r\n" for n, word in enumerate(words.split() * 9))
     assert read_text(saved(text.encode("cp932"))) == text
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("猫", "cp932"), ("苹果", "gbk"), ("кошка", "cp1251")])
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("猫", "cp932"), ("りんご" * 9, "cp932"), ("苹果", "gbk"), ("кошка", "cp1251")]
+)
 def test_a_guessed_encoding_is_never_silent(saved, caplog, word, encoding):
     path = saved(f"id,label\n1,{word}\n".encode(encoding))
     read = read_text(path).split(",")[-1].strip()
-    assert f"gives '{read}'" in caplog.text and "UTF-8" in encoding_advice(path)
+    assert f"gives '{read[:40]}'" in caplog.text and "UTF-8" in encoding_advice(path)
     assert encoding_advice(saved(word)) == ""
 
 

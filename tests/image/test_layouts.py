@@ -6,6 +6,7 @@ import unicodedata
 
 import pytest
 
+from data.image.first_layout import read_first_layout
 from data.image.label_tables import LayoutKeys
 from data.image.layouts import read_layout
 from data.input_errors import InputError
@@ -110,6 +111,34 @@ READ = {
         ALL,
         "1 .csv file",
     ),
+    "Tiny ImageNet": (
+        lambda f: (
+            f.images("train/{label}/images/{id}.JPEG", **TRAIN)
+            .images("{split}/images/{id}.JPEG", train=None)
+            .table("val/val_annotations.txt", "", "{id}.JPEG\t{label}\t0\t{n}\t63\t63", train=None, test=None)
+        ),
+        ALL[:2],
+        "4 image(s) in test/",
+    ),
+    "GTSRB": (
+        lambda f: (
+            f.images(NESTED, **TRAIN)
+            .images("{split}/{n}.png", train=None, val=None)
+            .table("Train.csv", "Width,ClassId,Path", "9,{label},train/{label}/{id}.jpg", **TRAIN)
+            .table("Test.csv", "Width,ClassId,Path", "9,{label},test/{n}.png", train=None, val=None)
+        ),
+        ["train", "test"],
+        "Train.csv",
+    ),
+    "placeholders for test labels": (
+        lambda f: (
+            flat(f, "train.csv", "id,label", "{id},{label}")
+            .folders(*"uvwxy")
+            .write("test.csv", "id,label\n" + "".join(f"{name}/{n},-1\n" for name in "uvwxy" for n in (1, 2)))
+        ),
+        ["train"],
+        "10 test image(s) whose labels are all the same",
+    ),
     "kaggle": (
         lambda f: (
             f.images("{split}/{n}.jpg", val=None)
@@ -189,6 +218,14 @@ REFUSED = {
         r"one class beside bus, car.*task\.splits\.train=\.",
     ),
     "images and masks": (lambda f: f.folders("images", "masks"), "do not look like classes"),
+    "a dataset beside examples": (
+        lambda f: f.images("Plants/Plants/" + NESTED).folders("test/test"),
+        "Plants/Plants holds train/ and class folders",
+    ),
+    "a dataset in two sizes": (lambda f: f.images("big/" + NESTED).images("small/" + NESTED), r"Point task\.root"),
+    "data beside figures": (lambda f: f.images("data/{label}/{id}.jpg").folders("figures"), "do not look like classes"),
+    "val with no labels": (lambda f: f.images(NESTED, **TRAIN).folders("val/images"), "val has no images in class"),
+    "thousands": (lambda f: flat(f, "a.csv", "id;label", "{id};1 20{cat}"), "one class or several"),
     "no images": (lambda f: f.write("a/1.dcm"), r"1 \.dcm file"),
     "parts": (
         lambda f: f.images("part_{n}/{id}.jpg", **TRAIN).table("a.csv", "id,dx", "{id},{label}", **TRAIN),
@@ -268,6 +305,20 @@ def test_a_class_may_have_a_splits_name(tmp_path, folders, choice):
     Folder(tmp_path).folders(*folders)
     labels = read_layout(tmp_path, LayoutKeys(splits=SplitChoice(choice))).labels
     assert labels == {"train": {f"{name}/{n}.png": (name.split("/")[0],) for name in folders for n in (1, 2)}}
+
+
+def test_classes_that_may_lie_a_level_deeper_are_pointed_out(tmp_path, caplog):
+    Folder(tmp_path).folders("colour/cat", "colour/dog", "grey/cat", "grey/fox")
+    read_layout(tmp_path, LayoutKeys())
+    assert not caplog.text
+    (tmp_path / "grey/fox").rename(tmp_path / "grey/dog")
+    read_layout(tmp_path, LayoutKeys())
+    assert "holds the same folders (cat, dog)" in caplog.text
+
+
+def test_an_early_run_keeps_the_link_that_it_took_for_a_class(tmp_path):
+    Folder(tmp_path).folders("cat", "dog").link("best", "dog")
+    assert set(read_first_layout(tmp_path).labels["train"].values()) == {("best",), ("cat",)}
 
 
 def test_a_latin_1_class_name_is_spelt_out(tmp_path):
