@@ -5,6 +5,7 @@ python -m tests.devices.check deform/smoke [dotted.key=value ...] [--modes cuda 
 
 import argparse
 import logging
+import shutil
 import sys
 import tempfile
 import time
@@ -26,11 +27,13 @@ MODES = {
     "bf16": ("cuda", ["precision=bf16"]),
     "fp16": ("cuda", ["precision=fp16"]),
     "deterministic": ("cuda", ["deterministic=true"]),
+    "bf16-deterministic": ("cuda", ["precision=bf16", "deterministic=true"]),
     "mps": ("mps", []),
     "mps-bf16": ("mps", ["precision=bf16"]),
     "mps-fp16": ("mps", ["precision=fp16"]),
 }
-USUAL_MODES = list(MODES)[:5]
+USUAL_MODES = ["cuda", "bf16-deterministic", "fp16", "mps"]
+_RESULTS = ("ckpts", "logs", "eval", "eval_history", "infer", "config.yaml", "metrics.jsonl", "status.json")
 
 
 @dataclass
@@ -79,11 +82,22 @@ def _use(config, overrides, run_dir, task, kind):
         )
         engine.train()
         assert {parameter.device.type for parameter in engine.model.parameters()} == {kind}
-    engines.Engine(config if task else None, "eval", task=task, run_dir=run_dir).eval()
+    engine = engines.Engine(config if task else None, "eval", task=task, run_dir=run_dir)
+    engine.eval()
     if not (run_dir / "samples").is_dir():
         return []
-    lines = engines.Engine(config if task else None, "infer", task=task, run_dir=run_dir).infer(run_dir / "samples")
+    lines = engine.infer(run_dir / "samples")
     return [f"infer {line['input']}: {line['error']}" for line in lines if "error" in line]
+
+
+def check_modes(config, modes, overrides=()):
+    """Yields (mode, findings). Modes on one kind of device share the data that a demo prepares in its run folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        for mode in modes:
+            run_dir = Path(folder, MODES[mode][0])
+            for path in (run_dir / name for name in _RESULTS):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            yield mode, check(config, mode, run_dir, overrides)
 
 
 def main():
@@ -99,9 +113,7 @@ def main():
     torch.set_num_threads(1)
     torch.set_anomaly_enabled(options.trace, False)
     failed, shown = False, None
-    for mode in options.modes:
-        with tempfile.TemporaryDirectory() as folder:
-            findings = check(options.config, mode, Path(folder, "run"), options.overrides)
+    for mode, findings in check_modes(options.config, options.modes, options.overrides):
         repeats = findings.waits and findings.waits == shown and not findings.faults
         print(f"== {mode}: {str(findings).splitlines()[0] if repeats else findings}", flush=True)
         failed, shown = failed or bool(findings.faults), shown or findings.waits

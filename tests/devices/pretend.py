@@ -31,6 +31,7 @@ _HOST = torch.device("cpu")
 _DEVICES = {kind: torch.device(kind, 0) for kind in ("cuda", "mps")}
 _DECOMPOSED = torch._C.DispatchKey.CompositeImplicitAutograd
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_SLOW_IN_HALF = {"convolution", "convolution_backward", "mm", "bmm", "addmm"}
 _PLAIN = {int, float, bool, type(None)}
 _generator = torch.Generator()  # a device has its own, so a seed that is set on the host alone does not reach it
 _drawing = threading.Lock()
@@ -149,13 +150,19 @@ def _compute(call, args, kwargs):
         return call.operation(args[0].float(), args[1], False)
     if call.name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return call.operation(*args[:3], args[0].dtype).to(args[3])
+    halves = [tensor.dtype for tensor in call.tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
+    if call.name in _SLOW_IN_HALF and len(halves) == len(call.tensors) and len(set(halves)) == 1 and not call.writes:
+        return _widened(call, args, kwargs, halves)
     try:
         return call.operation(*args, **kwargs)
     except RuntimeError as error:
-        halves = [tensor.dtype for tensor in call.tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
         gpus_lack_it_too = call.name.lstrip("_").startswith(("linalg", "fft", "cdist"))
         if not halves or "not implemented for" not in str(error) or call.writes or gpus_lack_it_too:
             raise
+    return _widened(call, args, kwargs, halves)
+
+
+def _widened(call, args, kwargs, halves):
     result = call.operation(*_mapped(args, lambda part: part.float() if part.dtype in halves else part), **kwargs)
     return _mapped(result, lambda part: part.to(halves[0]) if part.is_floating_point() else part)
 
@@ -256,6 +263,8 @@ def pretending(kind):
         answers |= {f"torch.backends.mps.{name}": True for name in ("is_available", "is_built", "is_macos_or_newer")}
     stand_ins = {name: lambda *args, answer=answer, **kwargs: answer for name, answer in answers.items()}
     stand_ins |= {f"torch.{kind}.manual_seed": _generator.manual_seed, "torch.Tensor.pin_memory": _pinned}
+    stand_ins[f"torch.{kind}.get_rng_state"] = lambda device=None: _generator.get_state()
+    stand_ins[f"torch.{kind}.set_rng_state"] = lambda state, device=None: _generator.set_state(state)
     stand_ins["torch.empty"] = _empty  # there is no pinned memory to give
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():

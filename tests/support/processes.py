@@ -6,12 +6,14 @@ A fresh interpreter takes six seconds to get there. These start in a few millise
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -61,11 +63,13 @@ class Job:
         if ranks > 1:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
             shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        # Importing torch's compiler can start CUDA, which does not survive a fork.
+        context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT
         self.processes = []
         for rank in range(ranks):
             environment = shared | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})
             job = ([str(word) for word in arguments], environment, self._log.name, before, program)
-            self.processes.append(_CONTEXT.Process(target=_rank_main, args=job))
+            self.processes.append(context.Process(target=_rank_main, args=job))
             self.processes[-1].start()
 
     @property
@@ -101,6 +105,17 @@ class Job:
 
 def run(*arguments, code=0, **options):
     return Job(*arguments, **options).expect(code)
+
+
+def _call_and_store(func, path, arguments):
+    Path(path).write_bytes(pickle.dumps(func()))
+
+
+def called_apart(func, *args, env=None, **kwargs):
+    """`func(*args, **kwargs)`, in a process of its own."""
+    with tempfile.NamedTemporaryFile() as result:
+        run(program=partial(_call_and_store, partial(func, *args, **kwargs), result.name), env=env)
+        return pickle.loads(result.read())
 
 
 def wait_until(condition, timeout=120):
