@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.nifti import Grid, read_grid, write_volume
+from data.scans import Grid, read_grid, write_volume
 from data.volume.intensity import Normalisation
 from data.volume.plan import Plan
 from engines import load_config, save_weights
@@ -40,7 +40,7 @@ def main():
         del scan
 
         paths = ["--checkpoint", folder / "model", "--input_dir", folder / "scans", "--output_dir", folder / "out"]
-        command = [sys.executable, "-m", "engines.main", "--mode", "infer", *paths, "task.predict.overlap=0"]
+        command = [sys.executable, "-m", "engines.main", "--mode", "infer", *paths, "task.inference.overlap=0"]
         subprocess.run([*command, *sys.argv[1:]], check=True)
         assert read_grid(folder / "out/large.nii.labels.nii.gz").shape == SHAPE
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -5,13 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from data.dataset_json import Description, read_description
 from data.input_errors import InputError
 from data.scans import VOLUME_SUFFIXES, find_scans, group_channels, scan_files, volume_stem
 from data.scans.segments import SEGMENTS_SUFFIX
-from data.split_names import SPLITS
+from data.split_names import SPLITS, split_named
 from data.text_files import read_json
 
 
@@ -21,7 +23,7 @@ class Case:
     images: tuple[Path, ...]  # one scan, which may be 4D, or one per channel
     label: Path | None
 
-    @property
+    @cached_property
     def files(self) -> tuple[Path, ...]:
         return tuple(file for scan in (*self.images, self.label) if scan for file in scan_files(scan))
 
@@ -33,6 +35,7 @@ class Layout:
     test_cases: list[Case]  # those of imagesTs that have a file in labelsTs
     channel_names: list[str]  # empty without a dataset.json
     class_names: dict[int, str]  # by label id; likewise
+    description: Description = field(default_factory=Description)
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,8 @@ def read_layout(root: Path) -> Layout:
     if not (root / "imagesTr").is_dir():
         raise InputError(f"{root} has no imagesTr folder. Point at a dataset in the Decathlon or nnU-Net layout.")
     path = root / "dataset.json"
-    description = read_json(path) if path.exists() else {}
-    try:
-        channels = description.get("channel_names", description.get("modality", {}))
-        channel_names = [str(channels[key]) for key in sorted(channels, key=int)]
-        class_names = _class_names(description.get("labels", {}), path)
-        listed = [_listed_case(entry, path) for entry in description.get("training", [])]
-    except InputError:
-        raise
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise InputError(
-            f'{path} is not a dataset description ({error!r}). It should look like {{"channel_names": {{"0": "MRI"}}, '
-            '"labels": {"background": 0, "liver": 1}}.'
-        ) from error
+    description = read_description(path)
+    listed = [Case(volume_stem(image), (image,), label) for image, label in description.listed]
     cases = find_cases(root / "imagesTr", root / "labelsTr")
     if listed and all(case.images[0].exists() for case in listed):
         cases = sorted(listed, key=lambda case: case.name)
@@ -66,12 +58,12 @@ def read_layout(root: Path) -> Layout:
         # nnU-Net v1 lists `case.nii.gz` but stores `case_0000.nii.gz`.
         found = {case.name: case for case in cases}
         if missing := [case for case in listed if case.name not in found]:
-            raise InputError(
-                f"{path} lists {missing[0].images[0]}, which does not exist. Restore it or drop the entry."
-            )
+            faults = (f"{path} lists {case.images[0]}, which does not exist." for case in missing)
+            raise InputError("\n".join(faults) + " Restore each, or drop its entry.")
         cases = [found[name] for name in sorted(case.name for case in listed)]
     tests = find_cases(root / "imagesTs", root / "labelsTs") if (root / "labelsTs").is_dir() else []
-    return Layout(root, cases, [case for case in tests if case.label], channel_names, class_names)
+    tests = [case for case in tests if case.label]
+    return Layout(root, cases, tests, description.channel_names, description.class_names, description)
 
 
 def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
@@ -89,15 +81,18 @@ def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
     ]
 
 
-def read_splits(layout: Layout, fold: int | None = None, folds: int = 5) -> Splits:
+def read_splits(layout: Layout, fold: int | Literal["all"] | None = None, folds: int = 5) -> Splits:
     """The splits of `splits.json` (or nnU-Net's `splits_final.json`), else fold 0 of `folds`.
 
     The file is one object, or a list with one per fold. It maps train, val and test to case names or to the numbers
     that end them, and `<split>_pairs` to [fixed, moving] lists. Given a `fold` and no such list, the cases outside the
-    test split are dealt into `folds` folds by a hash of their names.
+    test split are dealt into `folds` folds by a hash of their names. The fold "all" trains on all of those.
     """
     path = next((p for name in ("splits.json", "splits_final.json") if (p := layout.root / name).exists()), None)
     stated = read_json(path) if path else {}
+    if fold == "all":
+        test = read_splits(layout).cases.get("test", [])
+        return Splits({"train": [case for case in layout.cases if case not in test]} | ({"test": test} if test else {}))
     if isinstance(stated, list):
         if not 0 <= (fold or 0) < len(stated):
             raise InputError(f"{path} has {len(stated)} folds, numbered from 0, so there is no fold {fold}.")
@@ -139,8 +134,12 @@ def _resolve_splits(
         return matches[0]
 
     expected = f'{path} should look like {{"train": ["case_1", "case_2"], "val": ["case_3"], "test": ["case_4"]}}.'
-    if not isinstance(stated, dict) or not stated.keys() & SPLITS:
+    if not isinstance(stated, dict):
         raise InputError(expected)
+    named = {(split_named(key) if isinstance(value, list) else None) or key: value for key, value in stated.items()}
+    if len(named) < len(stated) or not named.keys() & SPLITS:
+        raise InputError(expected)
+    stated = named
     lists = {*SPLITS, *(f"{name}_pairs" for name in SPLITS)}
     for key, value in stated.items():
         if (key in lists) != isinstance(value, list):
@@ -156,26 +155,3 @@ def _resolve_splits(
     if not all(isinstance(pair, list) and len(pair) == 2 for listed in pairs.values() for pair in listed):
         raise InputError(f"{path} has a pair that is not [fixed, moving]. Give two cases per pair.")
     return cases, {name: [(find(fixed), find(moving)) for fixed, moving in listed] for name, listed in pairs.items()}
-
-
-def _listed_case(entry: dict[str, str], description: Path) -> Case:
-    image, label = (
-        description.parent / entry[key].replace("\\", "/") if entry.get(key) else None for key in ("image", "label")
-    )
-    if image is None:
-        raise KeyError("image")
-    return Case(volume_stem(image), (image,), label)
-
-
-def _class_names(labels: dict[str, Any], path: Path) -> dict[int, str]:
-    if isinstance(labels.get("0"), dict):  # Learn2Reg has one table per modality
-        labels = labels["0"]
-    if any(isinstance(value, list) for value in labels.values()):
-        raise InputError(f"{path} defines overlapping regions, which are not supported. Give each label one id.")
-    if all(key.strip().isdecimal() for key in labels):
-        names = {int(key): str(name) for key, name in labels.items()}
-    else:
-        names = {int(key): name for name, key in labels.items()}
-    if len(names) < len(labels) or not all(0 <= label < 2**31 for label in names):
-        raise InputError(f"{path} repeats a label id or has one out of range. Give each label its own, from 0 upward.")
-    return dict(sorted(names.items()))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from data.nifti import Grid, Reorientation
+from data.scans import Grid, Reorientation
 from funcs.palette import blend_labels, class_colours
 
 _CAPTION_HEIGHT = 16
@@ -80,5 +80,6 @@ def _planes(array: NDArray[Any], grid: Grid, centre: Sequence[float]) -> list[tu
     upright = Reorientation(grid, "RAS")
     point = np.rint(grid.indices_in(upright.grid) @ [*centre, 1]).astype(int)
     extent = upright.grid.shape * upright.grid.spacing
-    turned = upright.apply(array)
-    return [(np.rot90(turned.take(point[axis], axis=axis, mode="clip")), np.delete(extent, axis)) for axis in range(3)]
+    turned = upright.view(array)
+    point = np.clip(point[:3], 0, np.array(turned.shape) - 1)
+    return [(np.rot90(np.moveaxis(turned, axis, 0)[point[axis]]), np.delete(extent, axis)) for axis in range(3)]

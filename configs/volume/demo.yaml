@@ -4,7 +4,7 @@ task_class: funcs.volume.demo.DemoTask
 task:
   millimetres: 3
   class_names: [grey_matter, white_matter]
-  predict: {postprocess: argmax}  # the labels have no fluid class, so a solid mask would call the ventricles tissue
+  inference: {postprocess: argmax}  # the labels have no fluid class, so a solid mask would call the ventricles tissue
 train:
   max_steps: 300
   steps_per_epoch: 100

@@ -5,7 +5,7 @@ task:
   plan: {patch: [16, 16, 16]}
   model: {widths: [4, 8, 8]}
   augment: {simulate_modality: 0.5, occlusion: 0.5, mirror_axes: [x]}
-  predict: {overlap: 0.25, postprocess: mask}
+  inference: {overlap: 0.25, postprocess: mask}
 train:
   max_steps: 6
   steps_per_epoch: 3

@@ -24,7 +24,7 @@ task:
     shift: 0.1
     scale: 0.2
     aspect: 0.1
-  predict: {mask_opening: 0.25, window_batch: 4}
+  inference: {mask_opening: 0.25, window_batch: 4}
 train:
   max_steps: 3000
   steps_per_epoch: 250

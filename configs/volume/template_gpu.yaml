@@ -2,7 +2,7 @@
 task_class: funcs.volume.task.VolumeTask
 task:
   plan: {normalisation: otsu, whole_volumes: true}
-  predict: {postprocess: mask}
+  inference: {postprocess: mask}
 train:
   max_steps: 10000
   steps_per_epoch: 100

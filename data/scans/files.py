@@ -13,7 +13,8 @@ from data.scans import itk, nifti
 from data.scans.dicom import DicomSeries
 from data.scans.dicom_series import series_at
 from data.scans.grid import Grid, Volume
-from data.scans.segments import SEGMENTS_SUFFIX, merge_segments, segment_fields
+from data.scans.segments import SEGMENTS_SUFFIX, merge_segments, segment_fields, segment_names
+from engines.errors import warn
 
 VOLUME_SUFFIXES = (*nifti.SUFFIXES, SEGMENTS_SUFFIX, *itk.FORMATS)  # DICOM is known by its content
 Order = Literal["C", "K"]  # "K" keeps the file's order in memory, which spares a large scan a slow transposition
@@ -66,7 +67,9 @@ def read_image(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
     values = stored.astype(np.float32, order=order)
     if stored.dtype.kind == "f":
         np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
-    return Volume(values, file.grid)
+    for note in file.grid.notes:
+        warn(note)
+    return Volume(values, file.grid, source=str(path))
 
 
 def read_labels(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
@@ -91,7 +94,12 @@ def read_labels(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
             )
     if ids.min() < 0 or ids.max() >= 2**31:
         raise InputError(f"{path} holds ids from {ids.min():g} to {ids.max():g}. Renumber them from 0 (background).")
-    return Volume(ids.astype(np.int32, order=order), file.grid, names)
+    return Volume(ids.astype(np.int32, order=order), file.grid, names, str(path))
+
+
+def read_segment_names(path: Path) -> dict[int, str]:
+    """`read_labels(path).names`, from the header alone."""
+    return segment_names(itk.ItkFile(path, None).fields, path) if path.suffix.lower() in itk.FORMATS else {}
 
 
 def write_volume(path: Path, array: NDArray[Any], grid: Grid, intent: str | None = None) -> None:

@@ -25,13 +25,16 @@ class FoundScan:
     description: str = ""  # of a series
 
 
-def find_scans(folder: Path) -> list[FoundScan]:
-    """Sorted by name. A DICOM series is one scan, and lies in one folder. `folder` may also be a single scan's file."""
+def find_scans(folder: Path, among: Iterable[Path] | None = None) -> list[FoundScan]:
+    """Sorted by name. A DICOM series is one scan, and lies in one folder.
+
+    `folder` may also be a single scan's file. `among` limits the search to these files of the folder.
+    """
     if not folder.is_dir():
         stem = volume_stem(folder) if volume_suffix(folder) else folder.name
         return [FoundScan(folder.name, stem, folder, scan_files(folder))]
     found, others = [], defaultdict(list)
-    for path in walk(folder):
+    for path in walk(folder) if among is None else among:
         if volume_suffix(path):
             name = path.relative_to(folder)
             found.append(

@@ -24,7 +24,7 @@ class Grid:
     affine: NDArray[np.float64]  # (4, 4): array index (i, j, k) -> RAS millimetres
     header: Any = field(default=None, repr=False)  # of the NIfTI file it came from, so that outputs can repeat it
     suffix: str = ".nii.gz"  # of outputs on this grid: the source's format, or NIfTI where that is not written
-    notes: tuple[str, ...] = ()  # what reading had to change or assume, for the caller to pass on as warnings
+    notes: tuple[str, ...] = ()  # what reading had to change; `read_image` warns of it
 
     @property
     def spacing(self) -> NDArray[np.float64]:
@@ -53,6 +53,7 @@ class Volume:
     array: NDArray[Any]  # an image is (channels, *grid.shape) float32; labels are (*grid.shape) integers
     grid: Grid
     names: Mapping[int, str] = field(default_factory=dict)  # by label id, where the file names its segments
+    source: str = "The scan"  # what messages call it
 
 
 class Reorientation:
@@ -72,7 +73,10 @@ class Reorientation:
         self.grid = Grid(shape, grid.affine @ orientations.inv_ornt_aff(change, grid.shape))
 
     def apply(self, array: NDArray[Any]) -> NDArray[Any]:
-        return np.ascontiguousarray(np.moveaxis(np.flip(array, self._flipped), [-3, -2, -1], self._destinations))
+        return np.array(self.view(array), order="C")  # a copy: NumPy calls a flipped side of one voxel contiguous
+
+    def view(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.moveaxis(np.flip(array, self._flipped), [-3, -2, -1], self._destinations)
 
     def undo(self, array: NDArray[Any]) -> NDArray[Any]:
         """A view of `array` on the original grid."""

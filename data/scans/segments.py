@@ -14,28 +14,22 @@ from data.input_errors import InputError
 SEGMENTS_SUFFIX = ".seg.nrrd"
 
 
-def merge_segments(layers: NDArray[Any], fields: Mapping[str, str], path: Path) -> tuple[NDArray[Any], dict[int, str]]:
-    """One map of ids from (layers, *shape), and the ids' names.
+def segment_names(fields: Mapping[str, str], path: Path) -> dict[int, str]:
+    """By id. A segment's id is its label value; where two layers use the same value, all are numbered from 1."""
+    values = [value for _, value in _places(fields, path)]
+    ids = values if len(set(values)) == len(values) else range(1, len(values) + 1)
+    return {label: fields[f"Segment{number}_Name"].strip() for number, label in enumerate(ids)}
 
-    A segment keeps its label value. Where two layers use the same value, the segments are numbered from 1 instead.
-    """
-    numbers = list(itertools.takewhile(lambda number: f"Segment{number}_Name" in fields, itertools.count()))
-    try:
-        # Before Slicer 4.11 each segment had a layer to itself, and no label value.
-        places = [
-            (int(fields.get(f"Segment{n}_Layer", n)), int(fields.get(f"Segment{n}_LabelValue", 1))) for n in numbers
-        ]
-    except ValueError as error:
-        raise InputError(f"{path} has a damaged list of segments ({error}). Save it from Slicer again.") from error
+
+def merge_segments(layers: NDArray[Any], fields: Mapping[str, str], path: Path) -> tuple[NDArray[Any], dict[int, str]]:
+    """One map of ids from (layers, *shape), and the ids' names."""
+    names, places = segment_names(fields, path), _places(fields, path)
     if any(not 0 <= layer < len(layers) or not 0 < value < 2**31 for layer, value in places):
         raise InputError(f"{path} lists a segment that none of its layers can hold. Save it from Slicer again.")
-    values = [value for _, value in places]
-    ids = values if len(set(values)) == len(values) else [number + 1 for number in numbers]
-    names = {label: fields[f"Segment{number}_Name"].strip() for label, number in zip(ids, numbers, strict=True)}
     if len(layers) == 1:
         return layers[0], names
     merged = np.zeros_like(layers[0], np.int32)
-    for label, (layer, value) in zip(ids, places, strict=True):
+    for label, (layer, value) in zip(names, places, strict=True):
         inside = layers[layer] == value
         if (taken := merged[inside]).any():
             raise InputError(
@@ -68,3 +62,14 @@ def segment_fields(shape: tuple[int, ...], names: Mapping[int, str]) -> dict[str
         }
         fields |= {f"Segment{number}_{key}": value for key, value in entries.items()}
     return fields
+
+
+def _places(fields: Mapping[str, str], path: Path) -> list[tuple[int, int]]:
+    """Each segment's layer and label value. Before Slicer 4.11 each had a layer to itself, and no value."""
+    numbers = itertools.takewhile(lambda number: f"Segment{number}_Name" in fields, itertools.count())
+    try:
+        return [
+            (int(fields.get(f"Segment{n}_Layer", n)), int(fields.get(f"Segment{n}_LabelValue", 1))) for n in numbers
+        ]
+    except ValueError as error:
+        raise InputError(f"{path} has a damaged list of segments ({error}). Save it from Slicer again.") from error

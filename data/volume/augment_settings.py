@@ -42,13 +42,14 @@ class AugmentSettings:
     aspect: float = 0.25  # likewise, per axis
     mirror_axes: list[Literal["x", "y", "z"]] = field(default_factory=list)  # each is flipped half the time
     left_right_labels: list[list[int]] = field(default_factory=list)  # pairs of ids that trade places when x flips
+    allow_unpaired_sides: bool = False  # flip x although classes named left and right keep their ids
 
     def __post_init__(self) -> None:
         for entry in fields(self):
             value, limit = getattr(self, entry.name), _UPPER_LIMITS.get(entry.name, 1.0)
             if not isinstance(value, list) and not 0 <= value <= limit:
                 raise ValueError(f"task.augment.{entry.name} is {value}; set it between 0 and {limit:g}.")
-        ids = [label for pair in self.left_right_labels for label in pair]
+        ids = [label for pair in self.left_right_labels for label in set(pair)]
         if any(len(pair) != 2 for pair in self.left_right_labels) or len(set(ids)) < len(ids):
             raise ValueError("task.augment.left_right_labels takes pairs of distinct ids, such as [[2, 41], [3, 42]].")
 

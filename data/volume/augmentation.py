@@ -10,6 +10,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy import ndimage
 from torch import Tensor
 
 from data.volume.appearance import Region, bias_field, change_contrast, degrade, light
@@ -32,27 +34,61 @@ class Source:
     spacing: Vector
     target: Tensor | None = None
     is_template: bool = True  # its labels describe all tissue, so modality simulation may use them
+    flat_axes: Sequence[int] = ()  # along which the scan is too thin to be warped
+    ignored: int | None = None  # the class index of voxels that nobody labelled
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.image, self.classes, *([] if self.target is None else [self.target])]
 
     @cached_property
     def centres(self) -> list[Tensor]:
         """For each foreground class that is present, (N, 3) voxels spread evenly over it."""
-        voxels = self.classes.nonzero()
-        classes = self.classes[self.classes > 0]
-        members = [voxels[classes == index] for index in classes.unique()]
-        return [group[:: 1 + len(group) // _CENTRES_PER_CLASS].clone() for group in members]
+        classes = self.classes.numpy()
+        boxes = enumerate(ndimage.find_objects(classes), 1)
+        return [_spread(classes[box] == index, box) for index, box in boxes if box and index != self.ignored]
+
+    @cached_property
+    def annotated(self) -> Tensor:
+        """(N, 3) voxels spread over what is labelled, background included; none if all of it is."""
+        if self.ignored is None or (labelled := self.classes.numpy() != self.ignored).all():
+            return torch.empty(0, 3, dtype=torch.long)
+        return _spread(labelled, [slice(0, None)] * 3)
 
     @cached_property
     def surroundings(self) -> Tensor:
         unlabelled = self.image * (self.classes == 0)
         return unlabelled / unlabelled.max().clamp(min=1e-6)
 
+    @cached_property
+    def sparse(self) -> list[Tensor]:
+        """Every n-th voxel of `tensors`."""
+        step = self._sparse_step
+        return [tensor[..., ::step, ::step, ::step] for tensor in self.tensors]
+
+    def copy(self) -> "Source":
+        """In memory."""
+        image, classes, *target = (tensor.clone() for tensor in self.tensors)
+        facts = self.is_template, self.flat_axes, self.ignored
+        return Source(image, classes, self.spacing, target[0] if target else None, *facts)
+
     def region(self, start: Sequence[int], stop: Sequence[int], step: int = 1) -> Region:
         """A copy."""
-        box = [slice(low, high, step) for low, high in zip(start, stop, strict=True)]
-        classes = self.classes[*box].clone()
+        z, y, x = (slice(low, high, step) for low, high in zip(start, stop, strict=True))
+        return self._copied([tensor[..., z, y, x] for tensor in self.tensors], start, step)
+
+    def overview(self) -> Region:
+        """A sparse copy of the whole volume."""
+        return self._copied(self.sparse, [0, 0, 0], self._sparse_step)
+
+    @property
+    def _sparse_step(self) -> int:
+        return max(1, round((self.classes.numel() / _OVERVIEW_VOXELS) ** (1 / 3)))
+
+    def _copied(self, tensors: list[Tensor], start: Sequence[int], step: int) -> Region:
+        image, classes, *target = (tensor.clone() for tensor in tensors)
         axes = [(axis + 0.5) * self.spacing[i] for i, axis in enumerate(window_axes(start, classes.shape, step))]
-        target = None if self.target is None else self.target[:, *box].clone()
-        return Region(self.image[:, *box].clone(), classes, axes, target)
+        return Region(image, classes, axes, *target)
 
 
 @dataclass(frozen=True)
@@ -65,14 +101,14 @@ class Augmenter:
     def __call__(self, source: Source, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """A (channels, *patch) image in 0..1, with its (*patch) classes or (channels, *patch) continuous target."""
         settings, shape = self.settings, np.array(source.classes.shape)
-        warp = Warp.draw(source.classes.shape, source.spacing, settings, rng)
+        warp = Warp.draw(source.classes.shape, source.spacing, settings, rng, source.flat_axes)
         corner = self._choose_corner(source, warp, rng)
         points = warp.source_coordinates(corner, self.patch)
 
         start = np.clip(points.flatten(1).amin(1).floor().long().numpy() - 1, 0, shape - 1)
         stop = np.clip(points.flatten(1).amax(1).ceil().long().numpy() + 2, start + 1, shape)
         crop = source.region(start.tolist(), stop.tolist())
-        overview = source.region([0, 0, 0], shape.tolist(), max(1, round((shape.prod() / _OVERVIEW_VOXELS) ** (1 / 3))))
+        overview = source.overview()
         tissues = len(self.mirrored_classes) if source.is_template and source.target is None else None
         change_contrast(crop, overview, tissues, settings, rng)
         degrade(crop, shape * source.spacing, settings, rng)
@@ -98,6 +134,9 @@ class Augmenter:
         corner = rng.integers(-reach, slack + reach + 1)
         if slack.any() and rng.random() < self.foreground_share and source.centres:
             voxels = source.centres[rng.integers(len(source.centres))]
+        else:
+            voxels = source.annotated  # in a sparsely labelled scan, a patch at random would mostly teach nothing
+        if len(voxels):
             corner = np.rint(warp.output_near(voxels[rng.integers(len(voxels))].numpy()) - np.array(self.patch) / 2)
         return np.clip(corner, 0, slack).astype(int).tolist()
 
@@ -108,7 +147,8 @@ class Augmenter:
             return image * (classes > 0)
         if self.settings.stamping or self.settings.texture:
             unlabelled = (classes == 0).float()
-            for layer in background_layers(source.surroundings, source.spacing, corner, self.patch, self.settings, rng):
+            stamp = source.surroundings if self.settings.stamping else source.image  # without stamping it is not read
+            for layer in background_layers(stamp, source.spacing, corner, self.patch, self.settings, rng):
                 image.addcmul_(layer * unlabelled, (1 - image).clamp_(min=0.1))
         return image.clamp_(max=1)
 
@@ -117,6 +157,12 @@ class Augmenter:
         if not target.is_floating_point():
             target = self.mirrored_classes[target.long()] if -1 in dims else target.long()
         return (image.flip(dims), target.flip(dims)) if dims else (image, target)
+
+
+def _spread(members: NDArray[np.bool_], box: Sequence[slice]) -> Tensor:
+    places = np.flatnonzero(members)
+    voxels = np.unravel_index(places[:: 1 + len(places) // _CENTRES_PER_CLASS], members.shape)
+    return torch.from_numpy(np.stack(voxels, axis=1) + [side.start for side in box])
 
 
 def _peaks(image: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,22 @@ from torch import Tensor
 
 from data.decathlon import Case
 from data.file_lists import fingerprint_files
-from data.nifti import Volume
+from data.scans import Grid, Volume
 from data.volume.augmentation import Augmenter, Source
-from data.volume.cases import class_indices, read_truth
+from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_fault, lay_truth, open_truth
 from data.volume.plan import Placed, Plan, place, read_scan
+from data.volume.store import Store
+from data.volume.workers import map_cases
+from engines.errors import warn
+
+_MOST_COPIED = 2**25  # bytes of one case
 
 
 class _Cases:
-    def __init__(self, cases: Sequence[Case], plan: Plan) -> None:
+    def __init__(self, cases: Sequence[Case], plan: Plan, label_placement: LabelPlacement = "check") -> None:
         self.cases = cases
         self.plan = plan
+        self.rules = LabelRules(label_placement, plan.segment_ids, plan.ignore_id)
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -33,18 +41,40 @@ class _Cases:
         files = [path for case in self.cases for path in case.files]
         return hashlib.sha256("".join(fingerprint_files(p.parent, [p]) for p in files).encode()).hexdigest()[:16]
 
+    def _truth(self, case: Case, scan: Grid, grid: Grid) -> NDArray[Any]:
+        """Class indices or a continuous target, on `grid`."""
+        plan = self.plan
+        stored = open_truth(case, scan, not plan.label_ids, self.rules)
+        if self.rules.placement == "check" and (fault := header_fault(case, stored.grid, scan)):
+            warn(fault)  # a new run has refused it already
+        truth = lay_truth(case, stored, scan, grid)
+        return class_indices(truth, plan.label_ids, case, plan.ignore_id) if plan.label_ids else truth
+
 
 class TrainingWindows(_Cases):
-    """Each read gives a newly augmented window of the case. Prepared cases are kept until `cache_bytes` is spent."""
+    """Each read gives a newly augmented window of the case.
+
+    Prepared cases are kept in memory until `cache_bytes` is spent. With a `store` only small ones are, and of the rest
+    a sample reads just its own voxels.
+    """
 
     def __init__(
-        self, cases: Sequence[Case], plan: Plan, augmenter: Augmenter, are_templates: bool, cache_bytes: float
+        self,
+        cases: Sequence[Case],
+        plan: Plan,
+        augmenter: Augmenter,
+        are_templates: bool,
+        cache_bytes: float,
+        store: Store | None = None,
+        label_placement: LabelPlacement = "check",
     ) -> None:
-        super().__init__(cases, plan)
+        super().__init__(cases, plan, label_placement)
         self.augmenter = augmenter
         self.are_templates = are_templates
+        self.store = store
         self._free_bytes = cache_bytes
         self._cache: dict[int, tuple[Placed, Source]] = {}
+        self._entries: dict[Case, Path] = {}
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         placed, source = self.prepared(index)
@@ -55,20 +85,39 @@ class TrainingWindows(_Cases):
         """The case on the model grid."""
         if index in self._cache:
             return self._cache[index]
-        case, plan = self.cases[index], self.plan
-        placed = place(read_scan(case.images, len(plan.channels)), plan)
-        truth = read_truth(case, placed.grid, continuous=not plan.label_ids)
-        if plan.label_ids:
-            target, classes = None, torch.from_numpy(class_indices(truth, plan.label_ids, case))
-        else:
-            target = torch.from_numpy(truth) / torch.tensor(plan.target_scales).view(-1, 1, 1, 1)
-            classes = target.any(0).to(torch.uint8)
-        source = Source(placed.image, classes, placed.grid.spacing, target, self.are_templates)
-        size = 2 * placed.image.nbytes + truth.nbytes  # twice, for the copy that stamping keeps
-        if size <= self._free_bytes:
+        placed, source = self._stored(self.store, self.cases[index]) if self.store else self._prepare(self.cases[index])
+        size = source.image.nbytes + sum(tensor.nbytes for tensor in source.tensors)  # with the copy for stamping
+        if size <= self._free_bytes and (not self.store or size <= _MOST_COPIED):
+            if self.store:  # a mapping holds its file open, so it is not kept
+                source = source.copy()
+                placed = replace(placed, image=source.image)
             self._free_bytes -= size
             self._cache[index] = placed, source
         return placed, source
+
+    def fill_store(self, workers: int) -> None:
+        """Prepare the cases that the store lacks."""
+        if store := self.store:
+            store.remove_abandoned()
+            map_cases(lambda case: bool(self._stored(store, case)), self.cases, workers, "Preparing")
+
+    def _stored(self, store: Store, case: Case) -> tuple[Placed, Source]:
+        stamped = self.augmenter.settings.stamping > 0
+        if case not in self._entries:
+            settings = [asdict(self.plan), self.rules.placement == "voxels", self.are_templates]
+            self._entries[case] = store.entry(case, settings, stamped)
+        return store.prepared(self._entries[case], partial(self._prepare, case), stamped)
+
+    def _prepare(self, case: Case) -> tuple[Placed, Source]:
+        plan, scan = self.plan, read_scan(case.images, len(self.plan.channels))
+        placed, scan_grid = place(scan, plan), scan.grid
+        del scan
+        truth = torch.from_numpy(np.ascontiguousarray(self._truth(case, scan_grid, placed.grid)))
+        target = None if plan.label_ids else truth / torch.tensor(plan.target_scales).view(-1, 1, 1, 1)
+        classes = truth if target is None else target.any(0).to(torch.uint8)
+        ignored = None if plan.ignore_id is None else plan.outputs
+        spacing = placed.grid.spacing
+        return placed, Source(placed.image, classes, spacing, target, self.are_templates, placed.flat_axes, ignored)
 
 
 @dataclass(frozen=True)
@@ -80,7 +129,6 @@ class LabelledScan:
 
 class WholeScans(_Cases):
     def __getitem__(self, index: int) -> LabelledScan:
-        case, label_ids = self.cases[index], self.plan.label_ids
+        case = self.cases[index]
         scan = read_scan(case.images, len(self.plan.channels))
-        truth = read_truth(case, scan.grid, continuous=not label_ids)
-        return LabelledScan(case.name, scan, class_indices(truth, label_ids, case) if label_ids else truth)
+        return LabelledScan(case.name, scan, self._truth(case, scan.grid, scan.grid))

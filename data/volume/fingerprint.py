@@ -2,29 +2,34 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from data.decathlon import Case
 from data.input_errors import InputError
-from data.nifti import Reorientation
-from data.volume.cases import read_truth
+from data.volume.cases import LabelRules
 from data.volume.intensity import Method, Normalisation
-from data.volume.plan import TENSOR_AXES, Placement, bounding_box, read_scan
+from data.volume.plan import Placement
+from data.volume.survey import MAX_CLASSES as MAX_CLASSES
+from data.volume.survey import Survey, too_many_classes
 
-MAX_CLASSES = 512
-_INTENSITIES_PER_CASE = 10_000
+# By the lower-case name of a channel: nnU-Net's names, and ours.
+_METHODS: dict[str, Method] = {"nonorm": "as_is", "rescale_to_0_1": "min_max", "rgb_to_0_1": "rgb"}
+_METHODS |= {method: method for method in ("ct", "zscore_nonzero", "otsu", "otsu_zscore_nonzero")}
 _BOTTLENECK_SIDE = 4
 _ANISOTROPY = 3
 
 
 @dataclass
 class PlanSettings:
-    """Overrides of what is derived. Sizes are (x, y, z)."""
+    """Overrides of what is derived, when a run begins; then its stored plan decides. Sizes are (x, y, z)."""
 
-    normalisation: Method | None = None  # unset: ct for a channel that dataset.json names CT, else zscore
+    normalisation: Method | None = None  # unset: by each channel's name in dataset.json, else zscore
+    channel_normalisations: list[Method] = field(default_factory=list)  # one per channel; wins over `normalisation`
+    clip_spikes: bool = True  # clip the few voxels that lie far outside the range of a scan's others
+    straighten_above: float | None = 15.0  # degrees: a more oblique scan is resampled to the world's axes
     shading: float = 0.0  # even out MR shading on this scale, a share of the scans' longest side; 0 for not at all
     spacing: list[float] | None = None  # millimetres
     max_side: int | None = None  # coarsen a derived spacing until the scans are at most this many voxels long
@@ -42,6 +47,8 @@ class PlanSettings:
                 raise ValueError(f"task.plan.{key} is {sizes}; give three numbers above 0, for x, y and z.")
         if not 0 <= self.shading <= 1:
             raise ValueError(f"task.plan.shading is {self.shading}; set it between 0 and 1, such as 0.05.")
+        if not 0 <= (self.straighten_above or 0) <= 90:
+            raise ValueError(f"task.plan.straighten_above is {self.straighten_above}; give 0 to 90 degrees, or null.")
         if self.max_side is not None and self.max_side < 8:
             raise ValueError(f"task.plan.max_side is {self.max_side}; set it to 8 or more.")
         if self.patch_voxels < 8**3:
@@ -60,45 +67,39 @@ class Fingerprint:
     foreground: NDArray[np.float32]  # (channels, N) intensities under the labels
     label_ids: list[int]
     target_scales: list[float]  # the root mean square of each channel of a continuous target
+    obliquity: float = 0.0  # the median, in degrees
 
     @classmethod
     def of(cls, cases: Sequence[Case], continuous: bool) -> "Fingerprint":
-        """Reads every case, so that a bad file stops the run before it trains."""
-        sizes, squares = [], []
-        intensities: list[NDArray[np.float32]] = []
-        ids = {0}
-        for case in cases:
-            scan = read_scan(case.images, len(intensities[0]) if intensities else None)
-            truth = read_truth(case, scan.grid, continuous)
-            turn = Reorientation(scan.grid, TENSOR_AXES)
-            occupied = [side.stop - side.start for side in bounding_box(turn.apply(np.asarray(scan.array.any(0))))]
-            sizes.append(np.array([(1, 1, 1), turn.grid.shape, occupied]) * turn.grid.spacing)
-            labelled = truth.any(0) if continuous else truth > 0
-            intensities.append(scan.array[:, labelled][:, :: 1 + labelled.sum() // _INTENSITIES_PER_CASE].copy())
-            if continuous:
-                squares.append(np.square(truth[:, labelled], dtype=np.float64).sum(1) / max(labelled.sum(), 1))
-                if len(squares[-1]) != len(squares[0]):
-                    raise InputError(f"{case.label} has {len(truth)} frames, unlike {cases[0].label}. Make them agree.")
-            else:
-                ids.update(np.unique(truth[labelled]).tolist())
-                if len(ids) > MAX_CLASSES:
-                    raise InputError(
-                        f"{case.label} brings the classes to {len(ids)}; the limit is {MAX_CLASSES}. If it holds "
-                        "intensities, check the path, or set task.target=image to regress them."
-                    )
-        foreground = np.concatenate(intensities, axis=1)
+        """Reads every case."""
+        return cls.from_surveys(cases, [Survey.of(case, continuous, LabelRules()) for case in cases])
+
+    @classmethod
+    def from_surveys(cls, cases: Sequence[Case], surveys: Sequence[Survey]) -> "Fingerprint":
+        ids: set[int] = set()
+        for case, survey in zip(cases, surveys, strict=True):
+            if len(ids := ids.union(survey.label_ids)) > MAX_CLASSES:
+                raise too_many_classes(case, len(ids))
+            if any(len(getattr(survey, n)) != len(getattr(surveys[0], n)) for n in ("foreground", "target_squares")):
+                raise InputError(f"{case.name} has other channels or frames than {cases[0].name}. Make them agree.")
+        foreground = np.concatenate([np.array(survey.foreground, np.float32) for survey in surveys], axis=1)
         if not foreground.size:
             raise InputError(f"{cases[0].label} and all other training labels are 0 everywhere. Check the paths.")
-        spacings, extents, occupied_extents = np.stack(sizes, axis=1)
-        scales = [float(scale) or 1.0 for scale in np.sqrt(np.mean(squares, axis=0))] if continuous else []
-        return cls(spacings, extents, occupied_extents, foreground, [] if continuous else sorted(ids), scales)
+        spacings, extents, occupied_extents = np.stack([survey.sizes for survey in surveys], axis=1)
+        scales = [float(scale) or 1.0 for scale in np.sqrt(np.mean([s.target_squares for s in surveys], axis=0))]
+        obliquity = float(np.median([survey.obliquity for survey in surveys]))
+        return cls(spacings, extents, occupied_extents, foreground, sorted(ids), scales, obliquity)
 
-    def normalisations(self, method: Method | None, channel_names: Sequence[str]) -> list[Normalisation]:
-        names = dict(enumerate(name.strip().upper() for name in channel_names))
-        return [
-            Normalisation.fit(method or ("ct" if names.get(channel) == "CT" else "zscore"), values)
-            for channel, values in enumerate(self.foreground)
-        ]
+    def normalisations(self, method: Method | list[Method] | None, channel_names: Sequence[str]) -> list[Normalisation]:
+        count = len(self.foreground)
+        if not isinstance(method, list):
+            names = [*channel_names, *[""] * count][:count]
+            method = [method or _METHODS.get(name.strip().lower(), "zscore") for name in names]
+        elif len(method) != count:
+            raise InputError(
+                f"task.plan.channel_normalisations has {len(method)} entries; give {count}, one a channel."
+            )
+        return [Normalisation.fit(one, values) for one, values in zip(method, self.foreground, strict=True)]
 
     @property
     def longest_side(self) -> float:

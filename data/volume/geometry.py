@@ -26,9 +26,17 @@ class Warp:
     perspective: Vector
     linear: NDArray[np.float64]
     shift: Vector
+    flat_axes: Sequence[int] = ()  # nothing moves along these
 
     @classmethod
-    def draw(cls, shape: Sequence[int], spacing: Vector, settings: AugmentSettings, rng: np.random.Generator) -> "Warp":
+    def draw(
+        cls,
+        shape: Sequence[int],
+        spacing: Vector,
+        settings: AugmentSettings,
+        rng: np.random.Generator,
+        flat_axes: Sequence[int] = (),
+    ) -> "Warp":
         extent = np.multiply(shape, spacing)
         if settings.skip_warp and rng.random() < settings.skip_warp:
             settings = AugmentSettings.none()
@@ -37,14 +45,18 @@ class Warp:
             for _ in range(rng.integers(1, 4) if rng.random() < settings.distortion else 0)
         ]
         scale = random_factor(settings.scale, 1, rng) * random_factor(settings.aspect, 3, rng)
+        is_free = np.array([axis not in flat_axes for axis in range(3)])
+        may_turn = np.array([is_free[np.arange(3) != about].all() for about in (2, 1, 0)])  # in the order of the angles
+        scale[~is_free] = 1
         return cls(
             centre=(np.array(shape) - 1) / 2,
             spacing=spacing,
             lens=rng.uniform(0, settings.lens) / (extent.max() / 2) ** 2,
             foci=foci,
             perspective=rng.uniform(-1, 1, 3) * settings.perspective / extent,
-            linear=Rotation.from_euler("zyx", rng.uniform(-1, 1, 3) * settings.rotation).as_matrix() * scale,
-            shift=rng.uniform(-1, 1, 3) * settings.shift * extent,
+            linear=Rotation.from_euler("zyx", rng.uniform(-1, 1, 3) * settings.rotation * may_turn).as_matrix() * scale,
+            shift=rng.uniform(-1, 1, 3) * settings.shift * extent * is_free,
+            flat_axes=flat_axes,
         )
 
     @classmethod
@@ -72,7 +84,10 @@ class Warp:
         matrix = np.eye(4)
         matrix[:3] = np.column_stack([self.linear, self.shift]) / self.spacing[:, None]
         matrix[:3, 3] += self.centre
-        return transform_coordinates(matrix, points)
+        points = transform_coordinates(matrix, points)
+        for axis in self.flat_axes:
+            points[axis] = window_axes(corner, shape)[axis]
+        return points
 
     def output_near(self, source: Vector) -> Vector:
         """The output voxel that shows a source voxel, leaving aside all but the affine part."""

@@ -4,6 +4,7 @@ It has two stages with augmentation between them: `to_unit_range` brings a chann
 `Standardisation` then shifts and scales it for the network.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +15,11 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-Method = Literal["zscore", "zscore_nonzero", "ct", "otsu", "otsu_zscore_nonzero", "max"]
+Method = Literal["zscore", "zscore_nonzero", "ct", "otsu", "otsu_zscore_nonzero", "max", "min_max", "rgb", "as_is"]
+
+_SPIKE_JUMP = 3  # the largest jump among the brightest voxels of 232 hippocampus scans is 1.7
+_SPIKE_SHARE = 5e-4  # of the voxels: more than that are a structure
+_SPIKE_VOXELS = 32  # in a small scan too, up to a hundredth of it
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,18 @@ class Normalisation:
         low, high = (float(value) for value in np.percentile(foreground, [0.5, 99.5]))
         return cls(method, low, max(high, low + 1e-6), float(foreground.mean()), float(foreground.std()) or 1.0)
 
+    @property
+    def is_relative(self) -> bool:
+        """Whether each scan's own values set its scale."""
+        return self.method not in ("ct", "rgb", "as_is")
+
     def to_unit_range(self, channel: NDArray[np.float32]) -> NDArray[np.float32]:
         if self.method == "ct":
             unit = (channel - np.float32(self.low)) / np.float32(self.high - self.low)
+        elif self.method == "rgb":
+            unit = channel / np.float32(255)
+        elif self.method in ("min_max", "as_is"):
+            unit = (channel - channel.min()) / (np.ptp(channel) or 1)
         elif self.method.startswith("otsu"):
             unit = _otsu_scaled(channel)
         else:
@@ -45,8 +59,11 @@ class Normalisation:
             unit = (channel - low) / (max(channel.max() - low, 0) or 1)
         return np.clip(unit, 0, 1, out=unit)
 
-    def moments(self, unit: NDArray[np.float32]) -> tuple[float, float]:
-        """The mean and deviation to standardise a channel by, once it is in 0..1."""
+    def moments(self, unit: NDArray[np.float32], extremes: tuple[float, float] = (0, 1)) -> tuple[float, float]:
+        """The mean and deviation to standardise a channel by, once it is in 0..1. `extremes` are from before."""
+        if self.method == "as_is":
+            span = extremes[1] - extremes[0] or 1
+            return -extremes[0] / span, 1 / span
         if self.method == "ct":
             return (self.mean - self.low) / (self.high - self.low), self.std / (self.high - self.low)
         values = unit[unit > 0] if self.method.endswith("nonzero") else unit
@@ -65,14 +82,39 @@ class Standardisation:
     keep_zeros: Tensor
 
     @classmethod
-    def of(cls, normalisations: list[Normalisation], unit: NDArray[np.float32]) -> "Standardisation":
-        rows = [(*n.moments(c), n.method.endswith("nonzero")) for n, c in zip(normalisations, unit, strict=True)]
+    def of(
+        cls,
+        normalisations: list[Normalisation],
+        unit: NDArray[np.float32],
+        extremes: Sequence[tuple[float, float]] = (),
+    ) -> "Standardisation":
+        channels = zip(normalisations, unit, extremes or [(0, 1)] * len(unit), strict=True)
+        rows = [(*rule.moments(channel, ends), rule.method.endswith("nonzero")) for rule, channel, ends in channels]
         mean, std, keep_zeros = torch.tensor(rows, dtype=torch.float32).T[..., None, None, None]
         return cls(mean, std, keep_zeros.bool())
 
     def __call__(self, unit: Tensor) -> Tensor:
         standard = (unit - self.mean) / self.std
         return standard.masked_fill_(self.keep_zeros & (unit == 0), 0) if self.keep_zeros.any() else standard
+
+
+def spike_limits(channel: NDArray[np.float32]) -> tuple[float, float]:
+    """The range of a channel without its spikes: a few voxels that a wide gap parts from all other values.
+
+    A percentile would also cut a vessel or a hot lesion. Those fade into their surroundings, and so leave no gap.
+    """
+    values = channel.ravel()
+    few = min(max(_SPIKE_VOXELS, int(_SPIKE_SHARE * values.size)), values.size // 100)
+    sample = values[:: 1 + 2 * (values.size // 2**21)]
+    rank = few * sample.size // values.size
+    low, high = np.partition(sample, [rank, -1 - rank])[[rank, -1 - rank]].tolist()
+
+    def limit(tail: NDArray[np.float32], start: float, base: float) -> float:
+        ladder = np.r_[start, tail[np.argsort(np.abs(tail - base))]]
+        jumps = np.flatnonzero(np.abs(ladder[1:] - base) > _SPIKE_JUMP * np.abs(ladder[:-1] - base))
+        return float(ladder[jumps[0] if jumps.size and low < high else -1])
+
+    return limit(values[values < low], low, high), limit(values[values > high], high, low)
 
 
 def remove_shading(unit: Tensor, sigma: NDArray[np.float64]) -> Tensor:

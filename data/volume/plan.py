@@ -3,9 +3,8 @@
 Tensors are (z, y, x), with x pointing left, y posterior and z superior; so are the sizes here.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,15 +15,23 @@ from scipy import ndimage
 from torch import Tensor
 
 from data.input_errors import InputError
-from data.nifti import Grid, Reorientation, Volume, read_image
-from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading
+from data.scans import Grid, Reorientation, Volume, channel_number, read_image
+from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading, spike_limits
+from data.volume.resampling import Box as Box
+from data.volume.resampling import bounding_box as bounding_box
+from data.volume.resampling import covered_by, obliquity, upright_grid
+from data.volume.resampling import interpolate_axes as interpolate_axes
+from data.volume.resampling import on_grid as on_grid
+from data.volume.resampling import read_by as read_by
+from engines.errors import warn
 from models.warping import resample
 
 Placement = Literal["sliding_window", "align_top", "centre", "image"]
-Box = tuple[slice, ...]
 
 TENSOR_AXES = "SPL"
 MAX_MODEL_VOXELS = 2**29
+_FLAT = 1 / 8  # of a scan's longest side: a turn out of so thin a slab would show mostly nothing
+_FAR_OBLIQUE = 20  # degrees
 _OPPOSITE = dict(zip("LRAPSI", "RLPAIS", strict=True))
 
 
@@ -40,6 +47,14 @@ class Plan:
     target_scales: list[float]  # what each channel of a continuous target is divided by
     shading_mm: float = 0.0  # the scale on which shading is evened out; 0 for not at all
     axes: str = TENSOR_AXES  # where the tensor's axes point
+    clip_spikes: bool = False
+    straighten_above: float | None = None  # degrees of obliquity; unset: every scan keeps its own axes
+    trained_obliquity: float = 0.0  # degrees: the training scans' median
+    regions: list[list[int]] = field(default_factory=list)  # nnU-Net's: sets of ids that are learnt and scored as one
+    region_names: list[str] = field(default_factory=list)
+    region_order: list[int] = field(default_factory=list)  # the id that each region is painted with, in turn
+    ignore_id: int | None = None
+    segment_ids: dict[str, int] = field(default_factory=dict)  # by lower-case name, for files that name their segments
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Plan":
@@ -48,6 +63,13 @@ class Plan:
     @property
     def outputs(self) -> int:
         return len(self.label_ids or self.target_scales)
+
+    @property
+    def structures(self) -> dict[str, list[int]]:
+        """The class indices of what is scored and measured: the regions, or else the foreground classes."""
+        regions = zip(self.region_names, self.regions, strict=True)
+        by_region = {name: [self.label_ids.index(label) for label in ids] for name, ids in regions}
+        return by_region or {name: [index] for index, name in enumerate(self.class_names) if index}
 
 
 @dataclass(frozen=True)
@@ -60,13 +82,20 @@ class Placed:
     axes: str
     origin: NDArray[np.float64]  # model index i lies at origin + step * i in the scan, turned to `axes`
     step: NDArray[np.float64]
+    is_straightened: bool = False  # then only `grid` says where it lies
+    flat_axes: Sequence[int] = ()  # along which the scan is a single slice, or a thin slab
 
 
 def read_scan(paths: Sequence[Path], channels: int | None = None) -> Volume:
     """One file, or one per channel. Later files are resampled to the first's grid if they lie on another."""
-    first, *others = (read_image(path) for path in paths)
+    numbers = [channel_number(path) for path in paths]
+    if len(paths) > 1 and None not in numbers and numbers != list(range(len(paths))):
+        raise InputError(
+            f"{paths[0]} has the channels {numbers}. Restore the missing one, or number them from 0000 on."
+        )
+    first, *others = (read_image(path, order="K") for path in paths)
     arrays = [first.array, *(on_grid(other, first.grid) for other in others)]
-    scan = Volume(np.concatenate(arrays) if others else first.array, first.grid)
+    scan = Volume(np.concatenate(arrays) if others else first.array, first.grid, source=first.source)
     if channels is not None and len(scan.array) != channels:
         raise InputError(
             f"{paths[0]} has {len(scan.array)} channels or frames, but the model takes {channels}. Give one 4D file "
@@ -77,66 +106,36 @@ def read_scan(paths: Sequence[Path], channels: int | None = None) -> Volume:
     return scan
 
 
-def on_grid(image: Volume, grid: Grid) -> NDArray[np.float32]:
-    if image.grid.matches(grid):
-        return image.array
-    return resample(torch.from_numpy(image.array), grid.indices_in(image.grid), grid.shape).numpy()
-
-
 def place(scan: Volume, plan: Plan) -> Placed:
-    """Turn, normalise and resample. Obliquity is kept, so the resampling only scales and shifts each axis."""
+    """Turn, normalise and resample. A slight obliquity is kept, so the resampling only scales and shifts each axis."""
     turn = Reorientation(scan.grid, plan.axes)
-    turned = turn.apply(scan.array)
-    unit = np.stack([rule.to_unit_range(channel) for rule, channel in zip(plan.channels, turned, strict=True)])
-    box = bounding_box(unit.max(0) > 0) if plan.placement == "sliding_window" else _subject_box(unit[0])
-    origin, step, shape = _lay_out(box, turn.grid.spacing, plan)
-    if np.prod(shape, dtype=np.float64) > MAX_MODEL_VOXELS:
-        raise InputError(
-            f"At the model's spacing of {plan.spacing[::-1]} mm the scan would have {shape[::-1]} voxels; the limit is "
-            f"{MAX_MODEL_VOXELS:,}. Check its voxel size ({scan.grid.spacing.round(3).tolist()} mm), or crop it."
-        )
-    standardise = Standardisation.of(plan.channels, unit[:, *box])
+    unit, grid, inside = turn.apply(scan.array), turn.grid, None
+    ranges = []
+    for rule, channel in zip(plan.channels, unit, strict=True):
+        if rule.is_relative:
+            _handle_spikes(channel, plan.clip_spikes, scan.source)
+        ranges.append((float(channel.min()), float(channel.max())))
+        channel[...] = rule.to_unit_range(channel)
+    extent = grid.shape * grid.spacing
+    flat_axes = [axis for axis in range(3) if grid.shape[axis] == 1 or extent[axis] < _FLAT * extent.max()]
+    if not flat_axes and _needs_straightening(scan, plan):
+        grid = upright_grid(turn.grid, plan.axes, plan.spacing)
+        _require_room(grid.shape, scan, plan)
+        inside = np.broadcast_to(covered_by(turn.grid, grid), grid.shape)
+        unit = resample(torch.from_numpy(unit), grid.indices_in(turn.grid), grid.shape, "border").numpy() * inside
+
+    box = bounding_box(np.asarray(unit.any(0))) if plan.placement == "sliding_window" else _subject_box(unit[0])
+    origin, step, shape = _lay_out(box, grid.spacing, plan)
+    _require_room(shape, scan, plan)
+    seen = unit[:, *box] if inside is None else unit[:, *box][:, inside[box]]
+    standardise = Standardisation.of(plan.channels, seen, ranges)
     positions = [start + stride * np.arange(side) for start, stride, side in zip(origin, step, shape, strict=True)]
     to_scan = np.block([[np.diag(step), origin[:, None]], [np.zeros(3), 1]])
-    grid = Grid(tuple(shape), turn.grid.affine @ to_scan)
     image = interpolate_axes(torch.from_numpy(unit), positions).contiguous()
     if plan.shading_mm:
         image = torch.stack([remove_shading(channel, plan.shading_mm / np.array(plan.spacing)) for channel in image])
-    return Placed(image, standardise, grid, plan.axes, origin, step)
-
-
-def interpolate_axes(volume: Tensor, positions: Sequence[NDArray[np.float64]]) -> Tensor:
-    """Trilinear samples of (C, Z, Y, X) at the product of three position lists; 0 beyond the outer voxels' faces.
-
-    The result may be a view of `volume`.
-    """
-    # Cropped first, because index_select copies the whole of a channels-last tensor, however little it is asked for.
-    box = read_by(positions, volume.shape[1:])
-    volume, positions = volume[:, *box], [p - part.start for p, part in zip(positions, box, strict=True)]
-    for axis, position in sorted(enumerate(positions, 1), key=lambda item: len(item[1]) / volume.shape[item[0]]):
-        side = volume.shape[axis]
-        if np.array_equal(position, np.arange(side)):
-            continue
-        along_axis = [-1 if other == axis else 1 for other in range(4)]
-        wanted = torch.from_numpy(position).to(volume.device)
-        inside = wanted.clamp(0, side - 1)
-        below = volume.index_select(axis, inside.long())
-        if inside.frac().any():
-            below.lerp_(volume.index_select(axis, inside.ceil().long()), inside.frac().float().view(along_axis))
-        volume = below.mul_(((wanted - inside).abs() <= 0.5).view(along_axis))
-    return volume
-
-
-def read_by(positions: Sequence[NDArray[np.float64]], shape: Sequence[int]) -> Box:
-    """The voxels that interpolating at these positions reads."""
-    ends = [np.clip([p.min(), p.max()], 0, side - 1) for p, side in zip(positions, shape, strict=True)]
-    return tuple(slice(math.floor(low), math.ceil(high) + 1) for low, high in ends)
-
-
-def bounding_box(mask: NDArray[np.bool_]) -> Box:
-    """Of the whole array, when the mask is empty."""
-    boxes = ndimage.find_objects(mask.view(np.uint8))
-    return boxes[0] if boxes else tuple(slice(0, side) for side in mask.shape)
+    model_grid = Grid(tuple(shape), grid.affine @ to_scan)
+    return Placed(image, standardise, model_grid, plan.axes, origin, step, inside is not None, flat_axes)
 
 
 def axes_after(orientation: str) -> str:
@@ -150,6 +149,45 @@ def axes_after(orientation: str) -> str:
         else:
             raise InputError(f"The orientation step '{step}' is unknown. Use flip_x|y|z|xy and swap_xy|xz|yz.")
     return "".join(codes.values())
+
+
+def _handle_spikes(channel: NDArray[np.float32], clip: bool, source: str) -> None:
+    low, high = spike_limits(channel)
+    if count := np.count_nonzero(channel < low) + np.count_nonzero(channel > high):
+        found = f"{source} has {count} voxel(s) far outside the range of the others, {low:.4g} to {high:.4g}."
+        if clip:
+            np.clip(channel, low, high, out=channel)
+            warn(
+                f"{found} They were clipped; if they are signal, set clip_spikes=false in task.plan or task.inference."
+            )
+        else:
+            warn(f"{found} They upset its normalisation; unless they are signal, set task.inference.clip_spikes=true.")
+
+
+def _needs_straightening(scan: Volume, plan: Plan) -> bool:
+    angle = obliquity(scan.grid)
+    if plan.straighten_above is not None:
+        if is_oblique := angle > plan.straighten_above:
+            warn(
+                f"{scan.source} is {angle:.0f}° oblique, so the model sees it resampled to the scanner's axes. If its "
+                "own axes follow the anatomy, set straighten_above=90 in task.plan or task.inference."
+            )
+        return is_oblique
+    if angle > plan.trained_obliquity + _FAR_OBLIQUE:
+        warn(
+            f"{scan.source} is {angle:.0f}° oblique, and the model sees it along its own axes. Unless those follow the "
+            "anatomy, set task.inference.straighten_above=15."
+        )
+    return False
+
+
+def _require_room(shape: Sequence[int], scan: Volume, plan: Plan) -> None:
+    if np.prod(shape, dtype=np.float64) > MAX_MODEL_VOXELS:
+        raise InputError(
+            f"{scan.source} would have {shape[::-1]} voxels at the model's spacing of {plan.spacing[::-1]} mm; the "
+            f"limit is {MAX_MODEL_VOXELS:,}. Check its voxel size ({scan.grid.spacing.round(3).tolist()} mm), or crop "
+            "it."
+        )
 
 
 def _subject_box(unit: NDArray[np.float32]) -> Box:

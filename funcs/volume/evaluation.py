@@ -1,25 +1,39 @@
 """Scores per case, on each scan's own grid."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import reduce
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from data.scans import Volume
 from data.volume.datasets import LabelledScan
+from data.volume.plan import Plan
+from data.volume.resampling import bounding_box
 from engines import EvalFunc, Metrics, Table, Totals
 from funcs.confusion import mean_of_defined
 from funcs.overlap import dice_scores, hd95_scores
+from funcs.volume.case_sets import FIT_SET as FIT_SET
 from funcs.volume.pictures import image_picture, label_picture
+from funcs.volume.prediction import Segmentation
 
-if TYPE_CHECKING:
-    from funcs.volume.task import VolumeTask  # noqa: F401
-
-FIT_SET = "fit"
 _PICTURES = 6  # per set
 
 
-class _CaseScores(EvalFunc["VolumeTask"]):
+class Predicts(Protocol):
+    """What scoring needs of a task."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def segment(self, model: Any, scan: Volume, *, keep_mask: bool) -> Segmentation: ...
+
+    def regress(self, model: Any, scan: Volume) -> NDArray[np.float32]: ...
+
+
+class _CaseScores(EvalFunc[Predicts]):
     def save_picture(self, case: LabelledScan, index: int, picture: Image.Image) -> None:
         picture.save(self.picture_path(f"{index}_{case.name.replace('/', '_')}"))
 
@@ -29,29 +43,29 @@ class _CaseScores(EvalFunc["VolumeTask"]):
 
 
 class LabelScores(_CaseScores):
-    """Dice and HD95. A class is averaged over the cases where it is defined, and the headline over the classes."""
+    """Dice and HD95. A class or region is averaged over the cases where it is defined, and the headline over those."""
 
     def score(self, model: Any, batch: list[LabelledScan], indices: Sequence[int]) -> Totals:
-        foreground = range(1, self.task.plan.outputs)
+        plan = self.task.plan
         cases = []
         for index, case in zip(indices, batch, strict=True):
-            classes = self.task.segment(model, case.scan).classes
-            dice = dice_scores(case.truth, classes, foreground)
-            hd95 = hd95_scores(case.truth, classes, foreground, case.scan.grid.spacing)
-            cases.append((case.name, dice.tolist(), hd95.tolist()))
+            truth, classes = case.truth, self.task.segment(model, case.scan, keep_mask=False).classes
+            if plan.ignore_id is not None:
+                truth, classes = (ids * (case.truth != plan.outputs) for ids in (truth, classes))
+            scores = [_scores(truth, classes, members, case.scan) for members in plan.structures.values()]
+            cases.append((case.name, *map(list, zip(*scores, strict=True))))
             if index < _PICTURES:
-                self.save_picture(case, index, label_picture(case.scan, {"truth": case.truth, "prediction": classes}))
+                self.save_picture(case, index, label_picture(case.scan, {"truth": truth, "prediction": classes}))
         return {"cases": cases}
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
         plan = self.task.plan
-        names = plan.class_names[1:]
+        names = list(plan.structures)
+        ids = ["+".join(map(str, region)) for region in plan.regions] or plan.label_ids[1:]
         dice, hd95 = (np.array([case[column] for case in totals["cases"]]).T for column in (1, 2))
         class_dice, class_hd95 = (np.array([mean_of_defined(row) for row in scores]) for scores in (dice, hd95))
         one_sided = (np.isnan(hd95) & ~np.isnan(dice)).sum(1)  # in the truth or the prediction only: no distance
-        per_class = zip(
-            names, plan.label_ids[1:], *(c.tolist() for c in (class_dice, class_hd95, one_sided)), strict=True
-        )
+        per_class = zip(names, ids, *(c.tolist() for c in (class_dice, class_hd95, one_sided)), strict=True)
         per_case = [(case, *row) for case, *scores in totals["cases"] for row in zip(names, *scores, strict=True)]
         return {
             "dice": mean_of_defined(class_dice),
@@ -83,3 +97,11 @@ class ImageScores(_CaseScores):
         scores = np.array([row for _, *row in totals["cases"]]).T
         means = {name: mean_of_defined(column) for name, column in zip(self.COLUMNS, scores, strict=True)}
         return {**means, **self.scored_on(), "per_case": Table(["case", *self.COLUMNS], totals["cases"])}
+
+
+def _scores(truth: NDArray[Any], classes: NDArray[Any], members: list[int], scan: Volume) -> tuple[float, float]:
+    """Dice and HD95 of one structure, within the box around it."""
+    masks = [reduce(np.logical_or, (ids == index for index in members)) for ids in (truth, classes)]
+    box = bounding_box(masks[0] | masks[1])
+    first, second = (np.ascontiguousarray(mask[box]) for mask in masks)
+    return dice_scores(first, second, [1]).item(), hd95_scores(first, second, [1], scan.grid.spacing).item()

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from models.volume.architecture import parse_architecture
 def export_nz(checkpoint: str, path: Path) -> list[str]:
     """Returns a warning for each part of the pipeline that the format cannot hold."""
     task, loaded = load_volume_model(checkpoint, "The checkpoint")
-    plan, predict = task.plan, task.settings.predict
+    plan, predict = task.plan, task.settings.inference
     architecture = parse_architecture(task.facts["architecture"])
     methods = {channel.method for channel in plan.channels}
     if not plan.label_ids:
@@ -56,7 +57,8 @@ def export_nz(checkpoint: str, path: Path) -> list[str]:
     losses = {
         f"the label ids {plan.label_ids} become 0 to {plan.outputs - 1}.": plan.label_ids[-1] != plan.outputs - 1,
         "UNet Studio does not even out shading; give it bias-corrected scans.": plan.shading_mm,
-        "task.predict.mask_opening is left out.": predict.mask_opening,
+        "task.inference.mask_opening is left out.": predict.mask_opening,
+        "regions are left out: each voxel takes its likeliest class.": plan.region_order,
     }
     return [warning for warning, applies in losses.items() if applies]
 
@@ -72,11 +74,11 @@ def _with_statistics_folded(model: nn.Module) -> nn.Module:
     return folded
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m funcs.volume.export_nz", description=__doc__)
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="stepkeel volume export_nz", description=__doc__)
     parser.add_argument("checkpoint", help="a checkpoint or run folder")
     parser.add_argument("model", type=Path, help="a new .nz file")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     for warning in export_nz(arguments.checkpoint, arguments.model):
         print(f"warning: {warning}", file=sys.stderr)
     print(f"Wrote {arguments.model}")

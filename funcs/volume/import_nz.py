@@ -4,6 +4,7 @@ import argparse
 import itertools
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
@@ -40,7 +41,7 @@ def import_nz(path: Path, folder: Path) -> list[str]:
     steps = re.findall(r"\w+", text_of(records, "postproc", MASK_STEPS))
     postprocess = "mask" if "create_mask" in steps else "argmax"
     single = [label for label in _numbers(records, "single_component_label") if label in plan.label_ids[1:]]
-    overrides = [f"task.predict.postprocess={postprocess}", f"task.predict.single_component_labels={single}"]
+    overrides = [f"task.inference.postprocess={postprocess}", f"task.inference.single_component_labels={single}"]
     facts = {"plan": asdict(plan), "architecture": architecture}
     facts["nz"] = {name: text_of(records, name) for name in ("orientation", "report")}
     save_weights(folder, load_config("volume/template_gpu", overrides), facts, model.state_dict())
@@ -101,11 +102,11 @@ def _numbers(records: Records, name: str) -> list[int]:
     return [int(number) for number in (re.findall(r"\d+", text_of(records, name)) if is_text else values)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m funcs.volume.import_nz", description=__doc__)
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="stepkeel volume import_nz", description=__doc__)
     parser.add_argument("model", type=Path, help="the .nz file")
     parser.add_argument("checkpoint", type=Path, help="a new folder")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     if ignored := import_nz(arguments.model, arguments.checkpoint):
         print(f"warning: the processing steps {', '.join(ignored)} are not supported and left out.", file=sys.stderr)
     print(f"Wrote {arguments.checkpoint}")

@@ -1,55 +1,77 @@
 """What inference reads and writes for one scan."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from data.nifti import Volume, volume_stem, write_volume
+from data import scans
+from data.scans import FoundScan, Volume, volume_stem, write_segments, write_volume
+from data.scans.segments import SEGMENTS_SUFFIX
 from data.volume.plan import Plan
 from engines import InferInput, Outputs
 from funcs.volume.pictures import image_picture, label_picture
 from funcs.volume.prediction import Segmentation
 
 
+@dataclass(frozen=True)
+class ScanInput(InferInput):
+    """`path` and `also_reads` are all of its files, such as a series' slices."""
+
+    channels: tuple[Path, ...] = ()  # one scan for each, or one for all
+
+    @classmethod
+    def of(cls, found: Sequence[FoundScan]) -> "ScanInput":
+        first, *others = (file for scan in found for file in scan.files)
+        values = {"series": found[0].description} if found[0].description else {}
+        return cls(found[0].name, first, tuple(others), values, channels=tuple(scan.path for scan in found))
+
+
+def scan_inputs(found: Sequence[FoundScan], has_channels: bool) -> list[InferInput]:
+    """A segmentation is no scan, so it is passed over."""
+    found = [scan for scan in found if not scan.name.lower().endswith(SEGMENTS_SUFFIX)]
+    cases = scans.group_channels(found).values() if has_channels else [(scan,) for scan in found]
+    return [ScanInput.of(case) for case in cases]
+
+
 def group_channels(files: Sequence[InferInput]) -> list[InferInput]:
     """Files named case_0001, case_0002 ... join their case_0000 as further channels."""
-    by_stem = {item.path.with_name(volume_stem(item.path)): item for item in files}
-    further: dict[str, list[InferInput]] = {}
-    for stem, item in sorted(by_stem.items()):
-        first = by_stem.get(stem.with_name(re.sub(r"_\d{4}$", "_0000", stem.name)), item)
-        if first is not item:
-            further.setdefault(first.name, []).append(item)
-    joined = {item.name for items in further.values() for item in items}
-    return [
-        replace(item, also_reads=tuple(channel.path for channel in further.get(item.name, [])))
-        for item in files
-        if item.name not in joined
-    ]
+    by_name = {item.name: item for item in files}
+    found = [FoundScan(i.name, str(PurePosixPath(i.name).with_name(volume_stem(i.path))), i.path, ()) for i in files]
+    cases = scans.group_channels(found).values()
+    return [replace(by_name[first.name], also_reads=tuple(scan.path for scan in rest)) for first, *rest in cases]
 
 
 def write_segmentation(
-    result: Segmentation, scan: Volume, plan: Plan, wanted: Sequence[str], outputs: Outputs
+    result: Segmentation, scan: Volume, plan: Plan, wanted: Sequence[str], outputs: Outputs, label_format: str = "input"
 ) -> dict[str, Any]:
+    grid, suffix = scan.grid, ".nii.gz" if label_format == "nifti" else scan.grid.suffix
     ids = np.array(plan.label_ids, np.min_scalar_type(plan.label_ids[-1]))
-    write_volume(outputs.path("labels", ".nii.gz"), ids[result.classes], scan.grid)
+    labels, counts = np.empty(grid.shape, ids.dtype, "F"), np.zeros(len(ids), int)
+    for index, plane in enumerate(result.classes.T):  # by plane, which spares two int64 copies of the whole
+        labels.T[index] = ids[plane]
+        counts += np.bincount(plane.ravel(), minlength=len(ids))
+    if label_format == "seg.nrrd":
+        names = dict(zip(plan.label_ids, plan.class_names, strict=True))
+        write_segments(outputs.path("labels", SEGMENTS_SUFFIX), labels, grid, names)
+    else:
+        write_volume(outputs.path("labels", suffix), labels, grid)
     if result.probabilities is not None:
-        write_volume(outputs.path("probabilities", ".nii.gz"), result.probabilities, scan.grid)
-    if "mask" in wanted:
-        write_volume(outputs.path("mask", ".nii.gz"), result.mask, scan.grid)
-    if "masked_image" in wanted:
-        write_volume(outputs.path("masked_image", ".nii.gz"), _squeezed(scan.array * result.mask), scan.grid)
+        write_volume(outputs.path("probabilities", suffix), result.probabilities, grid)
+    if "mask" in wanted and result.mask is not None:
+        write_volume(outputs.path("mask", suffix), result.mask, grid)
+    if "masked_image" in wanted and result.mask is not None:
+        write_volume(outputs.path("masked_image", suffix), _squeezed(scan.array * result.mask), grid)
     label_picture(scan, {"prediction": result.classes}).save(outputs.path("picture", ".png"))
-    counts = sum(np.bincount(plane.ravel(), minlength=len(ids)) for plane in result.classes)  # spares an int64 copy
-    millilitres = (np.asarray(counts) * scan.grid.voxel_ml).tolist()
-    return {"volumes_ml": {name: round(ml, 6) for name, ml in zip(plan.class_names[1:], millilitres[1:], strict=True)}}
+    millilitres = {name: float(counts[members].sum() * grid.voxel_ml) for name, members in plan.structures.items()}
+    return {"volumes_ml": {name: round(ml, 6) for name, ml in millilitres.items()}}
 
 
 def write_regression(values: NDArray[np.float32], scan: Volume, outputs: Outputs) -> dict[str, Any]:
-    write_volume(outputs.path("image", ".nii.gz"), _squeezed(values), scan.grid)
+    write_volume(outputs.path("image", scan.grid.suffix), _squeezed(values), scan.grid)
     image_picture(scan, {"prediction": values}).save(outputs.path("picture", ".png"))
     return {"range": [float(values.min()), float(values.max())]}
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import torch
 from torch import Tensor
+
+from models.devices import constant
 
 _DICE_EPSILON = 1e-5
 _PROBABILITY_MARGIN = 1e-6
@@ -40,11 +43,26 @@ def supervise(
     return losses
 
 
-def label_terms(logits: Tensor, classes: Tensor, settings: LossSettings) -> dict[str, Tensor]:
-    """For (B, C, Z, Y, X) logits and (B, Z, Y, X) class indices. No one-hot map is built."""
-    logits, classes = logits.flatten(2).contiguous(), classes.flatten(1).long()
-    weights = logits.new_tensor(settings.class_weights or [1.0] * logits.shape[1])
+def label_terms(
+    logits: Tensor,
+    classes: Tensor,
+    settings: LossSettings,
+    regions: Sequence[Sequence[int]] = (),
+    ignores: bool = False,
+) -> dict[str, Tensor]:
+    """For (B, C, Z, Y, X) logits and (B, Z, Y, X) class indices. No one-hot map is built.
+
+    With `regions`, sets of class indices, Dice is theirs: a region's probability is the sum of its classes'. With
+    `ignores`, the index C marks voxels that do not count, and each sample's means are over its other voxels.
+    """
+    logits, classes, count = logits.flatten(2).contiguous(), classes.flatten(1).long(), logits.shape[1]
+    class_weights = settings.class_weights or [1.0] * count
+    weights = constant(class_weights, logits.device, logits.dtype)
+    counted = (classes < count).to(logits.dtype) if ignores else None
+    classes = classes.clamp(max=count - 1) if ignores else classes
     voxel_weights = (weights / weights.mean())[classes] if settings.class_weights else 1.0
+    if counted is not None:
+        voxel_weights = voxel_weights * counted / counted.mean(1, keepdim=True).clamp(min=1 / counted.shape[1])
     log_probabilities = logits.log_softmax(1)
     probabilities = log_probabilities.exp().clamp(_PROBABILITY_MARGIN, 1 - _PROBABILITY_MARGIN)
     log_true = log_probabilities.gather(1, classes[:, None])[:, 0]
@@ -55,9 +73,12 @@ def label_terms(logits: Tensor, classes: Tensor, settings: LossSettings) -> dict
         # From the unclamped logarithm, so that a confidently wrong voxel still has a gradient.
         terms["cross_entropy"] = -settings.cross_entropy * (voxel_weights * log_true).mean()
     if settings.dice:
-        empty = logits.new_zeros(logits.shape[:2])
-        overlap = empty.scatter_add(1, classes, true)
-        sizes = probabilities.sum(2) + empty.scatter_add(1, classes, torch.ones_like(true))
+        if regions:
+            overlap, sizes = _region_sums(probabilities, classes, regions, counted)
+            means = [fmean(class_weights[index] for index in region) for region in ([0], *regions)]
+            weights = constant(means, logits.device, logits.dtype)
+        else:
+            overlap, sizes = _class_sums(probabilities, classes, true, counted)
         if settings.pooled_dice:
             overlap, sizes = overlap.sum(0, keepdim=True), sizes.sum(0, keepdim=True)
         dice = ((2 * overlap + _DICE_EPSILON) / (sizes + _DICE_EPSILON)).mean(0)
@@ -65,6 +86,27 @@ def label_terms(logits: Tensor, classes: Tensor, settings: LossSettings) -> dict
     if settings.mse:
         terms["mse"] = settings.mse * (voxel_weights * (probabilities.square().sum(1) - 2 * true + 1)).mean()
     return terms
+
+
+def _class_sums(probabilities: Tensor, classes: Tensor, true: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+    """(B, C): each class's soft overlap, and its predicted plus its true size."""
+    empty, ones = probabilities.new_zeros(probabilities.shape[:2]), torch.ones_like(true)
+    if counted is not None:
+        probabilities, true, ones = probabilities * counted[:, None], true * counted, counted
+    return empty.scatter_add(1, classes, true), probabilities.sum(2) + empty.scatter_add(1, classes, ones)
+
+
+def _region_sums(
+    probabilities: Tensor, classes: Tensor, regions: Sequence[Sequence[int]], counted: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Likewise, for the background and then each region."""
+    table = [[float(index in region) for index in range(probabilities.shape[1])] for region in ([0], *regions)]
+    membership = constant(table, probabilities.device, probabilities.dtype)
+    with torch.autocast(probabilities.device.type, enabled=False):  # sums over a patch overflow half precision
+        predicted, truth = membership @ probabilities, membership[:, classes].movedim(0, 1)
+    if counted is not None:
+        predicted, truth = predicted * counted[:, None], truth * counted[:, None]
+    return (predicted * truth).sum(2), predicted.sum(2) + truth.sum(2)
 
 
 def image_terms(prediction: Tensor, target: Tensor) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from data.nifti import Volume
+from data.scans import Volume
 from funcs.slice_pictures import captioned_sheet, centre_of, three_planes
 
 _SIZE = 256

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from data.nifti import Grid
+from data.scans import Grid
 from engines import Config, UserError, import_task_class, load_config, run_command
 from funcs.slice_pictures import captioned_sheet, three_planes
 from funcs.volume.task import VolumeTask
@@ -51,14 +51,14 @@ def _panels(caption: str, image: Tensor, target: Tensor, model_grid: Grid) -> li
     return [(caption, three_planes(grey, grid, None, centre, 128, (0, 1))), ("", answer)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m funcs.volume.preview", description=__doc__)
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="stepkeel volume preview", description=__doc__)
     parser.add_argument("--config", default="volume/demo", help="a preset or YAML file")
     parser.add_argument("--output", type=Path, default=Path("preview.png"))
     parser.add_argument("--count", type=int, default=11, help=f"samples, up to {_MAX_SAMPLES}")
     parser.add_argument("--whole", action="store_true", help="show whole volumes, even if training uses patches")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    arguments = parser.parse_intermixed_args()
+    arguments = parser.parse_intermixed_args(words)
     if not 1 <= arguments.count <= _MAX_SAMPLES:
         raise UserError(f"--count is {arguments.count}; set it between 1 and {_MAX_SAMPLES}.")
     if arguments.output.suffix.lower() not in (".png", ".jpg") or not arguments.output.parent.is_dir():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from data.volume.augment_settings import AugmentSettings
+from data.volume.cases import LabelPlacement
 from data.volume.fingerprint import PlanSettings
 from funcs.volume.losses import LossSettings
 from models.volume.architecture import parse_architecture
@@ -38,24 +39,31 @@ class PredictSettings:
     mask_opening: float = 0.0  # cut off what joins the mask by a bridge thinner than this share of its thickest part
     single_component_labels: list[int] = field(default_factory=list)  # ids that keep only their largest piece
     outputs: list[Literal["probabilities", "mask", "masked_image"]] = field(default_factory=list)  # besides labels
+    label_format: Literal["input", "nifti", "seg.nrrd"] = "input"  # "input": the scan's own, or NIfTI for DICOM and MGZ
+    clip_spikes: bool | None = None  # unset, these two follow the plan that the model was trained under
+    straighten_above: float | None = None
     ensemble: list[str] = field(default_factory=list)  # further checkpoints or run folders to average with
     memory_gb: float = 2.0  # for logits; a larger scan is done block by block
 
     def __post_init__(self) -> None:
         if self.window is not None and (len(self.window) != 3 or min(self.window) < 1):
-            raise ValueError(f"task.predict.window is {self.window}; give three sides in voxels, such as [64, 64, 64].")
+            raise ValueError(
+                f"task.inference.window is {self.window}; give three sides in voxels, such as [64, 64, 64]."
+            )
         if not 0 <= self.overlap <= 0.9:
-            raise ValueError(f"task.predict.overlap is {self.overlap}; set it between 0 and 0.9.")
+            raise ValueError(f"task.inference.overlap is {self.overlap}; set it between 0 and 0.9.")
         if not 0 <= self.mask_opening < 1:
-            raise ValueError(f"task.predict.mask_opening is {self.mask_opening}; set it to at least 0 and below 1.")
+            raise ValueError(f"task.inference.mask_opening is {self.mask_opening}; set it to at least 0 and below 1.")
+        if not 0 <= (self.straighten_above or 0) <= 90:
+            raise ValueError(f"task.inference.straighten_above is {self.straighten_above}; give 0 to 90 degrees.")
         if self.window_batch < 1 or not 0 < self.memory_gb < math.inf:
-            raise ValueError("task.predict.window_batch and task.predict.memory_gb must be above 0.")
+            raise ValueError("task.inference.window_batch and task.inference.memory_gb must be above 0.")
 
 
 @dataclass
 class VolumeSettings:
     root: str | None = None  # subjects: a Decathlon or nnU-Net folder
-    fold: int | None = None  # of `folds`, held out for validation
+    fold: int | str | None = None  # of `folds`, held out for validation; "all" holds out none
     folds: int = 5
     image: str | None = None  # templates: two files, or two folders with matching file names
     label: str | None = None
@@ -65,14 +73,17 @@ class VolumeSettings:
     test_images: str | None = None
     test_labels: str | None = None
     target: Literal["labels", "image"] = "labels"  # "image": the label files hold continuous values to regress
+    label_placement: LabelPlacement = "check"  # what to do with labels whose header differs from their scan's
     class_names: list[str] = field(default_factory=list)  # by rising id, without background; unset: dataset.json's
     foreground_share: float = 1 / 3  # of patches, centred on a labelled voxel
-    cache_gb: float = 1.0  # of prepared subjects, per process; templates are always kept
+    cache_dir: str | None = None  # of prepared cases, which runs may share; unset: `prepared` in the run folder
+    cache_gb: float = 1.0  # of small prepared subjects that stay in memory too, per process
+    prepare_workers: int = 4  # cases that are checked or prepared at a time
     plan: PlanSettings = field(default_factory=PlanSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     loss: LossSettings = field(default_factory=LossSettings)
-    predict: PredictSettings = field(default_factory=PredictSettings)
+    inference: PredictSettings = field(default_factory=PredictSettings)
 
     def __post_init__(self) -> None:
         for images, labels in (("image", "label"), ("val_images", "val_labels"), ("test_images", "test_labels")):
@@ -87,7 +98,13 @@ class VolumeSettings:
             raise ValueError(f"task.template_share is {self.template_share}; set it above 0 and below 1.")
         if not 0 <= self.foreground_share <= 1:
             raise ValueError(f"task.foreground_share is {self.foreground_share}; set it between 0 and 1.")
-        if self.folds < 2 or not 0 <= (self.fold or 0) < self.folds:
-            raise ValueError(f"task.fold is {self.fold} of {self.folds}; use 2 or more task.folds, numbered from 0.")
+        if isinstance(self.fold, str) and self.fold.isdecimal():
+            self.fold = int(self.fold)
+        if self.folds < 2 or not (self.fold in (None, "all") or self.fold in range(self.folds)):
+            raise ValueError(
+                f"task.fold is {self.fold} of {self.folds}; use 2 or more task.folds, and a number from 0 or 'all'."
+            )
+        if self.prepare_workers < 1:
+            raise ValueError(f"task.prepare_workers is {self.prepare_workers}; set it to 1 or more.")
         if len(set(self.class_names)) < len(self.class_names):
             raise ValueError("task.class_names has a name twice; give each class its own.")

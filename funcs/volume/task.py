@@ -1,8 +1,9 @@
 """The volume recipe's Task."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -13,25 +14,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import engines
-from data.decathlon import Case, Layout, read_layout, read_splits
-from data.file_lists import require_folder
-from data.nifti import VOLUME_SUFFIXES, Volume
+from data.decathlon import Case, Layout, read_layout
+from data.file_lists import describe_dataset, require_folder
+from data.scans import VOLUME_SUFFIXES, Volume, find_scans
 from data.volume.augmentation import Augmenter
-from data.volume.cases import paired_cases
+from data.volume.cases import LabelRules
 from data.volume.datasets import TrainingWindows, WholeScans
-from data.volume.fingerprint import Fingerprint
 from data.volume.plan import Plan, read_scan
+from data.volume.store import Store
 from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError
-from funcs.volume import prediction
-from funcs.volume.evaluation import FIT_SET, ImageScores, LabelScores
-from funcs.volume.inference import group_channels, write_regression, write_segmentation
+from funcs.volume import case_sets, planning, prediction
+from funcs.volume.case_sets import FIT_SET, TRAINING_ROLES
+from funcs.volume.evaluation import ImageScores, LabelScores
+from funcs.volume.inference import ScanInput, scan_inputs, write_regression, write_segmentation
 from funcs.volume.losses import image_terms, label_terms, supervise
-from funcs.volume.planning import derive_plan, require_multiple
 from funcs.volume.prediction import Member, Segmentation
 from funcs.volume.settings import VolumeSettings
 from models.volume.architecture import AXES
 from models.volume.unet import UNet
 from models.volume.windows import averaged_over_flips
+
+_PLAN_OVERRIDES = ("clip_spikes", "straighten_above")  # keys of task.inference
 
 
 class VolumeTask(Task):
@@ -42,8 +45,9 @@ class VolumeTask(Task):
     eval_func_maps = {"labels": LabelScores, "image": ImageScores}
     harmless_keys = (
         *("root", "image", "label", "val_images", "val_labels", "test_images", "test_labels"),
-        *("cache_gb", "predict"),
+        *("cache_dir", "cache_gb", "prepare_workers", "inference"),
     )
+    renamed_keys = {"predict": "inference"}
     input_suffixes = VOLUME_SUFFIXES
 
     @property
@@ -57,50 +61,68 @@ class VolumeTask(Task):
         root = self.settings.root
         return read_layout(require_folder(root, "task.root", "imagesTr and labelsTr")) if root else None
 
+    @property
+    def store(self) -> Store:
+        return Store(Path(self.settings.cache_dir or self.run_dir / "prepared").expanduser())
+
     def cases(self) -> dict[str, list[Case]]:
         """By role: the templates under "fit", then the subjects under "train", "val" and "test"."""
-        settings = self.settings
-        cases = read_splits(self.layout, settings.fold, settings.folds).cases if self.layout else {}
-        for role, images, labels in (
-            (FIT_SET, settings.image, settings.label),
-            ("val", settings.val_images, settings.val_labels),
-            ("test", settings.test_images, settings.test_labels),
-        ):
-            if images and labels:
-                cases[role] = paired_cases(images, labels)
-        return {role: members for role, members in cases.items() if members}
+        return case_sets.cases_by_role(self.settings, self.layout)
 
     def derive_facts(self) -> dict[str, Any]:
-        training = [case for cases in self._training_cases().values() for case in cases]
-        start = self.config.train.init_from
-        if start and self.settings.plan.inherit and not Path(start).expanduser().is_file():  # bare weights have no plan
-            return self._inherited_facts(start, training)
-        names = (self.layout.channel_names, self.layout.class_names) if self.layout else ([], {})
-        plan, architecture = derive_plan(self.settings, training, *names)
-        return {"plan": asdict(plan), "architecture": architecture}
+        settings, roles, start = self.settings, self._cases_to_train(), self.config.train.init_from
+        inherits = start and settings.plan.inherit and not Path(start).expanduser().is_file()  # bare weights: no plan
+        old = load_volume_model(start, "train.init_from")[0] if start and inherits else None
+        stated = case_sets.described(settings, self.layout, roles)
+        segment_ids = old.plan.segment_ids if old else planning.segment_ids(stated)
+        rules = LabelRules(settings.label_placement, segment_ids, stated.ignore_id)
+        data = case_sets.checked_fingerprint(settings, self.layout, roles, rules, self.store, old.plan if old else None)
+        if old:
+            plan, facts = planning.inherited_plan(old.plan, data, stated, str(start)), old.facts
+        else:
+            plan, architecture = planning.plan_for(settings, data, stated)
+            facts = {"architecture": architecture}
+        planning.require_paired_sides(plan, settings.augment)
+        return facts | {"plan": asdict(plan)}
 
     def training_sets(self) -> dict[str, TrainingWindows]:
         settings, plan = self.settings, self.plan
-        augmenter = Augmenter(settings.augment, plan.patch, settings.foreground_share, self._mirrored_classes())
+        classes = self._mirrored_classes()
+        if plan.ignore_id is not None:
+            classes = torch.cat([classes, torch.tensor([plan.outputs])])
+        augmenter = Augmenter(settings.augment, plan.patch, settings.foreground_share, classes)
+        memory = {FIT_SET: math.inf, "train": settings.cache_gb * 2**30}
         return {
             role: TrainingWindows(
-                cases, plan, augmenter, role == FIT_SET, math.inf if role == FIT_SET else settings.cache_gb * 2**30
+                cases, plan, augmenter, role == FIT_SET, memory[role], self.store, settings.label_placement
             )
-            for role, cases in self._training_cases().items()
+            for role, cases in self._cases_to_train().items()
+            if role in TRAINING_ROLES
         }
 
     def streams(self) -> Mapping[str, Stream]:
         sets, share = self.training_sets(), self.settings.template_share
+        for dataset in sets.values():
+            dataset.fill_store(self.settings.prepare_workers)
         if len(sets) == 1 or share is None:
             return {"train": Stream(next(iter(sets.values())))}
         return {"train": Stream(Mix({"templates": (sets[FIT_SET], share), "subjects": (sets["train"], 1 - share)}))}
 
+    def describe_data(self) -> str:
+        roles, plan = self.cases(), self.plan
+        left_out = case_sets.left_out_of(self.settings, self.layout, roles)
+        classes = [f"{name} ({label})" for label, name in zip(plan.label_ids, plan.class_names, strict=True)]
+        sizes, origin = {role: len(cases) for role, cases in roles.items()}, self.settings.root or self.settings.image
+        return (
+            f"{describe_dataset(origin or 'Data', sizes, 'case(s)', classes, left_out)}\n{planning.describe_plan(plan)}"
+        )
+
     def eval_sets(self) -> Mapping[str, EvalSet]:
-        cases, kind = self.cases(), "labels" if self.plan.label_ids else "image"
+        cases, plan, placement = self.cases(), self.plan, self.settings.label_placement
+        case_sets.left_out_of(self.settings, self.layout, cases).warn()
+        kind = "labels" if plan.label_ids else "image"
         roles = [role for role in sorted(cases, key=lambda role: role != "val") if role != "train"]  # validation leads
-        return {
-            role: EvalSet(WholeScans(cases[role], self.plan), list, kind, in_training=role != "test") for role in roles
-        }
+        return {role: EvalSet(WholeScans(cases[role], plan, placement), list, kind, role != "test") for role in roles}
 
     # Model and training
 
@@ -109,51 +131,65 @@ class VolumeTask(Task):
         model = UNet(self.facts["architecture"], len(plan.channels))
         if settings.loss.class_weights and len(settings.loss.class_weights) != len(plan.label_ids):
             raise UserError(f"task.loss.class_weights needs one weight for each of the label ids {plan.label_ids}.")
-        self._require_ids("task.predict.single_component_labels", settings.predict.single_component_labels)
-        if settings.predict.window:
-            require_multiple("task.predict.window", settings.predict.window[::-1], model.multiple)
-        if settings.predict.mirror and not settings.augment.mirror_axes:
+        self._require_ids("task.inference.single_component_labels", settings.inference.single_component_labels)
+        if settings.inference.window:
+            planning.require_multiple("task.inference.window", settings.inference.window[::-1], model.multiple)
+        if settings.inference.mirror and not settings.augment.mirror_axes:
             raise UserError(
-                "task.predict.mirror needs a model that was trained with task.augment.mirror_axes. Set it to false."
+                "task.inference.mirror needs a model that was trained with task.augment.mirror_axes. Set it to false."
             )
         return model
 
     def loss(self, model: UNet, batch: dict[str, Tensor], step: Step) -> Losses:
         settings, target = self.settings.loss, batch["target"]
         heads = model.all_logits(batch["image"])
-        terms = image_terms if target.is_floating_point() else partial(label_terms, settings=settings)
+        terms = image_terms if target.is_floating_point() else self._label_terms
         return supervise(heads if settings.deep_supervision else heads[:1], target, terms)
 
     # Prediction
 
-    def segment(self, model: UNet, scan: Volume, keep_probabilities: bool = False) -> Segmentation:
-        return prediction.segment(self._members(model), scan, self.settings.predict, self.device, keep_probabilities)
+    def segment(
+        self, model: UNet, scan: Volume, keep_probabilities: bool = False, keep_mask: bool = True
+    ) -> Segmentation:
+        settings = self.settings.inference
+        return prediction.segment(self._members(model), scan, settings, self.device, keep_probabilities, keep_mask)
 
     def regress(self, model: UNet, scan: Volume) -> NDArray[np.float32]:
-        return prediction.regress(self._members(model), scan, self.settings.predict, self.device)
+        return prediction.regress(self._members(model), scan, self.settings.inference, self.device)
 
     def member(self, model: torch.nn.Module) -> Member:
-        if not self.settings.predict.mirror:
-            return Member(model, self.plan)
+        settings = self.settings.inference
+        chosen = {key: value for key in _PLAN_OVERRIDES if (value := getattr(settings, key)) is not None}
+        plan = replace(self.plan, **chosen)
+        if not settings.mirror:
+            return Member(model, plan)
         dims = sorted({AXES.index(axis) - 3 for axis in self.settings.augment.mirror_axes})
-        return Member(averaged_over_flips(model, dims, self._mirrored_classes()), self.plan)
+        return Member(averaged_over_flips(model, dims, self._mirrored_classes()), plan)
 
     def prepare_inference(self) -> Sequence[str]:
         return [other.identity for other in self._ensemble]
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        files = super().infer_inputs(folder)
-        return group_channels(files) if len(self.plan.channels) > 1 else files
+        return scan_inputs(find_scans(folder), len(self.plan.channels) > 1)
+
+    def file_inputs(self, path: Path) -> Sequence[InferInput]:
+        """The scan that the file is, or is a slice or channel of."""
+        if len(self.plan.channels) == 1:
+            return scan_inputs(find_scans(path), False)
+        siblings = [other for other in path.parent.iterdir() if other.is_file()]
+        items = scan_inputs(find_scans(path.parent, siblings), True)
+        return [item for item in items if path in (item.path, *item.also_reads)]
 
     def read_input(self, item: InferInput) -> Volume:
-        return read_scan([item.path, *item.also_reads], len(self.plan.channels))
+        paths = item.channels if isinstance(item, ScanInput) else [item.path, *item.also_reads]
+        return read_scan(paths, len(self.plan.channels))
 
     def infer(self, model: UNet, loaded: Volume, outputs: Outputs) -> Mapping[str, Any]:
         if not self.plan.label_ids:
             return write_regression(self.regress(model, loaded), loaded, outputs)
-        wanted = self.settings.predict.outputs
-        result = self.segment(model, loaded, keep_probabilities="probabilities" in wanted)
-        return write_segmentation(result, loaded, self.plan, wanted, outputs)
+        wanted, label_format = self.settings.inference.outputs, self.settings.inference.label_format
+        result = self.segment(model, loaded, "probabilities" in wanted, "mask" in wanted or "masked_image" in wanted)
+        return write_segmentation(result, loaded, self.plan, wanted, outputs, label_format)
 
     def describe(self) -> str:
         return (
@@ -162,18 +198,26 @@ class VolumeTask(Task):
         )
 
     @cached_property
+    def _label_terms(self) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
+        plan = self.plan
+        regions = list(plan.structures.values()) if plan.regions else []
+        return partial(label_terms, settings=self.settings.loss, regions=regions, ignores=plan.ignore_id is not None)
+
+    @cached_property
     def _ensemble(self) -> list[engines.Predictor]:
-        """The further models, which predict with this one's window and mirroring."""
-        settings = self.settings.predict
-        shared = [f"task.predict.mirror={settings.mirror}", f"task.predict.window={settings.window or 'null'}"]
+        """The further models, which predict with this one's window, mirroring and overrides of the plan."""
+        settings = self.settings.inference
+        shared = [
+            f"task.inference.{k}={json.dumps(getattr(settings, k))}" for k in ("mirror", "window", *_PLAN_OVERRIDES)
+        ]
         others = []
         for checkpoint in settings.ensemble:
-            task, loaded = load_volume_model(checkpoint, "task.predict.ensemble", shared)
+            task, loaded = load_volume_model(checkpoint, "task.inference.ensemble", shared)
             traits = [(plan.label_ids, plan.outputs, len(plan.channels), plan.axes) for plan in (task.plan, self.plan)]
             if traits[0] != traits[1]:
                 raise UserError(
-                    f"task.predict.ensemble: {checkpoint} has the label ids, outputs, inputs and axes {traits[0]}, but "
-                    f"this model has {traits[1]}. Combine models trained for the same task."
+                    f"task.inference.ensemble: {checkpoint} has the label ids, outputs, inputs and axes {traits[0]}, "
+                    f"but this model has {traits[1]}. Combine models trained for the same task."
                 )
             loaded.model.to(self.device)
             others.append(loaded)
@@ -182,26 +226,14 @@ class VolumeTask(Task):
     def _members(self, model: UNet) -> list[Member]:
         return [self.member(model), *(cast(VolumeTask, other.task).member(other.model) for other in self._ensemble)]
 
-    def _training_cases(self) -> dict[str, list[Case]]:
-        cases = {role: members for role, members in self.cases().items() if role in (FIT_SET, "train")}
-        if not cases:
+    def _cases_to_train(self) -> dict[str, list[Case]]:
+        cases = self.cases()
+        if cases.keys().isdisjoint(TRAINING_ROLES):
             raise UserError(
                 "There is nothing to train on. Pass task.image=FILE task.label=FILE for a labelled template, or "
                 "task.root=FOLDER for a dataset in the Decathlon or nnU-Net layout."
             )
         return cases
-
-    def _inherited_facts(self, checkpoint: str, training: list[Case]) -> dict[str, Any]:
-        advice = "To reuse only the weights that fit, set task.plan.inherit=false train.init_strict=false."
-        task, _ = load_volume_model(checkpoint, "train.init_from")
-        plan, data = task.plan, Fingerprint.of(training, self.settings.target == "image")
-        same_target = set(data.label_ids) <= set(plan.label_ids) and len(data.target_scales) == len(plan.target_scales)
-        if not same_target or len(data.foreground) != len(plan.channels):
-            raise UserError(
-                f"train.init_from: {checkpoint} takes {len(plan.channels)} channels and has the ids {plan.label_ids}, "
-                f"but the data has {len(data.foreground)} channels and the ids {data.label_ids}. {advice}"
-            )
-        return task.facts
 
     def _mirrored_classes(self) -> Tensor:
         ids, classes = self.plan.label_ids, torch.arange(self.plan.outputs)

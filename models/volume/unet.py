@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from models.norms import InstanceNorm
 from models.volume.architecture import Layer, parse_architecture
 
 _ACTIVATIONS = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "elu": nn.ELU}
@@ -84,7 +85,6 @@ def _build(layer: Layer, channels: int) -> nn.Module:
         case "upsample":
             return nn.Upsample(scale_factor=layer.stride)
         case "norm":
-            # One group per channel is instance norm. Unlike InstanceNorm3d, it keeps the channels-last layout.
-            return nn.GroupNorm(channels, channels)
+            return InstanceNorm(channels)
         case _:
             return nn.BatchNorm3d(channels)

@@ -22,7 +22,11 @@ GEOMETRY = {
     "scale": 0.25,
     "aspect": 0.25,
 }
-STEPS = [entry.name for entry in fields(OFF) if getattr(OFF, entry.name) == 0 and entry.name != "skip_warp"]
+STEPS = [
+    entry.name
+    for entry in fields(OFF)
+    if getattr(OFF, entry.name) == 0 and not entry.name.startswith(("skip", "allow"))
+]
 SHAPE = (22, 18, 16)
 
 

@@ -82,8 +82,10 @@ def test_nnunets_own_folds(tmp_path):
     [
         ({"splits": {"train": [0, 1], "test": [1]}}, "liver_001 in train and again in test"),
         ({"splits": {"train": [9]}}, "case 9, which matches 0"),
-        ({"splits": {"train": [0], "validation": [1]}}, "'validation' does not fit"),
-        ({"dataset": {"labels": {"background": 0, "whole": [1, 2]}}}, "regions"),
+        ({"splits": {"train": [0], "spare": [1]}}, "'spare' does not fit"),
+        ({"dataset": {"labels": {"background": 0, "whole": [0, 2]}}}, "holds the background"),
+        ({"dataset": {"labels": {"whole": [1, 2], "core": 2}, "regions_class_order": [1]}}, "one for each"),
+        ({"dataset": {"labels": {"whole": [1, 2], "core": 2}, "regions_class_order": [2, 1]}}, "paints 'core'"),
         ({"dataset": {"training": [{"image": "imagesTr/gone.nii.gz"}]}}, "gone.nii.gz, which does not exist"),
         ({"dataset": {"labels": {"background": 0, "liver": -1}}}, "out of range"),
         ({"dataset": {"labels": {"liver": float("inf")}}}, "not a dataset description"),

@@ -19,7 +19,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nz")
     image, labels = phantom()
     template = [f"task.image={save(folder / 'a.nii', image)}", f"task.label={save(folder / 'b.nii', labels)}"]
-    extra = ["task.class_names=[shell, core]", "task.predict.single_component_labels=[300]", "task.model.norm=bnorm"]
+    extra = ["task.class_names=[shell, core]", "task.inference.single_component_labels=[300]", "task.model.norm=bnorm"]
     train(folder / "run", *template, *extra, preset="volume/template")
     assert "[0, 7, 300] become 0 to 2" in export_nz(str(folder / "run"), folder / "model.nz")[0]
     return folder
@@ -42,7 +42,7 @@ def test_export_and_import_keep_the_network_and_its_pipeline(exported, tmp_path)
     torch.testing.assert_close(after.model(images), before.model(images), atol=2e-3, rtol=0)
     for key in ("channels", "spacing", "placement", "class_names"):
         assert getattr(after.task.plan, key) == getattr(before.task.plan, key)
-    assert after.task.settings.predict.single_component_labels == [2]
+    assert after.task.settings.inference.single_component_labels == [2]
 
 
 def test_scipy_reads_an_export(exported):

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from data.decathlon import Case
 from data.input_errors import InputError
-from data.nifti import Grid, Reorientation, Volume, read_grid
+from data.scans import Grid, Reorientation, Volume, read_grid
 from data.volume.cases import read_truth
 from data.volume.fingerprint import PlanSettings, fit_patch
 from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading

@@ -1,14 +1,17 @@
 from dataclasses import replace
 
+import nibabel
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
-from data.nifti import Grid, Volume
-from data.volume.intensity import Normalisation
+from data.scans import Grid, Volume
+from data.volume.intensity import Normalisation, spike_limits
 from data.volume.plan import Plan
 from engines import UserError
-from funcs.volume import postprocessing, prediction
+from engines.errors import input_warnings
+from funcs.volume import postprocessing, prediction, views
 from funcs.volume.prediction import Member
 from funcs.volume.settings import PredictSettings
 from models.volume.architecture import default_architecture
@@ -44,11 +47,11 @@ def test_a_perfect_network_gives_the_truth_on_the_scans_own_grid(spacing, window
 def test_blocks_give_what_one_piece_gives(monkeypatch):
     torch.manual_seed(0)
     member = Member(UNet(default_architecture([2, 4], 3), 1), replace(PLAN, spacing=[1.7, 2.0, 2.6]))
-    whole, regions, run = segment(phantom()[0], member), [], prediction._View.run
-    monkeypatch.setattr(prediction._View, "run", lambda view, region: regions.append(region) or run(view, region))
-    monkeypatch.setattr(prediction, "_SLAB_VALUES", 500)
+    whole, regions, run = segment(phantom()[0], member), [], views.View.run
+    monkeypatch.setattr(views.View, "run", lambda view, region: regions.append(region) or run(view, region))
+    monkeypatch.setattr(views, "_TILE_VALUES", 500)
     pieces = segment(phantom()[0], member, memory_gb=12 * 1500 / 2**30)
-    assert len(regions) > 3 and max(map(prediction._voxels, regions)) <= 1500
+    assert len(regions) > 3 and max(map(views.voxels_in, regions)) <= 1500
     np.testing.assert_allclose(pieces.mask, whole.mask, atol=1e-5)
 
 
@@ -77,7 +80,7 @@ def test_postprocessing_fills_holes_and_drops_islands():
 
 def test_probabilities_past_the_memory_limit_are_refused():
     scan = Volume(np.ones((1, 64, 64, 64), np.float32), Grid((64, 64, 64), np.eye(4)))
-    with pytest.raises(UserError, match=r"task\.predict\.memory_gb"):
+    with pytest.raises(UserError, match=r"task\.inference\.memory_gb"):
         prediction.segment(
             [Member(by_brightness, PLAN)], scan, PredictSettings(memory_gb=1e-3), torch.device("cpu"), True
         )
@@ -91,3 +94,62 @@ def test_opening_cuts_off_a_blob_on_a_thin_bridge(voxel, monkeypatch):
     foreground, spacing = (body | blob | (np.hypot(y, x) < 2.5)).astype(np.float32), np.array([voxel, 1, 1])
     kept, cut = (postprocessing.clean_mask(foreground, np.full(3, 0.3), spacing, share) > 0.5 for share in (0, 0.35))
     assert kept[blob].all() and not cut[blob].any() and cut[body].all()
+
+
+def test_leaving_out_hopeless_classes_changes_no_label(monkeypatch):
+    levels = torch.linspace(0, 1, 40).view(40, 1, 1, 1)
+    plan = replace(PLAN, spacing=[5.0] * 3, label_ids=list(range(40)), placement="centre")
+    member, image = Member(lambda images: -30 * (images - levels).abs(), plan), phantom(shape=(30, 18, 16))[0]
+    scan, counts, resample = (
+        Volume(image[None], Grid(image.shape, np.diag([2.0, 2, 2, 1]))),
+        [],
+        views.View.on_scan_grid,
+    )
+    monkeypatch.setattr(views, "_TILE_VALUES", 40 * 8**3)
+    full = prediction.segment([member], scan, PredictSettings(), torch.device("cpu"), True)
+    monkeypatch.setattr(views.View, "on_scan_grid", lambda *given: counts.append(len(given[1])) or resample(*given))
+    quick = prediction.segment([member], scan, PredictSettings(), torch.device("cpu"), False, keep_mask=False)
+    np.testing.assert_array_equal(quick.classes, full.probabilities.argmax(0))
+    assert len(np.unique(quick.classes)) > 20 and np.mean(counts) < 25
+
+
+@pytest.mark.parametrize("factor", [100, -100])
+def test_a_spike_is_clipped_and_an_older_plan_warns(factor):
+    image, ids = phantom()
+    image[1, 1, 1] = factor * image.max()
+    plan = replace(PLAN, channels=[Normalisation("min_max")])
+    clipped = segment(image, Member(by_brightness, replace(plan, clip_spikes=True))).classes
+    assert (np.take(PLAN.label_ids, clipped) != ids).sum() <= 1
+    input_warnings.set(said := [])
+    try:
+        assert (np.take(PLAN.label_ids, segment(image, Member(by_brightness, plan)).classes) != ids).sum() > 500
+    finally:
+        input_warnings.set(None)
+    assert "task.inference.clip_spikes=true" in said[0]
+
+
+def test_a_bright_lesion_is_no_spike():
+    image = phantom(shape=(40, 40, 40))[0]
+    image += 20_000 * np.exp(-np.square(np.indices(image.shape) - 8).sum(0) / 3)
+    assert spike_limits(image) == (image.min(), image.max())
+
+
+@pytest.mark.parametrize("memory_gb", [2, 12 * 3000 / 2**30])
+def test_an_oblique_scan_is_seen_upright_and_labelled_in_place(memory_gb, monkeypatch):
+    def upright_only(images):
+        """Class 1 where the image brightens towards the left, and class 2 where it does towards the top."""
+        along_z, _, along_x = torch.gradient(images, dim=(2, 3, 4))
+        return 100 * torch.cat([torch.zeros_like(images), along_x - along_z.abs() * 3, along_z - along_x.abs() * 3], 1)
+
+    affine = nibabel.affines.from_matvec(2 * Rotation.from_euler("y", 44, degrees=True).as_matrix(), [3, 4, 5])
+    left, _, up = np.moveaxis(nibabel.affines.apply_affine(affine, np.indices((24,) * 3).T - 11.5) - [3, 4, 5], -1, 0)
+    is_front = np.indices((24,) * 3)[1] >= 12
+    scan = Volume(np.where(is_front, 100 - left.T, 100 + up.T).astype(np.float32)[None], Grid((24,) * 3, affine))
+    monkeypatch.setattr(views, "_TILE_VALUES", 3000)
+
+    def share_right(plan):
+        settings = PredictSettings(memory_gb=memory_gb)
+        classes = prediction.segment([Member(upright_only, plan)], scan, settings, torch.device("cpu"), False).classes
+        return (classes == 2 - is_front)[3:-3, [*range(2, 11), *range(13, 22)], 3:-3].mean()
+
+    assert share_right(replace(PLAN, straighten_above=15)) == 1 and share_right(PLAN) == 0

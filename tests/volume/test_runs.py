@@ -5,15 +5,17 @@ import shutil
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK
 import torch
 
 import engines
 from data.input_errors import InputError
-from data.nifti import Reorientation, read_image
+from data.scans import Reorientation, read_image
 from data.volume.datasets import TrainingWindows
 from engines import Engine, UserError, load_config
 from funcs.volume.export_nz import export_nz
 from funcs.volume.preview import preview
+from tests.volume.dicoms import write_series
 from tests.volume.scans import TINY, load, phantom, save, train, write_dataset
 
 
@@ -48,7 +50,7 @@ def test_outputs_lie_on_the_scan_with_its_label_ids(run, tmp_path):
     save(tmp_path / "in/series.nii", np.stack([image] * 3, -1))
     save(tmp_path / "in/blank.nii", image * 0)
     lines, out = infer(
-        run, tmp_path / "in", "task.predict.outputs=[probabilities, mask, masked_image]", "task.predict.mirror=true"
+        run, tmp_path / "in", "task.inference.outputs=[probabilities, mask, masked_image]", "task.inference.mirror=true"
     )
     assert "3 channels or frames" in lines["series.nii"]["error"] and "blank" in lines["blank.nii"]["error"]
     files = {kind: out / name for kind, name in lines["a.nii.gz"]["outputs"].items()}
@@ -74,7 +76,7 @@ def test_restart_from_weights_keeps_the_plan_and_joins_an_ensemble(run, root, tm
 
     train(tmp_path / "other", f"task.root={root}", "task.plan.spacing=[3, 3, 3]")
     scan = read_image(root / "imagesTr/case_0_0000.nii.gz")
-    models = first, engines.load(tmp_path / "other"), engines.load(run, [f"task.predict.ensemble=[{tmp_path}/other]"])
+    models = first, engines.load(tmp_path / "other"), engines.load(run, [f"task.inference.ensemble=[{tmp_path}/other]"])
     with torch.no_grad():
         a, b, both = (loaded.task.segment(loaded.model, scan).mask for loaded in models)
     np.testing.assert_allclose(both, (a + b) / 2, atol=1e-5)
@@ -114,6 +116,8 @@ def test_two_channels_to_a_continuous_target(tmp_path):
     assert Engine(None, "eval", run_dir=tmp_path / "run").eval()["val"]["rmse"] < truth.std() / 2
     lines, out = infer(tmp_path / "run", root / "imagesTr")
     assert len(lines) == 5
+    one = Engine(None, "infer", run_dir=tmp_path / "run", input_dir=root / "imagesTr/case_2_0001.nii.gz").infer()
+    assert [line["range"] for line in one] == [lines["case_2_0000.nii.gz"]["range"]]
     assert (load(out / lines["case_0_0000.nii.gz"]["outputs"]["image"]) - truth).std() < truth.std() / 2
 
 
@@ -124,7 +128,7 @@ def test_mistakes_stop_before_any_work(run, root, tmp_path):
         train(tmp_path / "a", f"task.root={broken}")
     with pytest.raises(UserError, match=r"task\.image=FILE"):
         train(tmp_path / "b")
-    for override in ("task.predict.window=[9, 8, 8]", "task.predict.single_component_labels=[1]"):
+    for override in ("task.inference.window=[9, 8, 8]", "task.inference.single_component_labels=[1]"):
         with pytest.raises(UserError, match=override.partition("=")[0]):
             engines.load(run, [override])
     with pytest.raises(UserError, match="normalises by zscore"):
@@ -143,7 +147,7 @@ def test_encodings_of_one_scan_give_one_prediction(run, shared_data, tmp_path):
     scan = read_image(original)
     turn = Reorientation(scan.grid, "LIA")
     save(inputs / "turned.nii", turn.apply(scan.array[0]), turn.grid.affine)
-    predictor = engines.load(run, ["task.predict.window=[64, 64, 64]", "task.predict.overlap=0"])
+    predictor = engines.load(run, ["task.inference.window=[64, 64, 64]", "task.inference.overlap=0"])
 
     def labels(path):
         return load(tmp_path / predictor.predict(path, tmp_path)["outputs"]["labels"])
@@ -156,7 +160,7 @@ def test_encodings_of_one_scan_give_one_prediction(run, shared_data, tmp_path):
 
 
 def test_awkward_files_work_or_are_named(run, shared_data, tmp_path):
-    predictor = engines.load(run, ["task.predict.window=[32, 32, 32]", "task.predict.overlap=0"])
+    predictor = engines.load(run, ["task.inference.window=[32, 32, 32]", "task.inference.overlap=0"])
     for path in (shared_data / "volume/awkward").glob("[!I]*"):
         source = nibabel.load(path)
         if source.ndim == 4:
@@ -166,3 +170,33 @@ def test_awkward_files_work_or_are_named(run, shared_data, tmp_path):
         labels = nibabel.load(tmp_path / predictor.predict(path, tmp_path)["outputs"]["labels"])
         assert labels.shape == source.shape
         np.testing.assert_array_equal(labels.affine, source.affine)
+
+
+def test_four_formats_give_the_same_labels_as_simpleitk_reads_them(run, tmp_path):
+    image, ids = phantom(seed=21)
+    affine = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.1, 0.05) * [-2, -2, 2], [1, 2, 3])
+    source = SimpleITK.ReadImage(save(tmp_path / "in/a.nii.gz", image.round(), affine))
+    for ending in ("nrrd", "mha"):
+        SimpleITK.WriteImage(source, tmp_path / f"in/a.{ending}")
+    write_series(tmp_path / "in/study", image.round(), affine, number=3, SeriesDescription="T1")
+    one_slice = write_series(tmp_path / "in/study", image.round(), affine, number=4)[5]
+    lines, out = infer(run, tmp_path / "in")
+    files = [line["outputs"]["labels"] for line in lines.values()]
+    assert files == [
+        *("a.mha.labels.mha", "a.nii.gz.labels.nii.gz", "a.nrrd.labels.nrrd"),
+        *("study/series_3.labels.nii.gz", "study/series_4.labels.nii.gz"),
+    ]
+    assert lines["study/series_3"]["series"] == "T1"
+
+    output = tmp_path / "segments"
+    overrides = ["task.inference.label_format=seg.nrrd"]
+    (line,) = Engine(None, "infer", run_dir=run, input_dir=one_slice, output_dir=output, overrides=overrides).infer()
+    labels = [
+        SimpleITK.ReadImage(path) for path in (*(out / name for name in files), output / line["outputs"]["labels"])
+    ]
+    assert labels[-1].GetMetaData("Segment1_Name") == "core"
+    assert (ids == SimpleITK.GetArrayFromImage(labels[0]).T).mean() > 0.97
+    for one in labels:
+        np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(one), SimpleITK.GetArrayFromImage(labels[0]))
+        for trait in ("GetOrigin", "GetSpacing", "GetDirection"):
+            np.testing.assert_allclose(getattr(one, trait)(), getattr(source, trait)(), atol=1e-4)

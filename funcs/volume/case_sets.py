@@ -1,0 +1,95 @@
+"""The cases that the settings name: finding them, accounting for what is left out, and checking all of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, cast
+
+from data.dataset_json import Description
+from data.decathlon import Case, Layout, read_splits
+from data.file_lists import LeftOut
+from data.input_errors import InputError
+from data.scans.files import volume_suffix
+from data.volume.cases import LabelRules, paired_cases, segments_by_id
+from data.volume.checks import require_sound, unread_files
+from data.volume.fingerprint import Fingerprint
+from data.volume.plan import Plan
+from data.volume.store import Store
+from data.volume.survey import Survey
+from data.volume.workers import map_cases
+from funcs.volume.settings import VolumeSettings
+
+FIT_SET = "fit"
+TRAINING_ROLES = (FIT_SET, "train")
+
+Roles = Mapping[str, Sequence[Case]]
+
+
+def cases_by_role(settings: VolumeSettings, layout: Layout | None) -> dict[str, list[Case]]:
+    fold = cast(int | Literal["all"] | None, settings.fold)
+    cases = read_splits(layout, fold, settings.folds).cases if layout else {}
+    cases |= {role: paired_cases(*paths) for role, paths in _pairs(settings).items()}
+    return {role: members for role, members in cases.items() if members}
+
+
+def left_out_of(settings: VolumeSettings, layout: Layout | None, roles: Roles) -> LeftOut:
+    folders = [Path(path).expanduser() for pair in _pairs(settings).values() for path in pair]
+    left = LeftOut(layout.root if layout else folders[0].parent if folders else Path())
+    used = {case for cases in roles.values() for case in cases}
+    known = [*layout.cases, *layout.test_cases] if layout else []
+    for case in known:
+        if case not in used:
+            left.add("case(s) in no split", case.name)
+    if layout:
+        folders += [layout.root / name for name in ("imagesTr", "labelsTr", "labelsTs")]
+    for path in unread_files(dict.fromkeys(folders), [*used, *known]):
+        if volume_suffix(path):
+            left.add("volume(s) that belong to no case", path)
+        else:
+            left.add_file(path)
+    return left
+
+
+def described(settings: VolumeSettings, layout: Layout | None, roles: Roles) -> Description:
+    """What `dataset.json` says. Where it names no classes, the segments of `.seg.nrrd` labels do."""
+    description = layout.description if layout else Description()
+    if settings.target == "image":
+        return Description(description.channel_names)
+    if description.class_names:
+        return description
+    ordered = sorted(roles, key=lambda role: role not in TRAINING_ROLES)
+    names = segments_by_id([case for role in ordered for case in roles[role]], settings.class_names)
+    return replace(description, class_names=names)
+
+
+def checked_fingerprint(
+    settings: VolumeSettings,
+    layout: Layout | None,
+    roles: Roles,
+    rules: LabelRules,
+    store: Store,
+    inherited: Plan | None,
+) -> Fingerprint:
+    """Of the training cases. The held-out ones are read too, so that every fault is told now, in one message."""
+    continuous = settings.target == "image"
+
+    def examine(case: Case) -> Survey | InputError:
+        try:
+            return store.survey(case, [continuous, vars(rules)], lambda: Survey.of(case, continuous, rules))
+        except InputError as error:
+            return InputError(str(error))  # without the traceback, which holds the scan
+
+    cases = list(dict.fromkeys(case for members in roles.values() for case in members))
+    findings = dict(zip(cases, map_cases(examine, cases, settings.prepare_workers, "Checking"), strict=True))
+    training = [case for role, members in roles.items() if role in TRAINING_ROLES for case in members]
+    surveys = require_sound(findings, training, layout, inherited.label_ids if inherited else ())
+    return Fingerprint.from_surveys(training, surveys)
+
+
+def _pairs(settings: VolumeSettings) -> dict[str, tuple[str, str]]:
+    named = {
+        FIT_SET: (settings.image, settings.label),
+        "val": (settings.val_images, settings.val_labels),
+        "test": (settings.test_images, settings.test_labels),
+    }
+    return {role: (images, labels) for role, (images, labels) in named.items() if images and labels}

@@ -1,0 +1,162 @@
+"""A network's outputs for one scan, brought from the model's grid to the scan's, tile by tile, in bounded memory."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from data.scans import Reorientation, Volume
+from data.volume.plan import Plan, place
+from data.volume.resampling import Box, interpolate_axes, read_by
+from funcs.volume.settings import PredictSettings
+from models.volume.windows import Network, blend_windows
+from models.warping import sample, transform_coordinates, voxel_coordinates
+
+_TILE_VALUES = 2**22  # logits taken to the scan's grid at a time
+_CERTAIN = 1e4  # a logit that wins any softmax
+_RIVALS = 6  # a tile's commonest winners, with which all other classes are compared
+
+
+@dataclass(frozen=True)
+class Member:
+    """A model with the plan it was trained under."""
+
+    network: Network
+    plan: Plan
+
+
+class View:
+    """One member's view of one scan. Boxes index the scan, turned to the plan's axes; regions, the model's grid."""
+
+    def __init__(self, member: Member, scan: Volume, settings: PredictSettings, device: torch.device) -> None:
+        self.member, self.settings = member, settings
+        plan = member.plan
+        placed = place(scan, plan)
+        self.origin, self.step, self.is_straightened = placed.origin, placed.step, placed.is_straightened
+        self.shape = placed.grid.shape
+        self.to_model = Reorientation(scan.grid, plan.axes).grid.indices_in(placed.grid)
+        wanted = settings.window[::-1] if settings.window else plan.patch
+        # A larger window need not reach further than the image, rounded up to whole patches.
+        self.window = [min(w, -(-s // p) * p) for w, s, p in zip(wanted, self.shape, plan.patch, strict=True)]
+        padding = [n for w, s in zip(self.window[::-1], self.shape[::-1], strict=True) for n in (0, max(w - s, 0))]
+        self.image = placed.standardise(torch.nn.functional.pad(placed.image, padding)).to(device)
+
+    def region(self, box: Box) -> Box:
+        """The model voxels that interpolating `box` reads."""
+        if not self.is_straightened:
+            return read_by(self._positions(box), self.shape)
+        corners = np.array(list(itertools.product(*((side.start, side.stop - 1) for side in box), [1]))).T
+        return read_by(list(self.to_model[:3] @ corners), self.shape)
+
+    def run(self, region: Box) -> Tensor:
+        settings = self.settings
+        return blend_windows(
+            self.member.network, self.image, region, self.window, settings.overlap, settings.window_batch
+        )
+
+    def on_scan_grid(self, outputs: Tensor, region: Box, box: Box) -> Tensor:
+        """Where the model sees nothing, the first class is certain and a continuous target is 0."""
+        if self.is_straightened:
+            return self._turned_back(outputs, region, box)
+        positions = self._positions(box)
+        resampled = interpolate_axes(outputs, [p - part.start for p, part in zip(positions, region, strict=True)])
+        for axis, (position, side) in enumerate(zip(positions, self.shape, strict=True)):
+            unseen = np.flatnonzero((position < -0.5) | (position > side - 0.5))
+            if unseen.size and self.member.plan.label_ids:
+                resampled[0].index_fill_(axis, torch.from_numpy(unseen).to(outputs.device), _CERTAIN)
+        return resampled
+
+    def _positions(self, box: Box) -> list[NDArray[np.float64]]:
+        return [((np.arange(s.start, s.stop) - self.origin[i]) / self.step[i]).round(6) for i, s in enumerate(box)]
+
+    def _turned_back(self, outputs: Tensor, region: Box, box: Box) -> Tensor:
+        matrix = self.to_model.copy()
+        matrix[:, 3] = matrix @ [*(side.start for side in box), 1] - [*(side.start for side in region), 0]
+        indices = voxel_coordinates([side.stop - side.start for side in box], outputs.device)
+        points = transform_coordinates(matrix.astype(np.float32), indices)
+        resampled = sample(outputs[None], points[None], "border")[0]
+        for position, part, side in zip(points, region, self.shape, strict=True):
+            unseen = (position + (part.start - (side - 1) / 2)).abs() > side / 2
+            resampled.masked_fill_(unseen, 0)
+            if self.member.plan.label_ids:
+                resampled[0].masked_fill_(unseen, _CERTAIN)
+        return resampled
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The outputs in `region`, which are all that `box` needs."""
+
+    view: View
+    outputs: Tensor
+    region: Box
+    box: Box
+
+    def on_scan_grid(self) -> Tensor:
+        return self.view.on_scan_grid(self.outputs, self.region, self.box)
+
+    def winners(self) -> Tensor:
+        """The argmax of `on_scan_grid()`.
+
+        A class that loses to one and the same rival at every model voxel loses between them too, so it need not be
+        interpolated. Of a hundred organs, a handful are left in any tile.
+        """
+        logits = self.outputs.movedim(0, -1).flatten(0, 2)
+        kept = torch.arange(logits.shape[1], device=logits.device)
+        if len(kept) > _RIVALS and 2 * voxels_in(self.region) < voxels_in(self.box):
+            for rival in np.argsort(-np.bincount(logits.argmax(1).cpu().numpy()))[:_RIVALS].tolist():
+                can_win = (logits[:, kept] - logits[:, rival, None]).amax(0) >= 0
+                kept = kept[can_win | (kept == 0)]
+        resampled = self.view.on_scan_grid(self.outputs[kept], self.region, self.box)
+        return kept[resampled.max(0).indices]  # several times faster than argmax on a CPU
+
+
+def tiles_of(
+    members: Sequence[Member], scan: Volume, settings: PredictSettings, device: torch.device
+) -> Iterator[list[Tile]]:
+    """For each box of a tiling of the turned scan, every member's tile. Each list is emptied before the next."""
+    views = [View(member, scan, settings, device) for member in members]
+    channels = members[0].plan.outputs
+    shape = Reorientation(scan.grid, members[0].plan.axes).grid.shape
+    side = round((_TILE_VALUES / channels) ** (1 / 3))
+    for block in _blocks(shape, views, settings.memory_gb * 2**30 / (4 * channels)):
+        runs = [(view, region, view.run(region)) for view in views for region in [view.region(block)]]
+        spans = ([slice(n, min(n + side, part.stop)) for n in range(part.start, part.stop, side)] for part in block)
+        for box in itertools.product(*spans):
+            tiles = [_tile(*run, box) for run in runs]
+            yield tiles
+            tiles.clear()
+        del runs  # before the next block's are allocated
+
+
+def voxels_in(box: Box) -> int:
+    return math.prod(side.stop - side.start for side in box)
+
+
+def _tile(view: View, whole: Box, outputs: Tensor, box: Box) -> Tile:
+    # Clipped, because rounding may put a tile's corner a hair outside its block's region.
+    pairs = list(zip(view.region(box), whole, strict=True))
+    region = tuple(slice(max(part.start, outer.start), min(part.stop, outer.stop)) for part, outer in pairs)
+    within = [slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, whole, strict=True)]
+    return Tile(view, outputs[:, *within], region, box)
+
+
+def _blocks(shape: Sequence[int], views: Sequence[View], max_voxels: float) -> list[Box]:
+    """A tiling whose blocks need at most `max_voxels` model voxels, or about one window.
+
+    A window on a border runs once for each block it touches, so cuts go across the axis that is the most windows long.
+    """
+    counts = np.ones(3, int)
+    windows_per_side = np.linalg.norm(views[0].to_model[:3, :3], axis=0) * shape / views[0].window
+    while True:
+        edges = [np.unique(np.linspace(0, side, n + 1).astype(int)) for side, n in zip(shape, counts, strict=True)]
+        blocks = list(itertools.product(*([slice(*pair) for pair in itertools.pairwise(e.tolist())] for e in edges)))
+        largest = max(sum(voxels_in(view.region(block)) for view in views) for block in blocks)
+        if largest <= max_voxels or (windows_per_side / counts).max() <= 1:
+            return blocks
+        counts[(windows_per_side / counts).argmax()] += 1
