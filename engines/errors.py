@@ -2,11 +2,15 @@
 
 import difflib
 import errno
+import io
 import logging
+import os
 import re
+import select
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from importlib import metadata
@@ -104,15 +108,40 @@ def install_advice(error: ModuleNotFoundError) -> str | None:
 
 def run_command(command: Callable[[], int | None], quiet: Callable[[Exception], bool] | None = None) -> int:
     """Run a command-line entry point and return its exit code. Only bugs get a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")  # for file names that the terminal's encoding lacks
     try:
         return command() or 0
     except KeyboardInterrupt:
-        print("Stopped by Ctrl-C.", file=sys.stderr)
+        _say("Stopped by Ctrl-C.")
         return 128 + signal.SIGINT
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _drop_closed_pipes():
+            return 128 + signal.SIGPIPE
         advice = install_advice(error) if isinstance(error, ModuleNotFoundError) else None
         if advice is None and not hasattr(error, "exit_code"):
             raise
         if not (quiet and quiet(error)):
-            print(f"{'' if isinstance(error, Interrupted) else 'error: '}{advice or error}", file=sys.stderr)
+            _say(f"{'' if isinstance(error, Interrupted) else 'error: '}{advice or error}")
         return int(getattr(error, "exit_code", UserError.exit_code))
+    finally:
+        _drop_closed_pipes()
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # the exit code still tells
+        print(text, file=sys.stderr)
+
+
+def _drop_closed_pipes() -> bool:
+    """Whether an output's reader has left, as `| head` does. Python would complain of the unwritten rest at exit."""
+    if not hasattr(select, "poll"):  # Windows
+        return False
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLOUT)
+    closed = [descriptor for descriptor, events in outputs.poll(0) if events & (select.POLLERR | select.POLLHUP)]
+    for descriptor in closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return bool(closed)

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from engines.config import Config
 from engines.configuration.presets import DEFAULT_PRESET, layers_of, merged, read_layers
 from engines.configuration.task_lookup import current_task_path, import_task_class
+from engines.configuration.yaml_values import as_typed, parse
 from engines.errors import UserError, did_you_mean
 from engines.renaming import current_key, with_current_keys
 
@@ -86,7 +87,7 @@ def source_layers(source: ConfigSource) -> list[dict[str, Any]]:
 
 
 def source_values(source: ConfigSource) -> dict[str, Any]:
-    return reduce(merged, source_layers(source))
+    return as_typed(reduce(merged, source_layers(source)))
 
 
 def to_values(config: Config) -> dict[str, Any]:
@@ -176,9 +177,11 @@ def _parse(key: str, text: str, schema: Mapping[str, Any]) -> Any:
     if annotation in (str, Path) and text != "null":  # YAML would turn the folder `007` into 7 and cut `a #b` short
         return as_text(text)
     try:
-        return as_text(OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"])  # type: ignore[index,call-overload]
-    except (yaml.YAMLError, OmegaConfBaseException):
-        raise UserError(f"{key}: cannot read '{text}'. Write lists as [a,b] and mappings as '{{a: 1}}'.") from None
+        return as_text(parse(text))
+    except yaml.YAMLError:
+        raise UserError(
+            f"{key}: cannot read '{text[:200]}'. Write lists as [a,b] and mappings as '{{a: 1}}'."
+        ) from None
 
 
 def _checked(values: Mapping[str, Any], schema: Mapping[str, Any], prefix: str, origin: str) -> dict[str, Any]:
@@ -190,6 +193,7 @@ def _checked(values: Mapping[str, Any], schema: Mapping[str, Any], prefix: str, 
             raise UserError(f"Unknown key '{key}'{origin}. {did_you_mean(key, _keys(schema, prefix))}")
         annotation = _required(schema[name])
         is_section = dataclasses.is_dataclass(annotation)
+        value = value if is_section and isinstance(value, Mapping) else as_typed(value, annotation)
         if value is None and is_section and annotation is schema[name]:
             continue  # a heading whose keys are all commented out
         if (is_section or typing.get_origin(annotation) is dict) and not isinstance(value, Mapping | None):

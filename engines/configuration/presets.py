@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from engines.configuration.yaml_values import as_typed, parse
 from engines.errors import UserError, did_you_mean
 
 DEFAULT_PRESET = "image/digits"
@@ -40,24 +39,26 @@ def summary(path: Path) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The file's mapping, with `${...}` left as text."""
+    return as_typed(_read_as_spelt(path))
+
+
+def _read_as_spelt(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise UserError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, the limit for a config. Is it the right file?")
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        top = yaml.compose(text, yaml.SafeLoader)
-        if top is not None and not isinstance(top, yaml.MappingNode):
-            raise UserError(f"{path} must hold `key: value` lines, such as `base: {DEFAULT_PRESET}`.")
-        values = OmegaConf.to_container(OmegaConf.create(text)) if top else {}
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        hint = " Indent with spaces, not tabs." if "\t" in text else ""
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}{hint}") from None
+        values = parse(raw)
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{path} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace(' in "<byte string>",', " at").split())
+        hint = " Indent with spaces, not tabs." if b"\t" in raw else ""
+        raise UserError(f"{path} is not valid YAML: {cause}.{hint}") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    assert isinstance(values, dict)
-    return {str(key): value for key, value in values.items()}
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} must hold `key: value` lines, such as `base: {DEFAULT_PRESET}`.")
+    return {str(key): value for key, value in (values or {}).items()}
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,10 +71,10 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def layers_of(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
-    """The values of each base, the furthest first, and then these."""
+    """The values of each base, the furthest first, and then these. Those from files still await `as_typed`."""
     # A section heading whose keys are all commented out reads as null, and must not wipe the base's section.
     own = {key: value for key, value in values.items() if value is not None or key not in _SECTIONS}
-    base = own.pop("base", None)
+    base = as_typed(own.pop("base", None), str)
     if base is not None and not isinstance(base, str):
         raise UserError(f"base is {base!r}; name one preset or file.")
     return [*(read_layers(base, near, children) if base else []), own]
@@ -92,7 +93,7 @@ def read_layers(source: str | Path, near: Path = Path(), children: tuple[Path, .
         path = presets[name]
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through `base:`. Remove one link of the circle.")
-    values, real, ours = {"name": name} | read_yaml(path), path.resolve(), BUILT_IN_FOLDER.resolve()
+    values, real, ours = {"name": name} | _read_as_spelt(path), path.resolve(), BUILT_IN_FOLDER.resolve()
     values.pop("origin", None)  # in a copy of a stored config, every value is the user's choice
     if real.is_relative_to(ours):
         values["origin"] = {"preset": real.relative_to(ours).with_suffix("").as_posix()}
@@ -100,9 +101,9 @@ def read_layers(source: str | Path, near: Path = Path(), children: tuple[Path, .
 
 
 def with_base(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    return reduce(merged, layers_of(values, near, children))
+    return as_typed(reduce(merged, layers_of(values, near, children)))
 
 
 def read_source(source: str | Path, near: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The values of a file or preset, on top of its bases."""
-    return reduce(merged, read_layers(source, near, children))
+    return as_typed(reduce(merged, read_layers(source, near, children)))

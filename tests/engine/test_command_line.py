@@ -1,16 +1,20 @@
 """Flags and configs: each mistake gets one message that names it."""
 
+import os
 import re
 import subprocess
 import sys
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
-from engines import Config, load_config
+from engines import Config, Engine, Task, UserError, load_config
 from engines.configuration.config_files import to_values, to_yaml
+from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, read_yaml
 from engines.saving.locating import config_from
 from tests.support import toy
 
@@ -61,6 +65,11 @@ def test_mistakes(command, tmp_path, arguments, message):
         (b"name: caf\xe9", "not UTF-8"),
         (b"seed: 1", "task_class is None"),
         (b"seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        (b"task: " + b"{a: " * 150 + b"1" + b"}" * 150, "nested more than 30 levels"),
+        (b"task: " + b"[" * 600, "nested more than 30 levels"),
+        (b"task: &a [*a]", "nested more than 30 levels"),
+        (b"task: &a [" + b"*a," * 1000 + b"]", "more than 200,000 values"),
+        (b"seed: !!int x", "cannot be read"),
         (b"#" * 1_000_001, "the limit for a config"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -80,12 +89,80 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     assert config.eval.batch_size == 250
 
 
-@pytest.mark.parametrize("text", ["007", "1e3", "no", "a #b: c", "${oc.env:HOME}", "C:\\d\\${x}", "[é]", "~"])
+@pytest.mark.parametrize(
+    "text", ["007", "1e3", "no", "a #b: c", "${oc.env:HOME}", "C:\\d\\${x}", "[é]", "~", "${", "caf\udce9"]
+)
 def test_text_stays_text_from_the_command_line_to_a_stored_config(tmp_path, text):
     config = load_config("image/folder", [f"task.root={text}"])
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert config.task.root == text
     assert config_from(tmp_path / "config.yaml", None, [], None) == config
+
+
+@dataclass
+class Names:
+    root: str | None = None
+    names: list[str] = field(default_factory=list)
+    ids: dict[str, int] = field(default_factory=dict)
+    merge: dict[int, list[str]] = field(default_factory=dict)
+    anything: Any = None
+
+
+@pytest.mark.parametrize("text", ["007", "2024_01_05", "2024-01-05", "1.10", "1e3", "no", "On", "0x1F", "12:30", "7"])
+def test_text_in_a_file_keeps_its_spelling(tmp_path, text):
+    task, path = Task(Names()), tmp_path / "mine.yaml"
+    section = f"{{root: {text}, names: [{text}], ids: {{{text} : 010}}, merge: {{1: [{text}]}}, anything: [1.10, no]}}"
+    path.write_text(f"name: {text}\nseed: 010\ntask: {section}")
+    for config in (load_config(path, task=task), load_config(path, [f"task={section}"], task)):
+        assert (config.name, config.seed) == (text, 10)
+        assert config.task == Names(text, [text], {text: 10}, {1: [text]}, [1.1, False])
+
+
+def test_every_preset_reads_as_omegaconf_reads_it():
+    for path in presets_in(BUILT_IN_FOLDER).values():
+        assert read_yaml(path) == OmegaConf.to_container(OmegaConf.load(path))
+
+
+def test_a_stored_config_holds_a_long_list(tmp_path):
+    names = [f"n{number}" for number in range(11_000)]
+    (tmp_path / "config.yaml").write_text(f"task: {{names: [{', '.join(names)}]}}")
+    assert read_yaml(tmp_path / "config.yaml")["task"]["names"] == names
+
+
+@pytest.mark.parametrize(("argument", "closed", "codes"), [("--list", "stdout", (0, 141)), ("--mdoe", "stderr", (2,))])
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_is_no_fault(argument, closed, codes, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: writer}
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    result = subprocess.run([sys.executable, "-m", "engines.main", argument], env=environment, **streams)
+    os.close(writer)
+    assert result.returncode in codes and not (result.stdout or result.stderr)
+
+
+def test_a_recipes_commands_are_found_without_importing_another_recipe(tmp_path):
+    for recipe, text in [("birds", "COMMANDS = {'count': ('counting', 'count birds')}"), ("broken", "1 / 0")]:
+        (tmp_path / "funcs" / recipe).mkdir(parents=True)
+        (tmp_path / "funcs" / recipe / "commands.py").write_text(text)
+    (tmp_path / "counting.py").write_text(
+        "import sys\ndef main(words):\n    print(words, [m for m in sys.modules if m.startswith(('funcs.', 'torch'))])"
+    )
+
+    def printed(*words):
+        command, environment = [sys.executable, "-m", "engines.main", *words], os.environ | {"PYTHONPATH": str(ROOT)}
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        return result.returncode, result.stdout + result.stderr
+
+    assert printed("birds", "count", "--in", "x") == (0, "['--in', 'x'] ['funcs.birds', 'funcs.birds.commands']\n")
+    assert printed("birds") == (0, "stepkeel birds count  count birds\n")
+    assert printed("birds", "cuont") == (2, "error: The birds recipe has no command 'cuont'. Did you mean 'count'?\n")
+    assert "birds,broken" in printed("--help")[1]
+
+
+def test_a_missing_dataset_folder_is_a_user_error(tmp_path):
+    with pytest.raises(UserError, match="nowhere"):
+        Engine("image/folder", overrides=[f"task.root={tmp_path / 'nowhere'}"], run_dir=tmp_path).train()
 
 
 def test_list_and_print_config(command):
