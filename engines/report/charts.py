@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from html import escape
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 190, 52, 14, 10, 22  # pixels
+_WIDTH, _HEIGHT, _TOP, _BOTTOM, _GAP = 340, 190, 10, 22, 6  # pixels
+_CHARACTER = 7.1  # pixels: a digit of the widest usual system font, at the labels' size
 _MOST_POINTS = 400
 
 Curve = Sequence[tuple[float, float]]
@@ -28,25 +29,43 @@ def _ticks(low: float, high: float) -> list[float]:
     return [number * gap for number in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
+def _value_labels(ticks: Sequence[float]) -> list[str]:
+    """With as few digits as tell each tick's value."""
+    slack = (ticks[-1] - ticks[0]) / 1000
+    digits = next((n for n in range(4, 17) if all(abs(float(f"{tick:.{n}g}") - tick) <= slack for tick in ticks)), 4)
+    return [f"{tick:.{digits}g}" for tick in ticks]
+
+
+def _step_label(step: float) -> str:
+    size, letter = (1e6, "M") if step >= 1e6 else (1e3, "k") if step >= 1e4 else (1, "")
+    return f"{step / size:,g}{letter}"
+
+
 def line_chart(title: str, curves: Sequence[Curve]) -> str:
     """One curve of (step, value) per run; some may be empty."""
     curves = [_thinned(curve) for curve in curves]
     steps, values = zip(*(point for curve in curves for point in curve), strict=True)
-    last, margin = max(*steps, 5), (max(values) - min(values)) * 0.05 or abs(values[0]) * 0.05 or 1
-    low, high = min(values) - margin, max(values) + margin
+    low, high, last = min(values), max(values), max(*steps, 5)
+    is_flat = math.isclose(low, high)  # thinning leaves rounding errors on a constant
+    margin = (abs(low) if is_flat else high - low) * 0.05 or 1
+    low, high = low - margin, high + margin
+    ticks, step_ticks = _ticks(low, high), _ticks(0, last)
+    labels = _value_labels(ticks)
+    left = 2 * _GAP + _CHARACTER * max(5, *map(len, labels))
+    right = _GAP + _CHARACTER * len(_step_label(step_ticks[-1])) / 2
 
     def x(step: float) -> str:
-        return f"{_LEFT + step / last * (_WIDTH - _LEFT - _RIGHT):.1f}"
+        return f"{left + step / last * (_WIDTH - left - right):.1f}"
 
     def y(value: float) -> str:
         return f"{_TOP + (high - value) / (high - low) * (_HEIGHT - _TOP - _BOTTOM):.1f}"
 
     parts = [
         f'<path class="grid" d="M{x(0)} {y(tick)}H{x(last)}"/>'
-        f'<text x="{_LEFT - 5}" y="{y(tick)}" dy="4" text-anchor="end">{tick:.4g}</text>'
-        for tick in _ticks(low, high)
+        f'<text x="{left - _GAP:.1f}" y="{y(tick)}" dy="4" text-anchor="end">{label}</text>'
+        for tick, label in zip(ticks, labels, strict=True)
     ]
-    parts += [f'<text x="{x(t)}" y="{_HEIGHT - 6}" text-anchor="middle">{t:,.0f}</text>' for t in _ticks(0, last)]
+    parts += [f'<text x="{x(t)}" y="{_HEIGHT - 6}" text-anchor="middle">{_step_label(t)}</text>' for t in step_ticks]
     for number, curve in enumerate(curves):
         points = " ".join(f"{x(step)},{y(value)}" for step, value in curve)
         parts.append(f'<polyline points="{points}" stroke="{colour(number)}"/>')

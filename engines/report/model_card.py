@@ -6,27 +6,51 @@ from typing import Any
 from engines.config import Config
 from engines.report.tables import format_cell, markdown_text
 from engines.saving.scoreboard import scalars
+from engines.task import Task
 from engines.use.predictor import Predictor
 
 
-def methods(config: Config, steps: int | None) -> str:
-    """How the weights were trained."""
-    train, optimizer, schedule = config.train, config.optimizer, config.schedule
+def _defines(task: Task | None, method: str) -> bool:
+    return task is not None and (
+        method in vars(task) or getattr(type(task), method, None) is not getattr(Task, method, None)
+    )
+
+
+def _optimizer(config: Config, task: Task | None) -> str:
+    if _defines(task, "optimizers"):
+        return f"the optimizer that {type(task).__name__}.optimizers() builds"
+    optimizer = config.optimizer
     name = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}[optimizer.name]
-    details = [f"peak learning rate {optimizer.lr * (train.batch_size if optimizer.lr_per_sample else 1):g}"]
+    if _defines(task, "parameter_groups"):
+        return f"{name} (with the rates and weight decay of {type(task).__name__}.parameter_groups())"
+    rate = optimizer.lr * (config.train.batch_size if optimizer.lr_per_sample else 1)
+    details = [f"{'base' if _defines(task, 'schedulers') else 'peak'} learning rate {rate:g}"]
     details += [f"{rate:g} for {pattern}" for pattern, rate in optimizer.lr_by_name.items()]
     if optimizer.name == "sgd":
         details.append(f"{'Nesterov ' if optimizer.nesterov else ''}momentum {optimizer.momentum:g}")
     details.append(f"weight decay {optimizer.weight_decay:g}")
+    return f"{name} ({', '.join(details)})"
+
+
+def _schedule(config: Config, task: Task | None) -> str:
+    if _defines(task, "schedulers"):
+        return f"the schedule of {type(task).__name__}.schedulers()"
+    schedule = config.schedule
     warmups = {
         f"{schedule.warmup_steps} steps": schedule.warmup_steps,
         f"{schedule.warmup_epochs:g} epochs": schedule.warmup_epochs,
         f"{schedule.warmup_fraction:.0%} of the run": schedule.warmup_fraction,
     }
     warmup = "".join(f" with a warm-up of {length}" for length, used in warmups.items() if used)
+    return f"a {schedule.name.replace('_', '-')} schedule{warmup}"
+
+
+def methods(config: Config, steps: int | None, task: Task | None = None) -> str:
+    """How the weights were trained. What `task` defines in code is not taken from the config."""
+    train = config.train
     sentences = [
-        f"The weights are those after {steps:,} steps of {name} ({', '.join(details)}) on batches of "
-        f"{train.batch_size}, under a {schedule.name.replace('_', '-')} schedule{warmup}, from seed {config.seed}."
+        f"The weights are those after {steps:,} steps of {_optimizer(config, task)} on batches of "
+        f"{train.batch_size}, under {_schedule(config, task)}, from seed {config.seed}."
         if steps
         else "The weights were imported, or exported before; this config does not record how they were trained."
     ]
@@ -42,7 +66,8 @@ def methods(config: Config, steps: int | None) -> str:
 def model_card(predictor: Predictor, steps: int | None, results: Mapping[str, Mapping[str, Any]]) -> str:
     config = predictor.config
     parameters = sum(parameter.numel() for parameter in predictor.model.parameters())
-    paragraph = f"{predictor.task.describe()} The model has {parameters:,} parameters. {methods(config, steps)}"
+    training = methods(config, steps, predictor.task)
+    paragraph = f"{predictor.task.describe()} The model has {parameters:,} parameters. {training}"
     example = "input" + next(iter(predictor.task.input_suffixes), "")
     lines = [
         "---\nlibrary_name: stepkeel\n---",

@@ -15,13 +15,14 @@ from engines.config import CheckpointConfig
 from engines.configuration.config_files import flatten
 from engines.report.charts import colour, line_chart
 from engines.report.runs import Run
-from engines.report.tables import as_table, format_cell
+from engines.report.tables import MOST_CLASSES, MOST_ROWS, as_table, format_cell
 from engines.runtime.storage import write_text, writing
 from engines.saving.scoreboard import scalars
 
 _ACTIVITIES = ("data", "compute", "saving", "evaluation")
 _DATA_BOUND = 0.1  # share of a step spent waiting for data, above which a hint is shown
-_MOST_PICTURES, _PICTURE_SIDE, _MOST_ROWS, _MOST_CLASSES = 8, 1000, 500, 60
+_MOST_PICTURES, _PICTURE_SIDE = 8, 1000
+_MOST_OPEN_RATES = 6  # more parameter groups than this are folded away
 
 
 def write_report(run_dirs: Sequence[Path], path: Path) -> None:
@@ -59,9 +60,9 @@ def _table(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(format_cell(cell))}</{tag}>" for cell in cells) + "</tr>"
 
     lines = [row_of("td", row) for row in rows]
-    more = f"<p>And {len(lines) - _MOST_ROWS} more rows.</p>" if len(lines) > _MOST_ROWS else ""
+    more = f"<p>And {len(lines) - MOST_ROWS} more rows.</p>" if len(lines) > MOST_ROWS else ""
     return (
-        f'<div class="scroll"><table>{row_of("th", columns)}{"".join(lines[:_MOST_ROWS])}</table></div>{more}'
+        f'<div class="scroll"><table>{row_of("th", columns)}{"".join(lines[:MOST_ROWS])}</table></div>{more}'
         if lines
         else ""
     )
@@ -79,7 +80,7 @@ def _metrics(runs: Sequence[Run]) -> str:
         column = {"state": states[-1] if states else None, "steps": run.lines[-1]["step"] if run.lines else 0}
         settings = run.config.get("checkpoint", {})
         if scores := run.curve(settings.get("best_metric") or ""):
-            mode = CheckpointConfig(best_metric=settings["best_metric"], best_mode=settings["best_mode"]).mode
+            mode = CheckpointConfig(best_metric=settings["best_metric"], best_mode=settings.get("best_mode")).mode
             step, best = (max if mode == "max" else min)(scores, key=lambda point: point[1])
             column[f"best {settings['best_metric']}"] = f"{format_cell(best)} at step {step}"
         columns.append(column | scalars(run.results))
@@ -87,10 +88,18 @@ def _metrics(runs: Sequence[Run]) -> str:
 
 
 def _curves(runs: Sequence[Run]) -> str:
-    keys = dict.fromkeys(key for run in runs for line in run.lines for key, value in line.items() if value is not None)
+    def cards(keys: Iterable[str]) -> str:
+        charts = "".join(line_chart(key, [run.curve(key) for run in runs]) for key in keys)
+        return charts and f'<div class="cards">{charts}</div>'
+
+    lines = (line for run in runs for line in run.lines)
+    keys = dict.fromkeys(key for line in lines for key, value in line.items() if isinstance(value, int | float))
     shown = [key for key in keys if key not in ("step", "epoch") and not key.startswith("seconds/")]
-    charts = "".join(line_chart(key, [run.curve(key) for run in runs]) for key in shown)
-    return charts and f'<div class="cards">{charts}</div>'
+    rates = [key for key in shown if key.startswith("lr/")]
+    if len(rates) <= _MOST_OPEN_RATES:
+        return cards(shown)
+    folded = f"<details><summary>The rates of {len(rates)} parameter groups</summary>{cards(rates)}</details>"
+    return cards(key for key in shown if key not in rates) + folded
 
 
 def _time(runs: Sequence[Run]) -> str:
@@ -143,8 +152,8 @@ def _evaluation(run: Run) -> str:
 def _confusion(value: dict[str, Any]) -> str:
     """Each cell is shaded by its share of the true class."""
     names = [escape(str(name)) for name in value["classes"]]
-    if len(names) > _MOST_CLASSES:
-        return f"<p>Over {_MOST_CLASSES} classes: see metrics.json.</p>"
+    if len(names) > MOST_CLASSES:
+        return f"<p>Over {MOST_CLASSES} classes: see metrics.json.</p>"
     rows = ["<tr><th>truth \\ predicted</th>" + "".join(f"<th><span>{name}</span></th>" for name in names) + "</tr>"]
     for name, counts in zip(names, value["matrix"], strict=False):
         total = sum(counts) or 1

@@ -7,6 +7,7 @@ from typing import Any
 from engines.eval_func import Table
 
 _CONSOLE_ROWS = 40
+MOST_ROWS, MOST_CLASSES = 500, 60  # on a page
 
 
 def as_table(value: Any) -> Table | None:
@@ -28,7 +29,16 @@ def format_cell(value: Any) -> str:
 
 def markdown_text(text: str) -> str:
     """Names and captions stay text: no tags, links, emphasis or table cells come out of them."""
+    text = text.encode(errors="backslashreplace").decode()  # a file name that is not UTF-8
     return re.sub(r"[&<>\[\]|*`\\\n]", lambda found: f"&#{ord(found[0])};", text)
+
+
+def markdown_table(table: Table) -> str:
+    """The top left of it, where the whole would stall a browser."""
+    rows = [table.columns, ["---"] * len(table.columns), *table.rows[:MOST_ROWS]]
+    lines = [" | ".join(markdown_text(format_cell(cell)) for cell in row[: MOST_CLASSES + 1]) for row in rows]
+    is_cut = len(table.rows) > MOST_ROWS or len(table.columns) > MOST_CLASSES + 1
+    return "\n".join(f"| {line} |" for line in lines) + "\n\nThe rest is in metrics.json." * is_cut
 
 
 def headline(metrics: Mapping[str, Any]) -> str:

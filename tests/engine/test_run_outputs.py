@@ -1,15 +1,19 @@
 """What a run leaves for people: trackers, the report, an export, and the dry run's forecast."""
 
+import json
 import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import engines
+from engines.report.charts import line_chart
+from engines.report.model_card import methods
 from engines.runtime.storage import read_json_lines
 from tests.support import toy
 from tests.support.processes import last_checkpoint, run
@@ -88,6 +92,35 @@ def test_export_loads_by_path_and_by_hub_name(photos_run, tmp_path, command, mon
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"lab/model": tmp_path / "model"}[name])
     assert engines.load("lab/model").predict(photo) == line
     assert "already exists" in command("export", "--run_dir", photos_run, "--output_dir", tmp_path / "model", code=2)
+
+
+def test_the_model_card_names_no_optimizer_that_the_task_has_replaced():
+    config, own = engines.Config(), type("Muon", (engines.Task,), {"optimizers": lambda self, model: {}})
+    assert "AdamW" in methods(config, 5, engines.Task())
+    assert "5 steps of the optimizer that Muon.optimizers() builds on batches" in methods(config, 5, own())
+
+
+def test_logged_values_and_each_groups_rate_are_charted(reference, tmp_path, command):
+    run_dir = shutil.copytree(reference(), tmp_path / "run")
+    keys = ["logged/accuracy", *(f"lr/main/{group}" for group in range(8))]
+    with (run_dir / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"step": 13, "note": "text", **dict.fromkeys(keys, 0.5)}), file=file)
+    command("report", run_dir)
+    assert set(keys) < {found["aria-label"] for tag, found in Page(run_dir / "report.html").tags if tag == "svg"}
+
+
+@pytest.mark.parametrize("last", [1, 1000, 9000, 100_000, 2_500_000])
+@pytest.mark.parametrize(
+    ("low", "high"), [(0, 0), (1e-4, 2e-4), (-3.1e-4, -3e-4), (0.99991, 0.99993), (0.1 + 0.2, 0.3), (3e7, 3.1e7)]
+)
+def test_tick_labels_differ_and_fit_the_chart(low, high, last):
+    chart = ElementTree.fromstring(line_chart("loss", [[(1, low), (last, high)]]))
+    labels = [(text.text, float(text.get("x")), text.get("text-anchor")) for text in chart.iter("text")]
+    assert len({(text, anchor) for text, _, anchor in labels}) == len(labels) > 3
+    for text, x, anchor in labels:
+        width = 7 * len(text)  # a digit of DejaVu Sans at 11 px
+        right = x if anchor == "end" else x + width / 2
+        assert width <= right <= 340
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
