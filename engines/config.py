@@ -157,8 +157,8 @@ class EvalConfig:
 @dataclass
 class InferConfig:
     distributed: bool = True
-    num_workers: int = 0
-    batch_size: int | None = None  # inputs per `Task.infer_batch`; unset: the training micro-batch
+    num_workers: int | None = None  # unset: train.num_workers for batches on an accelerator, else 0
+    batch_size: int | None = None  # per `Task.infer_batch`; unset: the larger of training's and evaluation's forward
 
     def __post_init__(self) -> None:
         _require_at_least(0, "infer", self, "num_workers")

@@ -19,14 +19,22 @@ from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
 from engines.report.tables import console_tables, headline
 from engines.report.trackers import check_trackers
-from engines.runtime.ranks import Ranks, launcher_flag
+from engines.runtime.ranks import Ranks, launcher_flag, shared
 from engines.runtime.run_log import log
 from engines.runtime.seeding import use_deterministic_kernels
 from engines.runtime.sharding import fsdp_plugin
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked
 from engines.saving.checkpoints import CONFIG, Checkpoint, by_step
-from engines.saving.locating import CHECKPOINTS, config_from, find_checkpoint
+from engines.saving.locating import (
+    ATTEMPTS,
+    CHECKPOINTS,
+    config_from,
+    find_checkpoint,
+    pruned_too_fast,
+    read_checkpoint,
+    require_utf8,
+)
 from engines.saving.run_folder import RunFolder
 from engines.task import Task
 from engines.train.training import Training, TrainResult
@@ -158,8 +166,12 @@ class Engine:
                 config = load_config({}, self._overrides, self._given_task)
                 if not bind_task(config, copy(self._given_task), Path(), torch.device("cpu")).needs_checkpoint():
                     return config, run_dir or Path("outputs", config.name)
-        self._checkpoint = found = find_checkpoint(self._choice, run_dir or Path("outputs", name))
-        config = config_from(found.folder / CONFIG, self._source, self._overrides, self._given_task)
+        found, config = read_checkpoint(
+            self._choice,
+            run_dir or Path("outputs", name),
+            lambda found: (found, config_from(found.folder / CONFIG, self._source, self._overrides, self._given_task)),
+        )
+        self._checkpoint = found
         if self._choice in (None, "best", "latest"):
             return config, run_dir or Path("outputs", name)
         return config, run_dir or run_dir_of(found, config)
@@ -180,6 +192,7 @@ class Engine:
 
     def _start_training(self) -> tuple[Ranks, Task]:
         config = self.config
+        require_utf8(self.run_dir / "logs" / config.name)
         check_trackers(config.log.trackers)
         config.train.sharded |= launcher_flag("ACCELERATE_USE_FSDP")
         return self.start(
@@ -190,14 +203,30 @@ class Engine:
 
     def _load(self, ranks: Ranks, task: Task) -> Predictor:
         if self._checkpoint or task.needs_checkpoint():
-            # The main rank's choice holds, in case a live run published a checkpoint while the ranks were starting.
-            self._checkpoint = found = ranks.on_main(
-                lambda: self._checkpoint or find_checkpoint(self._choice, self.run_dir)
-            )
-            log.info(f"Using {found.weights_file}")
-        predictor = ranks.main_first(partial(Predictor, task, self._checkpoint))
+            predictor = self._load_checkpoint(ranks, task)
+        else:
+            predictor = ranks.main_first(partial(Predictor, task, None))
         self.model = predictor.model
         return predictor
+
+    def _load_checkpoint(self, ranks: Ranks, task: Task) -> Predictor:
+        """The main rank's choice holds, since a live run publishes and prunes while the ranks are starting."""
+
+        def choose() -> Checkpoint:
+            earlier = self._checkpoint
+            return earlier if earlier and earlier.folder.exists() else find_checkpoint(self._choice, self.run_dir)
+
+        for _ in range(ATTEMPTS):
+            self._checkpoint = found = ranks.on_main(choose)
+            try:
+                predictor = ranks.main_first(partial(Predictor, task, found))
+            except Exception:
+                if ranks.on_main(found.folder.exists):
+                    raise
+            else:
+                log.info(f"Using {found.weights_file}")
+                return predictor
+        raise shared(pruned_too_fast(self.run_dir))
 
 
 def _path(value: str | Path | None) -> Path | None:

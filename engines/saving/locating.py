@@ -1,9 +1,10 @@
 """From `latest`, `best`, a path or a Hub name to a verified checkpoint, and from that to its config."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from engines.config import CheckpointConfig, Config
 from engines.configuration.config_files import ConfigSource, as_text, assign, flatten, load_layers, source_layers
@@ -18,14 +19,19 @@ from engines.saving.scoreboard import Scoreboard
 if TYPE_CHECKING:
     from engines.task import Task
 
+T = TypeVar("T")
+
 CHECKPOINTS = "ckpts"
+ATTEMPTS = 10  # at reading a checkpoint of a live run before it is pruned
 
 
 def find_checkpoint(choice: str | Path | None, run_dir: Path | None) -> Checkpoint:
     """With no choice: the run's best checkpoint, or else its latest."""
     if run_dir is not None and choice in (None, "best", "latest"):
+        require_utf8(run_dir)
         return _in_run(run_dir, choice)
     path = Path(str(choice)).expanduser()
+    require_utf8(path)
     if path.is_file() and (path.parent / MANIFEST).is_file():
         raise UserError(f"{path} is one file of a checkpoint. Name its folder, {path.parent}.")
     if (path / CHECKPOINTS).is_dir():
@@ -35,6 +41,36 @@ def find_checkpoint(choice: str | Path | None, run_dir: Path | None) -> Checkpoi
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(choice)) and not path.parent.exists():
         return verify(_download(str(choice)), FILES_FOR_USE)
     raise UserError(f"There is no checkpoint folder at {path.absolute()}. Name a checkpoint folder or a run folder.")
+
+
+def require_utf8(path: Path) -> None:
+    """Data may have any name, but safetensors and TensorBoard open no other path."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise UserError(
+            f"{path} has a name that is not UTF-8, where checkpoints and logs cannot be opened. Rename it, or choose "
+            "another --run_dir or name."
+        ) from None
+
+
+def read_checkpoint(choice: str | Path | None, run_dir: Path | None, read: Callable[[Checkpoint], T]) -> T:
+    """`read` what `find_checkpoint` gives, and choose again if a live run prunes that meanwhile."""
+    for _ in range(ATTEMPTS):
+        found = find_checkpoint(choice, run_dir)
+        try:
+            return read(found)
+        except Exception:
+            if found.folder.exists():
+                raise
+    raise pruned_too_fast(found.folder.parent.parent)
+
+
+def pruned_too_fast(run_dir: Path) -> UserError:
+    return UserError(
+        f"The run in {run_dir} removes its checkpoints before they can be read. Raise its checkpoint.keep, or wait "
+        "until it ends."
+    )
 
 
 def _download(repository: str) -> Path:
@@ -50,12 +86,20 @@ def _download(repository: str) -> Path:
 
 
 def _in_run(run_dir: Path, choice: str | Path | None) -> Checkpoint:
+    for _ in range(ATTEMPTS):
+        if found := _first_sound(run_dir, choice):
+            return found
+    raise pruned_too_fast(run_dir)
+
+
+def _first_sound(run_dir: Path, choice: str | Path | None) -> Checkpoint | None:
+    """None if a live run has pruned the checkpoint meanwhile, and so has a newer one."""
     folders = by_step(run_dir / CHECKPOINTS)
     if not folders:
         raise UserError(f"There is no checkpoint in {run_dir}. Train first, or pass --run_dir or --checkpoint.")
     steps = list(reversed(folders))
     if choice != "latest":
-        ranked = _scoreboard(run_dir).ranking(among=folders)
+        ranked = _scoreboard(run_dir, folders).ranking()
         if choice == "best" and not ranked:
             raise UserError(
                 f"{run_dir} has no best checkpoint, which takes checkpoint.best_metric and an evaluation. "
@@ -65,15 +109,19 @@ def _in_run(run_dir: Path, choice: str | Path | None) -> Checkpoint:
     for step in steps:
         try:
             return verify(folders[step], FILES_FOR_USE)
-        except Damaged as damage:
-            log.warning(f"{damage} Trying the next one.")
+        except UserError as error:
+            if not os.path.lexists(folders[step]):
+                return None
+            if not isinstance(error, Damaged):
+                raise
+            log.warning(f"{error} Trying the next one.")
     raise UserError(f"Every checkpoint in {run_dir} is damaged. Restore one from a backup.")
 
 
-def _scoreboard(run_dir: Path) -> Scoreboard:
+def _scoreboard(run_dir: Path, steps: Collection[int]) -> Scoreboard:
     saved = read_yaml(run_dir / CONFIG).get("checkpoint", {}) if (run_dir / CONFIG).is_file() else {}
     config = CheckpointConfig(best_metric=saved.get("best_metric"), best_mode=saved.get("best_mode", "max"))
-    return Scoreboard(run_dir, config)
+    return Scoreboard(run_dir, config, steps)
 
 
 def config_from(saved_file: Path, source: ConfigSource | None, overrides: Sequence[str], task: "Task | None") -> Config:

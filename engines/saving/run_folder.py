@@ -1,12 +1,13 @@
 """A run's folder, as its training process keeps it. Main process only."""
 
 import json
+import os
 import shutil
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from engines.errors import UserError
 from engines.runtime.run_log import log, logging_to
@@ -28,6 +29,20 @@ METRICS_LOG, EVENTS, STATUS = "metrics.jsonl", "logs/events.jsonl", "status.json
 _SAVED_STATES = ("running", "finished", "paused", "interrupted")  # recorded at a step that has a checkpoint
 
 
+def _lines_backwards(file: BinaryIO, block: int = 1 << 16) -> Iterator[tuple[int, bytes]]:
+    """Each line's offset and its text without the line break, the last line first."""
+    start, pending = file.seek(0, os.SEEK_END), b""
+    while start or pending:
+        before, found, line = pending.rpartition(b"\n")
+        if found or not start:
+            yield start + len(before + found), line
+            pending = before
+        else:
+            size = min(block, start)
+            start = file.seek(start - size)
+            pending = file.read(size) + pending
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,12 +59,7 @@ class RunFolder:
                 f"--run_dir: {self.path} has a {CONFIG} that no run wrote, and would lose it. Name another folder."
             )
         if restart and was_used:
-            with locked(self.path, "training in"), writing(self.path.parent):
-                real = self.path.resolve()
-                aside = unused_path(real.with_name(f"{real.name}.{time.strftime('%Y%m%d-%H%M%S')}"))
-                real.rename(aside)
-                real.mkdir()
-            log.info(f"Moved the old run to {aside}.")
+            self._move_aside()
         stack.enter_context(locked(self.path, "training in"))
         with writing(self.path):
             for name in ("logs", CHECKPOINTS):
@@ -67,6 +77,20 @@ class RunFolder:
             )
         return checkpoint
 
+    def _move_aside(self) -> None:
+        real = self.path.resolve()
+        aside = unused_path(real.with_name(f"{real.name}.{time.strftime('%Y%m%d-%H%M%S')}"))
+        with ExitStack() as held, writing(self.path.parent):
+            held.enter_context(locked(self.path, "training in"))
+            try:
+                real.rename(aside)
+            except PermissionError:
+                # Windows renames no folder with an open file in it: neither our lock, nor that of a run starting now.
+                held.close()
+                real.rename(aside)
+            real.mkdir()
+        log.info(f"Moved the old run to {aside}.")
+
     def rewind(self, step: int, config_text: str) -> None:
         """Forget what was logged after `step`: those steps are about to run again."""
         with writing(self.path):
@@ -74,19 +98,29 @@ class RunFolder:
             for evaluated, folder in by_step(self.path / HISTORY).items():
                 if evaluated > step:
                     remove_folder(folder)
-            logged = read_json_lines(self.path / METRICS_LOG)
-            kept = [line for line in logged if line["step"] <= step]
-            write_text(self.path / METRICS_LOG, "".join(map(json_line, kept)))
-            if kept:
-                self._last_line = kept[-1]
-                self._last_line_offset = (self.path / METRICS_LOG).stat().st_size - len(json_line(kept[-1]).encode())
+            last_logged = self._cut_metrics(step)
             events = read_json_lines(self.path / EVENTS)
             kept = [event for event in events if event["step"] <= step or not event["event"].startswith("skipped")]
             if self._state() == "running":
-                kept.append({"event": "killed", "step": logged[-1]["step"] if logged else step, "time": None})
+                kept.append({"event": "killed", "step": last_logged, "time": None})
                 if not step:
                     log.warning("The last launch ended before its first checkpoint, so training starts from step 0.")
             write_text(self.path / EVENTS, "".join(map(json_line, kept)))
+
+    def _cut_metrics(self, step: int) -> int:
+        """Drop the lines after `step`, reading no further back than that. Returns the last step that was logged."""
+        last_logged, end = None, 0
+        with (self.path / METRICS_LOG).open("a+b") as file:
+            for offset, text in _lines_backwards(file):
+                with suppress(ValueError):  # cut short by a crash
+                    line = json.loads(text)
+                    last_logged = last_logged or line["step"]
+                    if line["step"] <= step:
+                        self._last_line, self._last_line_offset, end = line, offset, offset + len(text)
+                        break
+            file.truncate(end)
+            file.write(b"\n" if end else b"")
+        return last_logged or step
 
     def add_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         """One line per step: more values for the last step rewrite its line, and its seconds add up."""
@@ -97,7 +131,7 @@ class RunFolder:
                 self._last_line, self._last_line_offset = {"step": step}, file.tell()
             spent = {key: self._last_line.get(key, 0) + values[key] for key in values if key.startswith("seconds/")}
             self._last_line |= {**values, **spent}
-            file.write(json_line(self._last_line).encode())
+            file.write(json_line(self._last_line).encode(errors="backslashreplace"))
 
     def add_event(self, event: str, step: int, **details: Any) -> None:
         with writing(self.path):

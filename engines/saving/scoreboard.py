@@ -6,16 +6,19 @@ or is made again.
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from engines.config import CheckpointConfig
 from engines.errors import UserError, did_you_mean
 from engines.runtime.run_log import log
+from engines.runtime.storage import write_text
 from engines.saving.checkpoints import by_step
 
 METRICS = "metrics.json"
 HISTORY = "eval_history"
+_SCORES = ".scores.json"  # an evaluation's numbers without its tables, which may run to megabytes
 
 
 def scalars(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float | None]:
@@ -30,6 +33,20 @@ def scalars(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float | None]
 
 def read_results(folder: Path) -> dict[str, dict[str, Any]]:
     return {path.parent.name: json.loads(path.read_bytes()) for path in sorted(folder.glob(f"*/{METRICS}"))}
+
+
+def write_scores(folder: Path, scores: Mapping[str, float | None]) -> None:
+    write_text(folder / _SCORES, json.dumps(scores))
+
+
+def _read_scores(folder: Path, may_write: bool) -> dict[str, float | None]:
+    with suppress(OSError, ValueError):
+        return json.loads((folder / _SCORES).read_bytes())
+    scores = scalars(read_results(folder))  # an evaluation by an earlier release
+    if may_write:
+        with suppress(OSError):
+            write_scores(folder, scores)
+    return scores
 
 
 def _question_mode(config: CheckpointConfig) -> None:
@@ -48,8 +65,13 @@ def _question_mode(config: CheckpointConfig) -> None:
 
 
 class Scoreboard:
-    def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
-        self.scores = {step: scalars(read_results(folder)) for step, folder in by_step(run_dir / HISTORY).items()}
+    def __init__(self, run_dir: Path, config: CheckpointConfig, only: Collection[int] | None = None) -> None:
+        """The training process reads every evaluation. Any other names the steps that it needs, and writes nothing."""
+        self.scores = {
+            step: _read_scores(folder, may_write=only is None)
+            for step, folder in by_step(run_dir / HISTORY).items()
+            if only is None or step in only
+        }
         self.metric = config.best_metric  # "set/metric"
         self._sign = 1 if config.mode == "max" else -1
         _question_mode(config)

@@ -1,18 +1,17 @@
 """Distributed evaluation in which every sample counts exactly once."""
 
 import json
-import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
-from engines.errors import Interrupted, UserError, describe, did_you_mean
+from engines.errors import Interrupted, RunFailed, UserError, did_you_mean, is_out_of_memory
 from engines.eval_func import EvalFunc, Totals
 from engines.runtime.batches import Loaded, to_device
 from engines.runtime.forward import Forward
@@ -22,56 +21,13 @@ from engines.runtime.ranks import Ranks, shared
 from engines.runtime.seeding import derive_seed, seed_all, seed_host
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import jsonable, remove_folder, staging_for, write_text, writing
-from engines.saving.scoreboard import METRICS
-from engines.streams import sample_name
+from engines.saving.scoreboard import METRICS, scalars, write_scores
 from engines.task import EvalSet, Task
-from engines.use import totals
+from engines.use import sum_check, totals
+from engines.use.eval_batches import Request, Rounds, read_batch
+from engines.use.predicting import generator_states
 
 Results = dict[str, dict[str, Any]]  # set name -> the content of its metrics.json
-
-
-class _Request(NamedTuple):
-    number: int
-    indices: Sequence[int]  # empty when the rank sits this round out
-    counted: bool
-
-
-@dataclass(frozen=True)
-class _Rounds:
-    """A batch sampler that gives each rank one request per round. Batches are the same on any process count."""
-
-    size: int
-    scored: int  # samples, spread evenly over the set, so that a limit on a sorted set still sees every class
-    per_batch: int  # not `batch_size`, which Accelerate would take for the length of each request list
-    ranks: int
-    working_ranks: int
-    lockstep: bool  # forwards are collective, so a rank with nothing left repeats the first batch, uncounted
-
-    def __len__(self) -> int:
-        return math.ceil(self.scored / self.per_batch / self.working_ranks) * self.ranks
-
-    def __iter__(self) -> Iterator[list[_Request]]:
-        for place in range(len(self)):
-            round_number, rank = divmod(place, self.ranks)
-            number = round_number * self.working_ranks + rank
-            indices = self._indices(number) if rank < self.working_ranks else []
-            yield [_Request(number, indices or (self._indices(0) if self.lockstep else []), bool(indices))]
-
-    def _indices(self, number: int) -> list[int]:
-        turns = range(number * self.per_batch, min((number + 1) * self.per_batch, self.scored))
-        return [turn * self.size // self.scored for turn in turns]
-
-
-def _read(name: str, eval_set: EvalSet, seed: int, request: _Request) -> Loaded:
-    samples = []
-    for index in request.indices:
-        try:
-            seed_host(derive_seed(seed, "eval sample", name, index))
-            samples.append(eval_set.dataset[index])
-        except Exception as error:
-            sample = sample_name(eval_set.dataset, index)
-            return Loaded(request, failure=f"Cannot read {sample} of the evaluation set '{name}': {describe(error)}")
-    return Loaded(request, eval_set.collate(samples) if samples else None)
 
 
 class _PlainFunc(EvalFunc[Task]):
@@ -92,7 +48,7 @@ class Evaluator:
 
     def __init__(self, task: Task, ranks: Ranks, default_batch_size: int, learner: InTraining | None = None) -> None:
         """`learner` is the model in training, if that is what will be evaluated."""
-        self._task, self._ranks = task, ranks
+        self._task, self._ranks, self._is_in_training = task, ranks, learner is not None
         config = task.config.eval
 
         def eval_sets() -> Mapping[str, EvalSet]:
@@ -106,11 +62,12 @@ class Evaluator:
         usual = [name for name, eval_set in offered.items() if eval_set.in_training or learner is None]
         self.sets = {name: offered[name] for name in (usual if config.sets is None else config.sets)}
         self._funcs = {name: self._route(name, eval_set) for name, eval_set in self.sets.items()}
-        self._rounds, self._loaders = {}, {}
+        self._rounds, self._readers, self._loaders = {}, {}, {}
+        self._checked: dict[str, set[str]] = {name: set() for name in self.sets}  # totals found to be sums
         workers = task.config.train.num_workers if config.num_workers is None else config.num_workers
         for name, eval_set in self.sets.items():
             size = len(eval_set.dataset)
-            self._rounds[name] = rounds = _Rounds(
+            self._rounds[name] = rounds = Rounds(
                 size=size,
                 scored=min(size, config.max_samples or size),
                 per_batch=config.batch_size or default_batch_size,
@@ -118,7 +75,7 @@ class Evaluator:
                 working_ranks=ranks.count if config.distributed else 1,
                 lockstep=learner is not None and learner.sharded,
             )
-            read = partial(_read, name, eval_set, task.config.seed)
+            self._readers[name] = read = partial(read_batch, name, eval_set, task.config.seed)
             self._loaders[name] = Loader.prepared(ranks, read, rounds, workers, task.config.train.prefetch)
 
     def _route(self, name: str, eval_set: EvalSet) -> Any:
@@ -143,18 +100,35 @@ class Evaluator:
             folder = output_dir / name
             self._ranks.on_main(partial(_stage, folder))
             func = self._funcs[name](self._task, name, staging_for(folder))
-            with torch.no_grad():
-                parts = self._ranks.gather(self._score(name, func, forward, stop))
-            results[name] = self._ranks.on_main(partial(self._summarise, func, parts, folder))
+            parts, telling = zip(*self._ranks.gather(self._score(name, func, forward, stop)), strict=True)
+            results[name], averaged = self._ranks.on_main(partial(self._summarise, func, parts))
+            firsts = {key: min(found) for key in averaged if (found := [own[key] for own in telling if key in own])}
+            self._require_sums(name, forward, firsts)
+            self._ranks.on_main(partial(_publish, results[name], folder))
+        if self._is_in_training and results:
+            with writing(output_dir):
+                self._ranks.on_main(partial(write_scores, output_dir, scalars(results)))
         return results
+
+    def check_funcs(self, forward: Forward) -> None:
+        """Refuse batch means now, where a first batch shows them, rather than after hours of training."""
+        for name, func in self._funcs.items():
+            indices = self._rounds[name].batch(0)
+            if len(indices) > 1 and (not isinstance(func, type) or func.summarise is EvalFunc.summarise):
+                found, _ = self._probe(name, forward, indices, 0)
+                self._require_sums(name, forward, dict.fromkeys(found, 0))
 
     def close(self) -> None:
         for loader in self._loaders.values():
             loader.close()
 
-    def _score(self, name: str, func: EvalFunc[Task], forward: Forward, stop: StopRequest) -> dict[str, Any]:
+    def _score(
+        self, name: str, func: EvalFunc[Task], forward: Forward, stop: StopRequest
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        """This rank's totals, and for each the number of the first batch that could show it to be a mean."""
         ranks, rounds = self._ranks, self._rounds[name]
         own: dict[str, Any] = {}
+        telling: dict[str, int] = {}
         with Progress(f"eval {name}", "batch", len(rounds) // ranks.count, shown=ranks.is_main) as progress:
             for item in self._loaders[name]:
                 # Agreeing before each forward lets a sharded model's ranks all stay out of it.
@@ -164,28 +138,80 @@ class Evaluator:
                         raise shared(Interrupted(max(signals), "Run the same command again to continue."))
                     raise shared(UserError(next(filter(None, failures))))
                 if item.request.counted:
-                    own = totals.merge(own, totals.from_batch(self._forward(func, forward, item), item.request.number))
+                    self._seed(name, item)
+                    scored = self._forward(func, forward, item)
+                    if len(item.request.indices) > 1:
+                        untold = {key: value for key, value in scored.items() if key not in telling}
+                        telling |= dict.fromkeys(sum_check.sizes(untold), item.request.number)
+                    own = totals.merge(own, scored)
                 elif item.request.indices:
-                    with tempfile.TemporaryDirectory() as discarded:
-                        self._forward(self._funcs[name](self._task, name, Path(discarded)), forward, item)
+                    self._seed(name, item)
+                    self._uncounted(name, forward, item)
                 progress.advance()
-        return own
+        return own, telling
 
-    def _forward(self, func: EvalFunc[Task], forward: Forward, item: Loaded) -> Totals:
+    def _seed(self, name: str, item: Loaded) -> None:
+        seed_all(derive_seed(self._task.config.seed, "eval forward", name, item.request.indices[0]), self._ranks.device)
+
+    @torch.no_grad()
+    def _forward(self, func: EvalFunc[Task], forward: Forward, item: Loaded) -> dict[str, Any]:
         device, indices = self._ranks.device, item.request.indices
-        seed_all(derive_seed(self._task.config.seed, "eval forward", func.set_name, indices[0]), device)
-        return forward(lambda model: func.score(model, to_device(item.batch, device), indices))
+        try:
+            scored = forward(lambda model: func.score(model, to_device(item.batch, device), indices))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunFailed(
+                f"Ran out of memory while scoring {len(indices)} sample(s) of the evaluation set '{func.set_name}'. "
+                "Lower eval.batch_size or free some memory, and run again."
+            ) from error
+        return totals.from_batch(scored, item.request.number)
 
-    def _summarise(self, func: EvalFunc[Task], parts: list[dict[str, Any]], folder: Path) -> dict[str, Any]:
-        count = self._rounds[func.set_name].scored
-        metrics = jsonable(
-            {"num_samples": count, **func.summarise(totals.finished(reduce(totals.merge, parts)), count)}
-        )
-        with writing(folder):
-            write_text(func.output_dir / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False) + "\n")
-            remove_folder(folder)
-            func.output_dir.rename(folder)
-        return metrics
+    def _uncounted(self, name: str, forward: Forward, item: Loaded) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as discarded:
+            return self._forward(self._funcs[name](self._task, name, Path(discarded)), forward, item)
+
+    def _summarise(self, func: EvalFunc[Task], parts: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
+        """The metrics, and the totals that they take for sums over samples."""
+        count, merged = self._rounds[func.set_name].scored, totals.finished(reduce(totals.merge, parts))
+        metrics = jsonable({"num_samples": count, **func.summarise(merged, count)})
+        return metrics, sum_check.averaged(merged, metrics, count)
+
+    def _require_sums(self, name: str, forward: Forward, batch_numbers: Mapping[str, int]) -> None:
+        """Try each of these totals on its batch, once in a launch."""
+        due = {key: number for key, number in batch_numbers.items() if key not in self._checked[name]}
+        self._checked[name] |= due.keys()
+        for number in sorted(set(due.values())):
+            keys = [key for key in due if due[key] == number]
+            probe = partial(self._probe, name, forward)
+            if means := sum_check.batch_means(probe, self._rounds[name].batch(number), keys):
+                raise shared(
+                    UserError(
+                        f"The eval func of the set '{name}' returns {', '.join(map(repr, means))} as a mean over the "
+                        "batch, and dividing that by the number of samples would give a wrong score. Return the sum "
+                        "over the batch: use reduction='sum', or multiply the mean by the batch's length. For a metric "
+                        "that is no mean of samples (RMSE, F1), return its sums from an EvalFunc and write summarise()."
+                    )
+                )
+
+    def _probe(self, name: str, forward: Forward, indices: Sequence[int], repeat: int) -> tuple[dict[str, float], bool]:
+        """Every rank runs it, as a sharded model needs, and the main one's answer holds."""
+        found, drew = {}, False
+        with suppress(Exception):  # a func may reject a sample that comes twice; any other fault shows when it counts
+            item = self._readers[name](Request(0, indices, False))
+            if item.failure is None:
+                seed_all(derive_seed(self._task.config.seed, "eval probe", repeat, len(indices)), self._ranks.device)
+                before = generator_states(self._ranks.device)
+                found = sum_check.sizes(self._uncounted(name, forward, item))
+                drew = generator_states(self._ranks.device) != before
+        return self._ranks.gather((found, drew))[0]
+
+
+def _publish(metrics: Mapping[str, Any], folder: Path) -> None:
+    with writing(folder):
+        write_text(staging_for(folder) / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False) + "\n")
+        remove_folder(folder)
+        staging_for(folder).rename(folder)
 
 
 def _stage(folder: Path) -> None:

@@ -173,12 +173,15 @@ class FolderInference:
         dealt = [entry for batch in batches for entry in (batch, *idle)]
         dealt += [[]] * (-len(dealt) % ranks.count)
         own = dealt[ranks.index :: ranks.count]
-        read = partial(_load, self._stamper, self._reader, self._output_dir, size > 1 and config.num_workers > 0)
+        workers = config.num_workers
+        if workers is None:  # on a CPU they would only take cores from the model
+            workers = self._task.config.train.num_workers if size > 1 and ranks.device.type != "cpu" else 0
+        read = partial(_load, self._stamper, self._reader, self._output_dir, size > 1 and workers > 0)
         lines: dict[str, Line] = {}
         behind: list[_Finished] = []
         reused = 0
         with (
-            closing(Loader.prepared(ranks, read, [[batch] for batch in dealt], config.num_workers, 2)) as loader,
+            closing(Loader.prepared(ranks, read, [[batch] for batch in dealt], workers, 2)) as loader,
             Progress("infer", "input", sum(map(len, own)), shown=ranks.is_main) as progress,
             ThreadPoolExecutor(1, "output-writer") as writer,
             suppress(Interrupted),

@@ -1,8 +1,8 @@
 """From inputs to their lines, one at a time or in batches that give what one at a time would."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -197,6 +197,22 @@ def generator_states(device: torch.device) -> list[Any]:
         tensors.append(torch.get_device_module(device).get_rng_state(device))
     _, numpy_key, *numpy_position = np.random.get_state()
     return [random.getstate(), bytes(numpy_key), numpy_position, *(state.numpy().tobytes() for state in tensors)]  # type: ignore[arg-type]
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """A caller's own loop would otherwise draw the same numbers after each prediction, which seeds the generators."""
+    python, numpy = random.getstate(), np.random.get_state()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    on_host, on_device = torch.get_rng_state(), module and module.get_rng_state(device)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(on_host)
+        if module:
+            module.set_rng_state(on_device, device)
 
 
 def _infer(task: Task, forward: Forward, loaded: list[Any], outputs: list[Outputs]) -> list[Mapping[str, Any]]:

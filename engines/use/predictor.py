@@ -23,17 +23,17 @@ from engines.configuration.presets import find_presets
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
 from engines.infer_io import InferInput, Outputs
+from engines.runtime.devices import default_device
 from engines.runtime.forward import Forward
-from engines.runtime.ranks import launcher_flag
 from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_host
 from engines.runtime.storage import jsonable
 from engines.saving.checkpoints import CONFIG, FACTS, MANIFEST, Checkpoint
-from engines.saving.locating import config_from, find_checkpoint
+from engines.saving.locating import config_from, read_checkpoint
 from engines.saving.weights import load_into
 from engines.task import Task
 from engines.use.inputs import list_inputs, warn_of
-from engines.use.predicting import Batcher, Reader, batches_of, discard_files, takes_batches
+from engines.use.predicting import Batcher, Reader, batches_of, discard_files, generators_kept, takes_batches
 
 
 def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.device) -> Task:
@@ -58,7 +58,8 @@ class Predictor:
 
     def __init__(self, task: Task, checkpoint: Checkpoint | None) -> None:
         self.task, self.config = task, task.config
-        self.batch_size = self.config.infer.batch_size or forward_size(self.config, checkpoint)
+        known_to_fit = max(forward_size(self.config, checkpoint), self.config.eval.batch_size or 1)
+        self.batch_size = self.config.infer.batch_size or known_to_fit
         if checkpoint:
             # Before the model is built, which takes long enough for a live run to prune this checkpoint.
             task.facts, weights = checkpoint.read_json(FACTS), load_file(checkpoint.weights_file)
@@ -83,7 +84,7 @@ class Predictor:
         items: list[InferInput] = []
         for number, value in enumerate(given):
             items += self._found_in(Path(value).expanduser()) if is_folder[number] else [_as_input(number, value)]
-        with ExitStack() as stack:
+        with generators_kept(self.task.device), ExitStack() as stack:
             if output_dir:
                 _require_own_names(items)
                 outputs_for = partial(Outputs, Path(output_dir).expanduser())
@@ -179,6 +180,7 @@ def _identity(model: nn.Module, facts: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
+@generators_kept(torch.device("cpu"))
 def load(
     checkpoint: str | Path,
     overrides: Sequence[str] = (),
@@ -192,10 +194,7 @@ def load(
 
     A task that is not built in or registered needs its `config` or the `task` itself.
     """
-    on_cpu = launcher_flag("ACCELERATE_USE_CPU")
-    place = torch.device(
-        device or (not on_cpu and torch.accelerator.current_accelerator(check_available=True)) or "cpu"
-    )
+    place = torch.device(device) if device else default_device()
     path = Path(checkpoint).expanduser()
     is_config = path.suffix in (".yaml", ".yml") and path.is_file() and not (path.parent / MANIFEST).exists()
     if is_config or (not path.exists() and str(checkpoint) in find_presets()):
@@ -204,6 +203,9 @@ def load(
         bound = bind_task(settings, task, checkpoint, place)
         if not bound.needs_checkpoint():
             return Predictor(bound, None)
-    found = find_checkpoint(checkpoint, None)
-    settings = config_from(found.folder / CONFIG, config, overrides, task)
-    return Predictor(bind_task(settings, task, run_dir_of(found, settings), place), found)
+
+    def predictor_of(found: Checkpoint) -> Predictor:
+        stored = config_from(found.folder / CONFIG, config, overrides, task)
+        return Predictor(bind_task(stored, task, run_dir_of(found, stored), place), found)
+
+    return read_checkpoint(checkpoint, None, predictor_of)

@@ -18,6 +18,7 @@ import engines
 from engines import Engine, InferInput, Interrupted, Task, UserError
 from engines.errors import RunFailed
 from engines.runtime.storage import read_json_lines
+from engines.use.predicting import generator_states
 from tests.support.processes import run
 
 
@@ -308,6 +309,21 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path):
 
     lines = infer(Greedy(), fill(tmp_path / "in", range(4)))
     assert values(lines) == [1, 1, None, 1] and lines[2]["error"].startswith("Ran out of memory")
+
+
+def test_load_keeps_to_the_cpu_when_asked(tmp_path, monkeypatch):
+    (tmp_path / "c.yaml").write_text(f"task_class: {__name__}.Batched")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))
+    for flag, device in [("true", "cpu"), ("false", "meta")]:
+        monkeypatch.setenv("ACCELERATE_USE_CPU", flag)
+        assert engines.load(tmp_path / "c.yaml").model.weight.device.type == device
+
+
+def test_loading_and_predicting_leave_the_callers_random_numbers_alone(tmp_path):
+    (tmp_path / "c.yaml").write_text(f"task_class: {__name__}.Batched")
+    before = generator_states(torch.device("cpu"))
+    engines.load(tmp_path / "c.yaml").predict(1)
+    assert generator_states(torch.device("cpu")) == before
 
 
 def test_predict_takes_lists_and_objects_without_touching_the_disk(tmp_path, monkeypatch):

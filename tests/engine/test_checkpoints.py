@@ -173,6 +173,7 @@ def test_finished_run_trains_nothing_until_it_is_lengthened(copy, command):
 def test_early_stopping(tmp_path, command):
     overrides = (
         "checkpoint.best_metric=val/loss",
+        "checkpoint.best_mode=max",
         "eval.patience=2",
         "eval.every_epochs=1",
     )  # as if higher were better

@@ -1,0 +1,144 @@
+"""Eval funcs as people write them give the right score and the right best checkpoint, or are refused."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from engines import Engine, EvalFunc, EvalSet, Stream, Task, UserError
+from engines.config import CheckpointConfig
+from engines.errors import RunFailed
+from engines.runtime.storage import read_json_lines
+from engines.use.sum_check import batch_means
+from tests.support.processes import run
+
+INPUTS = torch.randn(43, 4, generator=torch.Generator().manual_seed(0))
+TARGETS = INPUTS.sum(dim=1, keepdim=True) + torch.arange(43)[:, None] / 10
+
+
+class Regression(Task):
+    def build_model(self):
+        return nn.Linear(4, 1)
+
+    def streams(self):
+        return {"train": Stream(TensorDataset(INPUTS, TARGETS))}
+
+    def loss(self, model, batch, step):
+        return F.mse_loss(model(batch[0]), batch[1])
+
+    def eval_sets(self):
+        return {"val": EvalSet(TensorDataset(INPUTS, TARGETS))}
+
+
+def engine_for(func, run_dir, *overrides):
+    task = type("Scored", (Regression,), {"eval_func_maps": {"val": func}})()
+    return Engine(task=task, overrides=["log.trackers=[]", "train.batch_size=8", *overrides], run_dir=run_dir)
+
+
+def squares(model, batch, reduction="sum", noise=0.0):
+    targets = batch[1] + noise * torch.randn_like(batch[1]) if noise else batch[1]
+    return {"mse": F.mse_loss(model(batch[0]), targets, reduction=reduction)}
+
+
+class DividedMean(EvalFunc):
+    def score(self, model, batch, indices):
+        return {"total": squares(model, batch, "mean")["mse"]}
+
+    def summarise(self, totals, num_samples):
+        return {"mse": totals["total"] / num_samples}
+
+
+class MeanOfBatches(DividedMean):
+    def score(self, model, batch, indices):
+        return {**super().score(model, batch, indices), "batches": 1}
+
+    def summarise(self, totals, num_samples):
+        return {"mse": totals["total"] / totals["batches"]}
+
+
+class BatchMean(Regression):
+    eval_func_maps = {"val": partial(squares, reduction="mean")}
+
+
+MEANS = {
+    "mean": partial(squares, reduction="mean"),
+    "noisy mean": partial(squares, reduction="mean", noise=1.0),
+    "float": lambda model, batch: {"mse": squares(model, batch, "mean")["mse"].item()},
+    "root": lambda model, batch: {"rmse": squares(model, batch, "mean")["mse"].sqrt()},
+    "per feature": lambda model, batch: {"size": batch[0].abs().mean(dim=0)},
+    "zero at first": lambda model, batch: {"share": (batch[1] == TARGETS[22]).float().mean()},
+    "own summary": DividedMean,
+}
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_batch_mean_is_refused(tmp_path, name):
+    with pytest.raises(UserError, match="as a mean over the batch"):
+        engine_for(MEANS[name], tmp_path).train()
+    assert not list(tmp_path.glob("eval_history/epoch*"))
+
+
+def test_every_rank_refuses_it(tmp_path):
+    (tmp_path / "c.yaml").write_text(f"task_class: {__name__}.BatchMean\nlog: {{trackers: []}}")
+    job = run("--mode", "train", "--config", tmp_path / "c.yaml", "--run_dir", tmp_path / "run", ranks=2, code=2)
+    assert job.output.count("'mse' as a mean over the batch") == 1
+
+
+@pytest.mark.parametrize(
+    ("func", "size"),
+    [
+        (squares, 8),
+        (lambda model, batch: {"mse": squares(model, batch, "mean")["mse"] * len(batch[0])}, 3),
+        (MEANS["mean"], 1),
+        (MeanOfBatches, 43),
+    ],
+)
+def test_sums_give_the_whole_sets_mean(tmp_path, func, size):
+    engine = engine_for(func, tmp_path, f"eval.batch_size={size}")
+    assert engine.train().metrics["val/mse"] == pytest.approx(F.mse_loss(engine.model(INPUTS), TARGETS).item())
+
+
+def test_noisy_sums_are_never_taken_for_means():
+    rng = torch.Generator().manual_seed(0)
+
+    def probe(indices, repeat):
+        draws = torch.randn(len(indices), generator=rng)
+        return {"heavy tail": draws.pow(4).sum().item(), "hits": (draws > -0.5).sum().item()}, True
+
+    assert not any(batch_means(probe, range(size), ["heavy tail", "hits"]) for size in [2, 3, 4, 16] * 100)
+
+
+def test_the_lowest_error_is_the_best(tmp_path):
+    engine = engine_for(squares, tmp_path, "train.epochs=4", "checkpoint.best_metric=mse", "checkpoint.keep=1")
+    engine.train()
+    scores = [line["val/mse"] for line in read_json_lines(tmp_path / "metrics.jsonl") if "val/mse" in line]
+    assert engine.eval()["val"]["mse"] == min(scores) < max(scores)
+
+
+@pytest.mark.parametrize(
+    ("names", "mode"),
+    [
+        ("mse val/loss RMSE dice_loss top1_error valLoss hd95 pa_mpjpe perplexity", "min"),
+        ("accuracy val/miou mAP top5 f1 psnr loss_set/dice", "max"),
+        ("quality neg_mse", None),
+    ],
+)
+def test_the_mode_that_a_name_suggests(names, mode):
+    assert {CheckpointConfig(best_metric=name).usual_mode for name in names.split()} == {mode}
+
+
+def test_a_func_registered_later_reaches_subclasses_that_exist():
+    base = type("Base", (Task,), {})
+    child = type("Child", (base,), {"eval_func_maps": {"own": min}})
+    grandchild = type("Grandchild", (child,), {})
+    base.eval_func("late")(max), base.eval_func("own")(max), grandchild.eval_func("last")(sum)
+    assert grandchild.eval_func_maps == {"late": max, "own": min, "last": sum}
+    assert base.eval_func_maps == {"late": max, "own": max} and not Task.eval_func_maps
+
+
+def test_running_out_of_memory_in_a_forward_names_the_key(tmp_path):
+    with pytest.raises(RunFailed, match=r"Lower eval\.batch_size"):
+        engine_for(lambda model, batch: torch.empty(2**60, dtype=torch.uint8), tmp_path).train()
