@@ -1,31 +1,37 @@
 """One labels table: which of its columns name the images, the labels and the splits."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from data.image.image_tree import ImageTree, Key
+from data.image.json_tables import read_json_sheet
 from data.input_errors import InputError
 from data.split_names import SplitChoice, split_named
 from data.tables import HEADER_SEARCH_ROWS, Row, Sheet, column_names, read_sheet
-from data.text_files import encoding_advice, read_json, read_text
+from data.text_files import encoding_advice
 
 MAX_BYTES = 256 * 2**20
 _SAMPLE_ROWS = 1000
+_VAGUE_COLUMNS = ("id", "idcode", "name")  # may as well count the rows
 # Without underscores, and best first: tables often have both a file name and a running id.
 _IMAGE_COLUMNS = (
-    "filename", "filenames", "filepath", "filepaths", "imagepath", "imgpath", "path", "file", "imagefile", "imagename",
-    "imgname", "image", "images", "img", "photo", "imageid", "imgid", "imageindex", "id", "idcode", "name",
+    "filename", "filenames", "filepath", "filepaths", "fname", "imagepath", "imgpath", "path", "file", "imagefile",
+    "imagename", "imgname", "image", "images", "img", "photo", "imageid", "imgid", "imageindex", *_VAGUE_COLUMNS,
 )  # fmt: skip
 _LABEL_COLUMNS = (
     "label", "labels", "labelname", "classname", "class", "classes", "category", "categories", "tags", "tag",
     "findinglabels", "species", "breed", "diagnosis", "dx", "target", "classid", "labelid", "categoryid",
 )  # fmt: skip
-_SPLIT_COLUMNS = ("split", "subset", "partition", "set", "dataset", "usage", "phase")
+_SPLITS_IF_YES_OR_NO = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", "train")),
+    **dict.fromkeys(("istrain", "istraining"), ("train", "test")),
+    "istest": ("test", "train"),
+}
+_SPLIT_COLUMNS = ("split", "subset", "partition", "set", "dataset", "usage", "phase", *_SPLITS_IF_YES_OR_NO)
 _NOTE_COLUMNS = ("note", "notes", "remark", "remarks", "comment", "comments", "unnamed:0")
 _YES, _NO = re.compile(r"1([.,]0*)?(e\+?0+)?|true|yes|x", re.I), re.compile(r"0([.,]0*)?(e\+?0+)?|false|no", re.I)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
@@ -58,7 +64,7 @@ class LabelTable:
     def __init__(self, path: Path, tree: ImageTree, keys: LayoutKeys) -> None:
         self.path, self._tree, self._keys = path, tree, keys
         self.folder: Key = "/".join(path.parent.parts[len(tree.root.parts) :]) if tree.root in path.parents else ""
-        sheet = _json_sheet(path) if path.suffix.lower() in (".json", ".jsonl") else self._sheet()
+        sheet = read_json_sheet(path, MAX_BYTES) if path.suffix.lower() in (".json", ".jsonl") else self._sheet()
         self._rows = list(sheet.body())
         width = max((len(row.cells) for row in self._rows), default=0)
         self._header = [""] * width if sheet.header_index is None else sheet.rows[sheet.header_index].cells
@@ -87,17 +93,14 @@ class LabelTable:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        image, split = self._image_column, self._split_column
+        image = self._image_column
         if image is None:
             first = f" Its first row is {self._rows[0].cells[:4]}." if self._rows else " It has no rows."
             raise InputError(
                 f"{self.path} names none of the {len(self._tree.keys):,} images in {self._tree.root}.{first} Give a "
                 f"column of file names.{encoding_advice(self.path)}"
             )
-        return [
-            Entry(row.line, row.cells[image], self._label(row), "" if split is None else row.cells[split])
-            for row in self._rows
-        ]
+        return [Entry(row.line, row.cells[image], self._label(row), self._split(row)) for row in self._rows]
 
     def _sheet(self) -> Sheet:
         images = _plain([self._keys.image_column]) if self._keys.image_column else _IMAGE_COLUMNS
@@ -134,17 +137,31 @@ class LabelTable:
         if self._keys.image_column:
             return self._chosen("image_column", self._keys.image_column)
         named = [self._names.index(name) for name in _IMAGE_COLUMNS if name in self._names]
-        for column in named:
-            if any(self._find(row.cells[column]) for row in self._rows):
-                return column
+        first = next((column for column in named if any(self._find(row.cells[column]) for row in self._rows)), None)
+        if first is not None and self._names[first] not in _VAGUE_COLUMNS:
+            return first
         sample = self._rows[:: len(self._rows) // _SAMPLE_ROWS + 1]
-        counts = {
-            column: sum(bool(self._find(cell)) for cell in {row.cells[column] for row in sample})
+        found = {
+            column: [tuple(self._find(row.cells[column])) for row in sample]
             for column, name in enumerate(self._names)
             # Labels and pandas' unnamed index are small numbers, as many file names are.
-            if not named and name not in _LABEL_COLUMNS and (name or not any(self._names) or len(self._names) == 2)
+            if name not in _LABEL_COLUMNS
+            and (name or not any(self._names) or len(self._names) == 2)
+            and not (named and first is None and all(row.cells[column].isdecimal() for row in sample))
         }
-        return max(counts, key=lambda column: counts[column]) if any(counts.values()) else None
+        counts = {column: len(set(filter(None, images))) for column, images in found.items()}
+        if first in found:  # a column of sizes may name more images than ids that repeat, but not in as many rows
+            counts = {column: n for column, n in counts.items() if found[column].count(()) <= found[first].count(())}
+        best = max(counts, key=lambda column: (counts[column], column == first), default=None)
+        if best is None or not counts[best]:
+            return first
+        for rival in counts if best == first and len(self._names) > 2 else ():
+            if counts[rival] == counts[best] > 2 and found[rival] != found[best]:
+                raise InputError(
+                    f"{self.path}: both {self._header[best]} and {self._header[rival]} name images, and not the same "
+                    f"ones. Choose with task.image_column."
+                )
+        return best
 
     def _names_image(self, row: Row) -> bool:
         return self._image_column is not None and bool(self._find(row.cells[self._image_column]))
@@ -202,6 +219,12 @@ class LabelTable:
                 raise InputError(f"{self.path}, line {row.line}: {heading} is '{cell}'. Give 0 or 1.")
         return tuple(heading for heading, cell in cells.items() if _YES.fullmatch(cell))
 
+    def _split(self, row: Row) -> str:
+        cell = "" if self._split_column is None else row.cells[self._split_column]
+        if (pair := _SPLITS_IF_YES_OR_NO.get(self.split_heading)) and (not cell or _is_tick(cell)):
+            return pair[not _YES.fullmatch(cell)]
+        return cell
+
     def _named(self, options: Sequence[str], but: int | None = None) -> int | None:
         for name in options:
             if self._names.count(name) > 1:
@@ -222,33 +245,3 @@ def _is_tick(cell: str) -> bool:
 
 def _plain(cells: Sequence[str]) -> list[str]:
     return [name.replace("_", "") for name in column_names(cells)]
-
-
-def _json_sheet(path: Path) -> Sheet:
-    """From an object per line, a list of objects, or one object of file name -> label."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a table. Split it.")
-    if path.suffix.lower() == ".json":
-        value = read_json(path)
-        listed = [{"file_name": k, "label": v} for k, v in value.items()] if isinstance(value, dict) else value
-        records = list(enumerate(listed if isinstance(listed, list) else [listed], 1))
-    else:
-        lines = enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-        records = [(number, _json_line(path, number, line)) for number, line in lines if line.strip()]
-    for number, record in records:
-        if not isinstance(record, dict):
-            raise InputError(f'{path}, entry {number} is not an object like {{"file_name": "a.jpg", "label": "cat"}}.')
-    header = list(dict.fromkeys(name for _, record in records for name in record))
-    rows = [Row(number, [_as_cell(record.get(name)) for name in header]) for number, record in records]
-    return Sheet(path, [Row(0, header), *rows], 0, ",")
-
-
-def _json_line(path: Path, number: int, line: str) -> Any:
-    try:
-        return json.loads(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}, line {number} is not valid JSON ({error}). Give one object per line.") from error
-
-
-def _as_cell(value: Any) -> str:
-    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -111,15 +111,20 @@ def _located(
     by_value = _splits_by_value({entry.split for entry, _ in found if entry.split}, table, keys)
     chosen = {name: split for split, name in asdict(keys.splits).items()}
     by_name = chosen.get(table.path.name) or split_mentioned(table.path.stem)
+    # Competitions number their training and test images alike, and label the first.
+    are_numbered_alike = any(set(map(folder_splits.of, matches)) == {"train", "test"} for _, matches in found)
     rows = []
     for entry, matches in found:
         split = by_value.get(entry.split) if by_value else by_name
         if by_value and not split:
             left_out.add(f"row(s) of {table.path.name} with the split '{entry.split}'", f"line {entry.line}")
             continue
-        # Competitions number their training and test images alike, and label the first.
-        if len(matches) > 1 and (split or {folder_splits.of(key) for key in matches} == {"train", "test"}):
-            matches = [key for key in matches if folder_splits.of(key) == (split or "train")] or matches
+        if are_numbered_alike or (len(matches) > 1 and split):
+            own = [key for key in matches if folder_splits.of(key) == (split or "train")]
+            matches = own or [key for key in matches if split != "test" and folder_splits.of(key) != "test"]
+        if not matches:
+            left_out.add(f"row(s) of {table.path.name} whose image is not in their split", f"line {entry.line}")
+            continue
         if len(matches) > 1:
             raise InputError(
                 f"{table.path}, line {entry.line}: '{entry.name}' could be {matches[0]} or {matches[1]}. "

@@ -148,6 +148,26 @@ READ = {
         ["train"],
         "4 image(s) in test/",
     ),
+    "kaggle, with a training image deleted": (
+        lambda f: (
+            f.images("{split}/{n}.jpg", val=None)
+            .write("test/4.jpg")
+            .table("train.csv", "id,label", "{n},{label}", footer="4,cat", **TRAIN)
+        ),
+        ["train"],
+        "1 row(s) of train.csv whose image is not in their split",
+    ),
+    "a running id beside the names": (
+        lambda f: f.images("{n}{n}.jpg", **TRAIN).table("a.csv", "id,Bild,label", "{n},{n}{n},{label}", **TRAIN),
+        ["train"],
+    ),
+    "an id that names nothing": (lambda f: flat(f, "a.csv", "id,Bild,label", "p{n},{id}.jpg,{label}"), ["train"]),
+    "fastai": (
+        lambda f: f.images(FLAT, test=None).table(
+            "a.csv", "fname,labels,is_valid", "{id},{label},{split}", train="False", val="True", test=None
+        ),
+        ALL[:2],
+    ),
     "train_images and train.csv": (
         lambda f: (
             f.images("{split}_images/{id}.png", val=None)
@@ -237,6 +257,10 @@ REFUSED = {
     "which column": (
         lambda f: flat(f, "a.csv", "id,kind,age", "{id},{label},{n}"),
         r"task\.label_column, from: kind, age",
+    ),
+    "two columns of names": (
+        lambda f: f.write("1.png").write("2.png").write("3.png").write("a.csv", "id,Nr,label\n1,2,a\n2,3,b\n3,1,a"),
+        r"both id and Nr.*task\.image_column",
     ),
     "two labels by a slip": (
         lambda f: flat(f, "labels.csv", "id,label", "{id},{label}", footer="000,dög"),
