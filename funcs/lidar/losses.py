@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engines import Summed
+from models.lidar.sorting import stable_order
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0, repeats: Tensor | None = None) -> Tensor:
@@ -24,8 +25,8 @@ def lovasz(probabilities: Tensor, targets: Tensor, repeats: Tensor | None = None
     truth = targets == present[:, None]  # (present, labelled)
     errors = (truth.float() - probabilities.index_select(0, labelled).T.index_select(0, present)).abs()
     with torch.no_grad():
-        order = errors.argsort(dim=1, descending=True, stable=True)
-        sizes = torch.ones_like(order) if repeats is None else repeats[labelled][order]
+        order = stable_order(-errors.float().view(torch.int32))  # descending: floats of one sign order as their bits do
+        sizes = torch.ones_like(order) if repeats is None else repeats[labelled].expand_as(order).gather(1, order)
         found, rank = (truth.gather(1, order) * sizes).cumsum(dim=1), sizes.cumsum(dim=1)
         total = found[:, -1:]
         jaccard = rank / (total + rank - found)  # the loss if the worst `rank` rows were all wrong

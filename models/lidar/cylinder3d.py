@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.lidar.layers import Logits, RowNorm, point_layer
+from models.lidar.packing import PackedGrid
 from models.lidar.sparse_conv import StridedConv, SubmanifoldConv, TransposedConv
 from models.lidar.sparse_grid import SparseGrid, Triple
 
 _ACROSS, _ALONG = (1, 3, 3), (3, 1, 3)
+_AXES = ((3, 1, 1), (1, 3, 1), (1, 1, 3))
 _STRIDES = ((2, 2, 2), (2, 2, 2), (2, 2, 1), (2, 2, 1))  # the grid is only 32 cells high
 
 
@@ -67,12 +69,25 @@ class UpStage(nn.Module):
 class AxisGate(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(SubmanifoldConv(channels, channels, k) for k in ((3, 1, 1), (1, 3, 1), (1, 1, 3)))
+        self.convs = nn.ModuleList(SubmanifoldConv(channels, channels, k) for k in _AXES)
         self.norms = nn.ModuleList(RowNorm(channels) for _ in self.convs)
 
     def forward(self, features: Tensor, grid: SparseGrid) -> Tensor:
         gates = [norm(conv(features, grid)).sigmoid() for conv, norm in zip(self.convs, self.norms, strict=True)]
         return features * (gates[0] + gates[1] + gates[2])
+
+
+def pack_cylinder(coords: Tensor, shape: Triple, device_type: str) -> PackedGrid:
+    """Every map that training on these cells needs."""
+    grid = finest = SparseGrid(coords, shape)
+    for kernel in _AXES:
+        grid.submanifold_map(kernel)
+    for stride in _STRIDES:
+        for kernel in (_ACROSS, _ALONG, (3, 3, 3)):
+            grid.submanifold_map(kernel)
+        grid = grid.strided((3, 3, 3), stride)[0]
+    grid.submanifold_map((3, 3, 3))
+    return PackedGrid.of(finest.finish(device_type))
 
 
 class Cylinder3D(nn.Module):
@@ -101,12 +116,14 @@ class Cylinder3D(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(outputs))
         self.point_head = nn.Sequential(point_layer(12 * base, 4 * base), nn.Linear(4 * base, outputs))
 
-    def forward(self, features: Tensor, coords: Tensor, point_cells: Tensor) -> Logits:
+    def forward(
+        self, features: Tensor, coords: Tensor, point_cells: Tensor, packed: PackedGrid | None = None
+    ) -> Logits:
         points = self.point_net(features)
         pooled = points.new_zeros(len(coords), points.shape[1])
         pooled = pooled.scatter_reduce(0, point_cells[:, None].expand_as(points), points, "amax", include_self=False)
 
-        grids, skips = [SparseGrid(coords, self.shape)], []
+        grids, skips = [SparseGrid(coords, self.shape) if packed is None else packed.unpack()], []
         cells = self.stem(self.compress(pooled), grids[0])
         for encoder in self.encoders:
             skip, cells, coarse = encoder(cells, grids[-1])

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Pairs handled at a time. On a CPU their features then stay in cache, and below the size at which malloc maps fresh
-# pages for every buffer, which costs more than the matmul. A GPU wants few, large launches.
+from models.lidar.sorting import stable_order
+
+# Pairs handled at a time. A block costs a call per kernel offset, and on a CPU a much larger one leaves the cache.
 CPU_BLOCK_PAIRS = 20_000
 GPU_BLOCK_PAIRS = 2**21
 
@@ -45,10 +46,14 @@ class KernelMap:
         self.num_targets = num_targets
         self.centre = centre
         self.symmetric = symmetric
+        self.num_pairs = sum(len(sources) for sources, _ in pairs) + (0 if centre is None else num_targets)
 
-    @property
-    def num_pairs(self) -> int:
-        return sum(len(sources) for sources, _ in self.pairs) + (0 if self.centre is None else self.num_targets)
+    def finish(self, device_type: str) -> None:
+        """Lay out now what a forward and a backward pass on that device need, and drop `pairs`."""
+        self.blocks = _blocks(self.pairs, self.num_targets, device_type)
+        if not self.symmetric:
+            self.reverse_blocks = _blocks([pair[::-1] for pair in self.pairs], self.num_sources, device_type)
+        self.pairs = ()
 
     @cached_property
     def blocks(self) -> list[PairBlock]:
@@ -57,23 +62,23 @@ class KernelMap:
     @cached_property
     def reverse_blocks(self) -> list[PairBlock]:
         """The same pairs, from targets to sources."""
-        return _blocks([(targets, sources) for sources, targets in self.pairs], self.num_sources)
+        return _blocks([pair[::-1] for pair in self.pairs], self.num_sources)
 
 
-def _blocks(pairs: Sequence[tuple[Tensor, Tensor]], num_targets: int) -> list[PairBlock]:
+def _blocks(pairs: Sequence[tuple[Tensor, Tensor]], num_targets: int, device_type: str = "") -> list[PairBlock]:
     if not num_targets:
         return []
     sources, targets = (torch.cat(side).int() for side in zip(*pairs, strict=True))
-    device, volume = targets.device, len(pairs)
-    wanted = len(targets) // (CPU_BLOCK_PAIRS if device.type == "cpu" else GPU_BLOCK_PAIRS) + 1
+    volume = len(pairs)
+    wanted = len(targets) // (CPU_BLOCK_PAIRS if (device_type or targets.device.type) == "cpu" else GPU_BLOCK_PAIRS) + 1
     block_rows = -(-num_targets // wanted)
     num_blocks = -(-num_targets // block_rows)
 
     groups = torch.cat([side.int() // block_rows * volume + offset for offset, (_, side) in enumerate(pairs)])
     counts = torch.bincount(groups, minlength=num_blocks * volume).view(num_blocks, volume).tolist()
-    grouped = groups.argsort(stable=True)
+    grouped = stable_order(groups)
     sources, targets = sources.index_select(0, grouped), targets.index_select(0, grouped)
-    by_target = targets.argsort(stable=True).int()
+    by_target = stable_order(targets).int()
     per_target = torch.bincount(targets, minlength=num_targets)
     starts = (per_target.cumsum(0) - per_target).int()
 

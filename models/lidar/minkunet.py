@@ -1,14 +1,15 @@
 """MinkUNet (Choy, Gwak and Savarese, 2019) with OpenPCSeg's three-level head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from models.lidar.layers import Logits, RowNorm
+from models.lidar.packing import PackedGrid
 from models.lidar.sparse_conv import StridedConv, SubmanifoldConv, TransposedConv
 from models.lidar.sparse_grid import SparseGrid
-from models.lidar.transfer import voxels_to_points
+from models.lidar.transfer import from_level, to_level
 
 BASE_WIDTHS = (32, 32, 64, 128, 256, 256, 128, 96, 96)  # the stem, four encoders, four decoders
 BLOCKS = {10: (1,) * 8, 18: (2,) * 8, 34: (2, 3, 4, 6, 2, 2, 2, 2)}  # by depth
@@ -59,12 +60,45 @@ class Stage(nn.Module):
         return features
 
 
-def pyramid(coords: Tensor) -> list[SparseGrid]:
-    """The five levels' grids."""
-    grids = [SparseGrid(coords)]
+def pyramid(coords: Tensor, packed: PackedGrid | None = None) -> list[SparseGrid]:
+    """The five levels' grids. With `packed`, which `pack_pyramid` made of these sites, nothing is left to build."""
+    grids = [SparseGrid(coords) if packed is None else packed.unpack()]
     for _ in range(4):
         grids.append(grids[-1].strided((2, 2, 2), (2, 2, 2))[0])
     return grids
+
+
+def pack_pyramid(coords: Tensor, device_type: str, point_branch: bool) -> PackedGrid:
+    """Every map that training on these sites needs. A `point_branch` also carries features back to the voxels."""
+    grids = pyramid(coords)
+    for grid in grids:
+        grid.submanifold_map((3, 3, 3))
+    for level in TAP_LEVELS[:-1]:
+        from_level(grids, level)
+        if point_branch:
+            to_level(grids, level)
+    return PackedGrid.of(grids[0].finish(device_type))
+
+
+def walk_to_tap(
+    tap: int,
+    features: Tensor,
+    skips: list[Tensor],
+    down: Callable[[int, Tensor], Tensor],
+    up: Callable[[int, Tensor], Tensor],
+) -> Tensor:
+    """Through a U-Net from the previous tap (or the stem) to this one. Tap 0 fills `skips`, by level.
+
+    `down(level, features)` leaves a level, and `up(level, features)` arrives at one.
+    """
+    if tap == 0:
+        for level in range(4):
+            skips.append(features)
+            features = down(level, features)
+        return features
+    for level in (TAP_LEVELS[tap] + 1, TAP_LEVELS[tap]):
+        features = up(level, features)
+    return features
 
 
 class Trunk(nn.Module):
@@ -87,16 +121,13 @@ class Trunk(nn.Module):
         return features
 
     def run_to_tap(self, tap: int, features: Tensor, grids: Sequence[SparseGrid], skips: list[Tensor]) -> Tensor:
-        """From the previous tap (or the stem) to this one. Tap 0 fills `skips`, and the others read it."""
-        if tap == 0:
-            for level, encoder in enumerate(self.encoders):
-                skips.append(features)
-                features = encoder(features, grids[level], grids[level + 1])
-            return features
-        features = self.dropout(features)
-        for level in (TAP_LEVELS[tap] + 1, TAP_LEVELS[tap]):
-            features = self.decoders[3 - level](features, grids[level], grids[level], skips[level])
-        return features
+        return walk_to_tap(
+            tap,
+            self.dropout(features) if tap else features,
+            skips,
+            lambda level, x: self.encoders[level](x, grids[level], grids[level + 1]),
+            lambda level, x: self.decoders[3 - level](x, grids[level], grids[level], skips[level]),
+        )
 
 
 class MinkUNet(nn.Module):
@@ -114,10 +145,14 @@ class MinkUNet(nn.Module):
         super().__init__()
         self.standardise = RowNorm(in_channels, affine=False) if standardise else nn.Identity()
         self.trunk = Trunk(in_channels, width, blocks, dropout)
+        self._add_branches(in_channels)
         self.head = nn.Linear(sum(self.trunk.tap_widths), outputs)
 
-    def forward(self, features: Tensor, coords: Tensor) -> Logits:
-        grids = pyramid(coords)
+    def _add_branches(self, in_channels: int) -> None:
+        """For layers that come before the head. The order decides the initial weights and the optimizer's state."""
+
+    def forward(self, features: Tensor, coords: Tensor, packed: PackedGrid | None = None) -> Logits:
+        grids = pyramid(coords, packed)
         skips: list[Tensor] = []
         features = self.trunk.run_stem(self.standardise(features), grids)
         logits: Tensor = self.head.bias
@@ -125,5 +160,5 @@ class MinkUNet(nn.Module):
         for tap, weight in enumerate(self.head.weight.split(self.trunk.tap_widths, dim=1)):
             features = self.trunk.run_to_tap(tap, features, grids, skips)
             scores, level = features @ weight.T, TAP_LEVELS[tap]
-            logits = logits + (voxels_to_points(grids[level], coords, 2**level)(scores) if level else scores)
+            logits = logits + (from_level(grids, level)(scores) if level else scores)
         return Logits(logits)

@@ -5,13 +5,15 @@ The range branch follows SalsaNext (Cortinhal, Tzelepis and Aksoy, 2020).
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.lidar.layers import Logits, RowNorm, image_layer, point_layer
-from models.lidar.minkunet import BLOCKS, TAP_LEVELS, Trunk, pyramid
+from models.lidar.layers import Logits, image_layer, point_layer
+from models.lidar.minkunet import TAP_LEVELS, MinkUNet, pyramid, walk_to_tap
+from models.lidar.packing import PackedGrid
 from models.lidar.spvcnn import to_points, to_voxels
 from models.lidar.transfer import pixels_to_points, points_to_pixels
 
@@ -65,14 +67,13 @@ class RangeUNet(nn.Module):
         self.decoders = nn.ModuleList(UpBlock(c[i], c[7 - i], c[i + 1]) for i in range(4, 8))
 
     def run_to_tap(self, tap: int, image: Tensor, skips: list[Tensor]) -> Tensor:
-        if tap == 0:
-            for encoder in self.encoders:
-                skips.append(image)
-                image = encoder(F.avg_pool2d(image, 3, stride=2, padding=1))
-            return image
-        for level in (TAP_LEVELS[tap] + 1, TAP_LEVELS[tap]):
-            image = self.decoders[3 - level](image, skips[level])
-        return image
+        return walk_to_tap(
+            tap,
+            image,
+            skips,
+            lambda level, x: self.encoders[level](F.avg_pool2d(x, 3, stride=2, padding=1)),
+            lambda level, x: self.decoders[3 - level](x, skips[level]),
+        )
 
 
 def _sample(image: Tensor, pixels: Tensor, level: int) -> Tensor:
@@ -85,29 +86,23 @@ def _paint(points: Tensor, like: Tensor, pixels: Tensor, level: int) -> Tensor:
     return points_to_pixels(pixels, size, 2**level)(points).unflatten(0, size).permute(0, 3, 1, 2)
 
 
-class RPVNet(nn.Module):
+class RPVNet(MinkUNet):
     """Takes `MinkUNet`'s inputs, a range image (B, C, H, W) in multiples of 16, and each voxel's pixel (M, 2)."""
 
-    def __init__(
-        self,
-        in_channels: int,
-        image_channels: int,
-        outputs: int,
-        width: float = 1.0,
-        blocks: Sequence[int] = BLOCKS[18],
-        dropout: float = 0.0,
-        standardise: bool = False,
-    ) -> None:
-        super().__init__()
-        self.standardise = RowNorm(in_channels, affine=False) if standardise else nn.Identity()
-        self.trunk = Trunk(in_channels, width, blocks, dropout)
-        self.range_net = RangeUNet(image_channels, self.trunk.widths)
+    def __init__(self, in_channels: int, image_channels: int, *args: Any, **kwargs: Any) -> None:
+        """The other arguments are `MinkUNet`'s."""
+        self.image_channels = image_channels
+        super().__init__(in_channels, *args, **kwargs)
+
+    def _add_branches(self, in_channels: int) -> None:
+        self.range_net = RangeUNet(self.image_channels, self.trunk.widths)
         widths = [in_channels, self.trunk.widths[0], *self.trunk.tap_widths]
         self.point_layers = nn.ModuleList(point_layer(*pair) for pair in pairwise(widths))
-        self.head = nn.Linear(sum(self.trunk.tap_widths), outputs)
 
-    def forward(self, features: Tensor, coords: Tensor, image: Tensor, pixels: Tensor) -> Logits:
-        grids, pixels = pyramid(coords), torch.cat([coords[:, :1], pixels], dim=1)
+    def forward(  # type: ignore[override]
+        self, features: Tensor, coords: Tensor, image: Tensor, pixels: Tensor, packed: PackedGrid | None = None
+    ) -> Logits:
+        grids, pixels = pyramid(coords, packed), torch.cat([coords[:, :1], pixels], dim=1)
         voxel_skips: list[Tensor] = []
         image_skips: list[Tensor] = []
         features, image = self.standardise(features), self.range_net.stem(image)

@@ -5,6 +5,7 @@ CPU it is several times faster than `index_add_`, and it needs no atomics, so re
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,8 +37,12 @@ class _SparseConv(torch.autograd.Function):
         output = features.new_empty(kernel_map.num_sources if transposed else kernel_map.num_targets, weight.shape[2])
         centre = None if kernel_map.centre is None else weight[kernel_map.centre]
         matrices = weight.unbind()
-        for block in kernel_map.reverse_blocks if transposed else kernel_map.blocks:
-            _convolve_block(block, features, features.index_select(0, block.sources), matrices, centre, output)
+        blocks = kernel_map.reverse_blocks if transposed and not kernel_map.symmetric else kernel_map.blocks
+        matrices = matrices[::-1] if transposed and kernel_map.symmetric else matrices
+        gathered, products = _scratch(blocks, features), _scratch(blocks, output)
+        for block in blocks:
+            parts = _gather(features, block.sources, gathered).split_with_sizes(block.counts)
+            _convolve_block(block, features, parts, matrices, centre, products, output)
         return output
 
     @staticmethod
@@ -53,34 +58,46 @@ class _SparseConv(torch.autograd.Function):
         to_weight = torch.zeros_like(weight, dtype=wide) if context.needs_input_grad[1] else None
 
         # A symmetric map is its own reverse, with the weights in the opposite order.
-        order = slice(None, None, -1 if kernel_map.symmetric else 1)
-        blocks = kernel_map.blocks if kernel_map.symmetric != context.transposed else kernel_map.reverse_blocks
+        order = slice(None, None, -1 if kernel_map.symmetric and not context.transposed else 1)
+        blocks = kernel_map.blocks if kernel_map.symmetric or context.transposed else kernel_map.reverse_blocks
         centre = None if kernel_map.centre is None else weight[kernel_map.centre].T
-        matrices = weight.mT.unbind()[order]
+        matrices = weight.mT.contiguous().unbind()[order]
         totals = () if to_weight is None else to_weight.unbind()[order]
+        gathered, spare = _scratch(blocks, gradient), _scratch(blocks, features)
         for block in blocks:
-            gathered = gradient.index_select(0, block.sources)
+            parts = _gather(gradient, block.sources, gathered).split_with_sizes(block.counts)
             if to_features is not None:
-                _convolve_block(block, gradient, gathered, matrices, centre, to_features)
+                _convolve_block(block, gradient, parts, matrices, centre, spare, to_features)
             if totals:
-                inputs = features.index_select(0, block.targets).T.split_with_sizes(block.counts, dim=1)
-                for total, left, right in zip(totals, inputs, gathered.split_with_sizes(block.counts), strict=True):
-                    _add_product(total, left, right)
+                inputs = _gather(features, block.targets, spare).T.split_with_sizes(block.counts, dim=1)
+                for count, total, left, right in zip(block.counts, totals, inputs, parts, strict=True):
+                    if count:
+                        _add_product(total, left, right)
         if to_weight is not None and kernel_map.centre is not None:
             _add_product(to_weight[kernel_map.centre], features.T, gradient)
         return to_features, to_weight, None, None
 
 
+def _scratch(blocks: list[PairBlock], like: Tensor) -> Tensor:
+    """Rows for any one block. Fresh memory for each would be paged in anew, which costs as much as filling it."""
+    return like.new_empty(max((sum(block.counts) for block in blocks), default=0), like.shape[1])
+
+
+def _gather(features: Tensor, rows: Tensor, scratch: Tensor) -> Tensor:
+    return torch.index_select(features, 0, rows, out=scratch[: rows.shape[0]])
+
+
 def _convolve_block(
     block: PairBlock,
     features: Tensor,
-    gathered: Tensor,
-    matrices: tuple[Tensor, ...],
+    inputs: Sequence[Tensor],
+    matrices: Sequence[Tensor],
     centre: Tensor | None,
+    scratch: Tensor,
     output: Tensor,
 ) -> None:
-    products = gathered.new_empty(len(gathered), output.shape[1])
-    inputs, outputs = gathered.split_with_sizes(block.counts), products.split_with_sizes(block.counts)
+    products = scratch[: block.sources.shape[0]]
+    outputs = products.split_with_sizes(block.counts)
     for count, part, matrix, product in zip(block.counts, inputs, matrices, outputs, strict=True):
         if count:
             torch.mm(part, matrix, out=product)

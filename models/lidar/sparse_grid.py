@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import islice, product
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from models.lidar.kernel_map import KernelMap
+
+if TYPE_CHECKING:
+    from models.lidar.transfer import Transfer
 
 Triple = tuple[int, int, int]
 
@@ -46,6 +50,7 @@ class SparseGrid:
             raise ValueError("Sites must be sorted and distinct: use SparseGrid.from_points.")
         self._submanifold: dict[Triple, KernelMap] = {}
         self._strided: dict[tuple[Triple, Triple], tuple[SparseGrid, KernelMap]] = {}
+        self.transfers: dict[str, Transfer] = {}  # to and from the finest level of its pyramid
 
     @classmethod
     def from_points(cls, coords: Tensor, shape: Triple | None = None) -> tuple["SparseGrid", Tensor]:
@@ -89,6 +94,17 @@ class SparseGrid:
         if (kernel, stride) not in self._strided:
             self._strided[kernel, stride] = self._build_strided(kernel, stride)
         return self._strided[kernel, stride]
+
+    def finish(self, device_type: str) -> "SparseGrid":
+        """Finish every map built so far, here and on the coarser grids, for training on that device."""
+        for kernel_map in self._submanifold.values():
+            kernel_map.finish(device_type)
+        for coarse, kernel_map in self._strided.values():
+            kernel_map.finish(device_type)
+            coarse.finish(device_type)
+        for transfer in self.transfers.values():
+            transfer.finish()
+        return self
 
     def _build_strided(self, kernel: Triple, stride: Triple) -> tuple["SparseGrid", KernelMap]:
         fits, key_parts, sizes = [], [], []

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from models.lidar.layers import Logits, point_layer
 from models.lidar.minkunet import TAP_LEVELS, MinkUNet, pyramid
+from models.lidar.packing import PackedGrid
 from models.lidar.sparse_grid import SparseGrid
-from models.lidar.transfer import points_to_voxels, voxels_to_points
+from models.lidar.transfer import from_level, to_level
 
 
 def to_points(features: Tensor, grids: Sequence[SparseGrid], level: int) -> Tensor:
     """The points are the finest voxels' representatives, so level 0 needs no transfer."""
-    return voxels_to_points(grids[level], grids[0].coords, 2**level)(features) if level else features
+    return from_level(grids, level)(features) if level else features
 
 
 def to_voxels(points: Tensor, grids: Sequence[SparseGrid], level: int) -> Tensor:
-    return points_to_voxels(grids[level], grids[0].coords, 2**level)(points) if level else points
+    return to_level(grids, level)(points) if level else points
 
 
 class SPVCNN(MinkUNet):
@@ -30,8 +31,8 @@ class SPVCNN(MinkUNet):
         widths = [self.trunk.widths[0], *self.trunk.tap_widths]
         self.point_layers = nn.ModuleList(point_layer(*pair) for pair in pairwise(widths))
 
-    def forward(self, features: Tensor, coords: Tensor) -> Logits:
-        grids = pyramid(coords)
+    def forward(self, features: Tensor, coords: Tensor, packed: PackedGrid | None = None) -> Logits:
+        grids = pyramid(coords, packed)
         skips: list[Tensor] = []
         points = [self.trunk.run_stem(self.standardise(features), grids)]
         for tap, (before, after) in enumerate(pairwise((0, *TAP_LEVELS))):

@@ -1,5 +1,6 @@
 """Carrying features between points and the cells of a grid."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from models.lidar.sorting import stable_order
 from models.lidar.sparse_grid import SparseGrid, pack
 
 
@@ -21,9 +23,10 @@ class _CompressedRows(NamedTuple):
 
 
 def _compress(rows: Tensor, columns: Tensor, weights: Tensor, num_rows: int) -> _CompressedRows:
-    order = rows.int().argsort(stable=True)
-    counts = torch.bincount(rows, minlength=num_rows)
-    return _CompressedRows(columns[order], counts.cumsum(0) - counts, weights[order])
+    order = stable_order(rows.int())
+    rows, columns, weights = (values.index_select(0, order) for values in (rows, columns, weights))
+    starts = torch.searchsorted(rows, torch.arange(num_rows, device=rows.device), out_int32=True)
+    return _CompressedRows(columns.int(), starts, weights)
 
 
 class Transfer:
@@ -40,6 +43,10 @@ class Transfer:
     @cached_property
     def transpose(self) -> _CompressedRows:
         return _compress(self._sources, self._targets, self._weights, self._num_sources)
+
+    def finish(self) -> None:
+        """Lay out the backward pass now, and drop what it is made from."""
+        self.__dict__ = {"matrix": self.matrix, "transpose": self.transpose}
 
     def __call__(self, features: Tensor) -> Tensor:
         return _Transfer.apply(features, self)
@@ -81,6 +88,20 @@ def voxels_to_points(grid: SparseGrid, points: Tensor, stride: int = 1) -> Trans
     return Transfer(voxels[used], rows[used], weights[used], len(grid), len(points))
 
 
+def from_level(grids: Sequence[SparseGrid], level: int) -> Transfer:
+    """From one level of a pyramid to the sites of its finest. The grid keeps it."""
+    if "from" not in grids[level].transfers:
+        grids[level].transfers["from"] = voxels_to_points(grids[level], grids[0].coords, 2**level)
+    return grids[level].transfers["from"]
+
+
+def to_level(grids: Sequence[SparseGrid], level: int) -> Transfer:
+    """The other way."""
+    if "to" not in grids[level].transfers:
+        grids[level].transfers["to"] = points_to_voxels(grids[level], grids[0].coords, 2**level)
+    return grids[level].transfers["to"]
+
+
 def _corner_keys(points: Tensor, stride: int) -> Tensor:
     return pack(torch.cat([points[:, :1], points[:, 1:].div(stride, rounding_mode="floor")], dim=1))
 
@@ -99,9 +120,9 @@ def pixels_to_points(pixels: Tensor, size: tuple[int, int, int], stride: int) ->
     """Bilinear samples of the same image. Columns wrap around, as azimuth does."""
     batch, height, width = size
     position = (pixels[:, 1:] + 0.5) / stride - 0.5
-    steps = pixels.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+    steps = torch.cartesian_prod(*[torch.arange(2, device=pixels.device)] * 2)
     corners = position.floor().long()[:, None] + steps  # (N, 4, 2)
     weights = (1 - (corners - position[:, None]).abs()).prod(dim=2)
     cells = (pixels[:, :1] * height + corners[..., 0].clamp(0, height - 1)) * width + corners[..., 1] % width
-    points = torch.arange(len(pixels), device=pixels.device).repeat_interleave(4)
+    points = torch.arange(4 * len(pixels), device=pixels.device) // 4
     return Transfer(cells.flatten(), points, weights.flatten(), batch * height * width, len(pixels))
