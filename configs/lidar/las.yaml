@@ -1,15 +1,26 @@
-# Airborne or mobile LAS/LAZ surveys with ASPRS classes. task.root holds them loose, or in train/ and val/.
+# Airborne surveys with ASPRS classes. task.root holds them loose, or in train/ and val/.
 task_class: funcs.lidar.task.LidarTask
 task:
   dataset: las
   ignore_unknown: true # vendor codes are named in the log and left out; list them in task.classes to learn them
-  model: {name: minkunet, depth: 10, width: 0.5, standardise: true}
-  features: [z, intensity, return_number, number_of_returns]
-  voxel_size: 0.4
-  las: {tile: 30, overlap: 4}
-  augment: {lasermix: 0, polarmix: 0} # both assume a sensor at the origin
-train: {epochs: 20, batch_size: 2, clip_norm: 10}
-optimizer: {name: adamw, lr: 0.004}
+  model: {name: pointunet, depth: 10, width: 0.25}
+  features: [intensity, has_earlier_return, has_later_return] # the network adds heights and local shape
+  voxel_size: 0.5
+  las:
+    above_terrain: true
+    tile: 50
+    overlap: 8
+    training_window: 24
+    leave_out: [7, 18] # low and high noise
+    leave_out_withheld: true
+  augment:
+    lasermix: 0 # both mixes assume a sensor at the origin
+    polarmix: 0
+    scale: [0.8, 1.3]
+    shift: 0.01
+    survey: {thinning: 0.03, relief: 0.08, tilt: 0.25, jitter: 0.03, strays: 0.005, brightness: 0.2, blank: 0.15}
+# Enough for a few hectares. Raise epochs with more data.
+train: {epochs: 4, steps_per_epoch: 100, batch_size: 4, clip_norm: 10, num_workers: 1}
+optimizer: {name: adamw, lr: 0.006, weight_decay: 0.05}
 schedule: {name: cosine, warmup_fraction: 0.05}
-eval: {every_epochs: 5}
 checkpoint: {best_metric: val/miou}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from data.lidar.scan import Scan, join
+from data.lidar.survey_augment import SurveyAugmentation, augment_survey
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Augmentation:
     scale: list[float] = field(default_factory=lambda: [0.9, 1.1])
     flip: bool = True
     shift: float = 0.1  # standard deviation, in metres
+    survey: SurveyAugmentation = field(default_factory=SurveyAugmentation)
 
     def __post_init__(self) -> None:
         if min(self.lasermix, self.polarmix) < 0 or self.lasermix + self.polarmix > 1:
@@ -68,6 +70,7 @@ def augment(
         scan = polar_mix(scan, partner(), paste_ids, rng)
     if settings.sector_degrees < 360:
         scan = scan.select(_in_sector(scan, rng.uniform(0, 2 * np.pi), np.radians(settings.sector_degrees)))
+    scan = augment_survey(scan, settings.survey, rng)
     flips = [*rng.choice([-1, 1], 2), 1] if settings.flip else [1, 1, 1]
     return scan.moved(
         yaw=np.radians(settings.yaw_degrees) * rng.uniform(-0.5, 0.5),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from data.input_errors import InputError
 
 MAX_RAW_ID = 2**16 - 1
+GROUND, LOW_NOISE = 2, 7  # ASPRS codes
 
 logger = logging.getLogger("stepkeel.lidar")
 
@@ -27,9 +28,13 @@ class LabelMap:
     def names(self) -> list[str]:
         return list(self.classes)
 
+    @property
+    def raw_ids(self) -> set[int]:
+        """Those that belong to a class."""
+        return {raw_id for ids in self.classes.values() for raw_id in ids}
+
     def unknown(self, raw: NDArray[Any]) -> list[int]:
-        known = {*self.ignore, *(raw_id for ids in self.classes.values() for raw_id in ids)}
-        return sorted(set(np.unique(raw).tolist()) - known)
+        return sorted(set(np.unique(raw).tolist()) - {*self.ignore, *self.raw_ids})
 
     def check(self, raw: NDArray[Any], path: Path) -> None:
         """Refuse ids that the map does not list, or say that they are left out."""

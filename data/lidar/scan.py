@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 MAX_RANGE = 2000.0  # metres along any axis; a point farther out is a fault, and would swamp the input statistics
 NO_RING = -1
+BRIGHTNESS_FIELDS = ("intensity", "red", "green", "blue", "nir")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from data.file_lists import find_files
+from data.file_lists import LeftOut, find_files
 from data.input_errors import InputError
 from data.lidar.scan_files import ScanFiles
 
@@ -11,10 +11,12 @@ LAYOUT = "sequences/NN/velodyne/*.bin and sequences/NN/labels/*.label"
 SEQUENCES = {"train": [0, 1, 2, 3, 4, 5, 6, 7, 9, 10], "val": [8], "test": list(range(11, 22))}
 
 
-def list_scans(root: Path, sequences: Sequence[int], label_folder: str | None, allow_missing: bool) -> list[ScanFiles]:
+def list_scans(
+    root: Path, sequences: Sequence[int], label_folder: str | None, allow_missing: bool, left_out: LeftOut | None = None
+) -> list[ScanFiles]:
     """Named `NN/NNNNNN`. `root` may be the `sequences` folder, or up to two levels above it as the archives unpack."""
     folder = next((path for path in (root / "sequences", root / "dataset/sequences") if path.is_dir()), root)
-    scans = {f"{number:02d}": find_files(folder / f"{number:02d}" / "velodyne", [".bin"]) for number in sequences}
+    scans = {f"{n:02d}": find_files(folder / f"{n:02d}" / "velodyne", [".bin"], left_out) for n in sequences}
     missing = [sequence for sequence, paths in scans.items() if not paths]
     if len(missing) == len(scans):
         raise InputError(
@@ -26,6 +28,8 @@ def list_scans(root: Path, sequences: Sequence[int], label_folder: str | None, a
             f"task.root: {folder.absolute()} has no scans of sequence {', '.join(missing)}. Add them, or set "
             "task.allow_missing_sequences=true to use those present."
         )
+    if missing and left_out is not None:
+        left_out.add("missing sequence(s)", missing[0], len(missing))
     return [
         ScanFiles(
             f"{sequence}/{path.stem}",

@@ -1,7 +1,7 @@
-"""Labelled LAS/LAZ files as a dataset of tiles, cached on disk so that memory does not grow with the dataset."""
+"""Labelled surveys as a dataset of tiles, cached on disk so that memory does not grow with the dataset."""
 
 import hashlib
-import shutil
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,32 +9,63 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from data.file_lists import find_files, fingerprint_files
+from data.cloud_files import POINT_SUFFIXES
+from data.file_lists import LeftOut, find_files, fingerprint_files, without_second_routes
 from data.input_errors import InputError
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Case, Piece, Scan
-from data.lidar.survey import Survey, SurveySettings, Windows, read_survey
+from data.lidar.survey import Survey, SurveySettings, Windows, tile_survey
+from data.lidar.survey_profile import Profile, profile_of
+from data.split_names import SplitChoice, find_splits
+from engines.files import staged
 
 LAYOUT = "classified .las or .laz files, loose or in train/ and val/"
-SURVEY_SUFFIXES = (".las", ".laz")
-_CACHE_FORMAT = 1
+_LAS_SUFFIXES = (".las", ".laz")
+SURVEY_SUFFIXES = (*_LAS_SUFFIXES, *POINT_SUFFIXES)
+_CACHE_FORMAT = 3
 
 
-def list_surveys(root: Path, splits: Sequence[str], val_fraction: float) -> tuple[list[Path], tuple[float, float]]:
-    """The files of "train", "val" or both, and the part of each (quantiles of x) that belongs to them."""
-    if (root / "val").is_dir():
-        folders, part = [root / split for split in splits], (0.0, 1.0)
-    else:
-        folders = [root / "train" if (root / "train").is_dir() else root]
+def list_surveys(
+    root: Path,
+    splits: Sequence[str],
+    val_fraction: float,
+    choice: SplitChoice | None = None,
+    left_out: LeftOut | None = None,
+) -> tuple[list[Path], tuple[float, float]]:
+    """The files of "train", "val" or both, and the part of each (quantiles of x) that belongs to them.
+
+    Without a `choice`, only folders called `train` and `val` are splits. With one, any usual name is.
+    """
+    names = [path.name for path in root.iterdir() if path.is_dir()]
+    found = find_splits(names, root, choice) if choice else {name: name for name in names if name in ("train", "val")}
+    files = find_files(root, SURVEY_SUFFIXES, left_out, each_folder_once=False)
+    # Beside LAS files, a PLY file is more often a preview than more data.
+    surveys = [path for path in files if path.suffix.lower() in _LAS_SUFFIXES] or files
+
+    def split_of(path: Path) -> str | None:
+        top = path.relative_to(root).parts[0]
+        return next((split for split, name in found.items() if name == top), None if "train" in found else "train")
+
+    if left_out is not None:
+        for path in sorted(set(files) - set(surveys)):
+            left_out.add_file(path)
+        for path in (path for path in surveys if split_of(path) not in ("train", "val")):
+            left_out.add("survey(s) outside the training and validation folders", path)
+    part = (0.0, 1.0)
+    if "val" not in found:
         part = (0 if "train" in splits else 1 - val_fraction, 1 if "val" in splits else 1 - val_fraction)
-    found = {folder: find_files(folder, SURVEY_SUFFIXES) for folder in folders}
-    for folder, paths in found.items():
-        if not paths:
+    paths = []
+    for split in splits if "val" in found else ["train"]:
+        folder = root / found.get(split, "")
+        if not (members := [path for path in surveys if split_of(path) == split]):
             raise InputError(f"task.root: {folder.absolute()} has no surveys. Point it at a folder holding {LAYOUT}.")
-    return [path for paths in found.values() for path in paths], part
+        paths += without_second_routes(folder, members, left_out)
+    return paths, part
 
 
 class SurveyDataset:
+    """`class_points` counts each class's points, and `profiles` describe the files that have any."""
+
     def __init__(
         self,
         root: Path,
@@ -43,36 +74,62 @@ class SurveyDataset:
         attributes: Sequence[str],
         label_map: LabelMap,
         cache: Path,
+        choice: SplitChoice | None = None,
     ) -> None:
         self.root = root
         self.settings = settings
         self.attributes = attributes
         self.label_map = label_map
-        self.paths, part = list_surveys(root, splits, settings.val_fraction)
+        self.left_out = LeftOut(root)
+        self.paths, part = list_surveys(root, splits, settings.val_fraction, choice, self.left_out)
         self.folders = [self._cached(path, part, cache) for path in self.paths]
         self.tiles: list[tuple[int, int]] = []  # (file, tile)
-        for file, folder in enumerate(self.folders):
-            label_map.check(np.load(folder / "label_ids.npy"), self.paths[file])
+        self.profiles: list[Profile] = []
+        points = np.zeros(len(label_map.names) + 1, np.int64)
+        for file, (path, folder) in enumerate(zip(self.paths, self.folders, strict=True)):
+            summary = json.loads((folder / "summary.json").read_bytes())
+            ids, counts = np.array(summary["labels"], np.int64)
+            label_map.check(ids, path)
+            np.add.at(points, label_map.to_train(ids, path), counts)
+            self.left_out.add("noise or withheld point(s)", path, summary["left_out"])
+            self.profiles += [summary["profile"]] if len(ids) else []
             self.tiles += [(file, tile) for tile in range(len(Survey.open(folder).keys))]
+        self.class_points = dict(zip(label_map.names, points[1:].tolist(), strict=True))
+        if not points[1:].any():
+            raise InputError(
+                f"task.root: no {splits[0]} point in {root.absolute()} has any of the classes {label_map.classes} in "
+                f"'{settings.label_field}'. Use classified surveys, or set task.classes or task.las.label_field."
+            )
 
     def _cached(self, path: Path, part: tuple[float, float], cache: Path) -> Path:
         settings, status = self.settings, path.stat()
         reading = (settings.tile, settings.metres_per_unit, settings.label_field, list(self.attributes), part)
-        identity = (_CACHE_FORMAT, str(path.resolve()), status.st_size, status.st_mtime_ns, reading)
+        points = (settings.above_terrain, list(settings.leave_out), settings.leave_out_withheld)
+        identity = (_CACHE_FORMAT, str(path.resolve()), status.st_size, status.st_mtime_ns, reading, points)
         folder = cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
         if folder.is_dir():
             return folder
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / "writing.lock"):  # runs may share a cache
             if not folder.is_dir():
-                survey = read_survey(path, settings, self.attributes, labelled=True, part=part)
-                partial = cache / "partial"
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir()
-                survey.save(partial)
-                np.save(partial / "label_ids.npy", np.unique(survey.labels))
-                partial.rename(folder)
+                with staged(folder) as partial:
+                    self._write(path, part, partial)
         return folder
+
+    def _write(self, path: Path, part: tuple[float, float], folder: Path) -> None:
+        from data.lidar.survey_files import open_survey  # laspy is needed for surveys only
+
+        with open_survey(path, self.settings) as file:
+            whole = tile_survey(file, self.settings, self.attributes, labelled=True)
+        survey = whole.between(part, self.settings.tile)
+        folder.mkdir()
+        survey.save(folder)
+        summary = {
+            "labels": np.array(np.unique(survey.labels, return_counts=True)).tolist(),
+            "left_out": file.header.point_count - len(whole.xyz) if part[0] == 0 else 0,  # once for the two parts
+            "profile": profile_of(survey, self.attributes) if len(survey.xyz) else None,
+        }
+        (folder / "summary.json").write_text(json.dumps(summary))
 
     def __len__(self) -> int:
         return len(self.tiles)

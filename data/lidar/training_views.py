@@ -42,7 +42,8 @@ class TrainingViews:
 
         def read(which: int) -> Scan:
             scan = self.source.draw(which, rng)
-            return scan.select(scan.usable())
+            usable = scan.usable()
+            return scan if usable.all() else scan.select(usable)
 
         def partner() -> Scan:
             return read((index + int(rng.integers(1, max(len(self), 2)))) % len(self))

@@ -9,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from data.lidar.local_geometry import local_geometry
 from data.lidar.scan import NO_RING, Scan
 
 Pooling = Literal["first", "mean", "mean_and_spread"]  # the last doubles the channels
 
 GEOMETRIC_FEATURES = ("x", "y", "z", "radius")
 _MAX_CELL = 65_000  # either side of the origin; what a sparse grid's keys can hold
+_STRIDE = 16  # voxels in a cell of the U-Net's coarsest level
 
 
 @dataclass
@@ -49,13 +51,14 @@ class CylinderGrid:
 class View:
     """One scan, or several joined by `collate`."""
 
-    inputs: dict[str, Tensor]  # the network's keyword arguments
+    inputs: dict[str, Any]  # the network's keyword arguments
     targets: Tensor  # the train id of each cell (M,), or pixel (B, H, W)
     point_cells: Tensor  # (N,) each point's index in the flattened targets
     point_labels: Tensor  # (N,)
 
     def points_per_cell(self) -> Tensor:
-        return torch.bincount(self.point_cells, minlength=self.targets.numel()).view_as(self.targets)
+        counts = torch.zeros_like(self.targets).flatten()  # not bincount, which reads its size back from the device
+        return counts.index_add_(0, self.point_cells, torch.ones_like(self.point_cells)).view_as(self.targets)
 
 
 def collate(views: Sequence[View]) -> View:
@@ -63,7 +66,11 @@ def collate(views: Sequence[View]) -> View:
     point_cells = torch.cat([view.point_cells + start for view, start in zip(views, starts, strict=True)])
     inputs = {name: torch.cat([view.inputs[name] for view in views]) for name in views[0].inputs}
     if "coords" in inputs:
-        inputs["coords"][:, 0] = torch.repeat_interleave(torch.tensor([len(view.targets) for view in views]))
+        sites = torch.tensor([len(view.inputs["coords"]) for view in views])
+        inputs["coords"][:, 0] = torch.repeat_interleave(sites)
+        if "voxels" in inputs:
+            points = torch.tensor([len(view.targets) for view in views])
+            inputs["voxels"] += torch.repeat_interleave(sites.cumsum(0) - sites, points)
     if "point_cells" in inputs:
         inputs["point_cells"] = point_cells
     targets, point_labels = torch.cat([v.targets for v in views]), torch.cat([v.point_labels for v in views])
@@ -121,6 +128,17 @@ def voxel_view(
         nearest = _nearest_points(rows * image.columns + columns, scan.range, image)
         inputs |= {"image": _fill(channels, nearest)[None], "pixels": np.stack([rows, columns], axis=1)[first]}
     return _view(scan, scan.labels[first], inverse, **inputs)
+
+
+def point_view(scan: Scan, size: float, features: Sequence[str]) -> View:
+    """Every point is a target, with `features` and then its `local_geometry`; `voxels` (N,) gives its row of `coords`.
+
+    Heights are counted from a fixed level, so that no point decides where the others fall within the network's stride.
+    """
+    cells = np.rint(scan.xyz / size).clip(-_MAX_CELL, _MAX_CELL).astype(np.int64)
+    coords, _, voxels = _occupied(cells - cells.min(axis=0, initial=_MAX_CELL) // _STRIDE * _STRIDE)
+    values = np.stack([*_columns(scan, features), *local_geometry(scan.xyz, size, coords, voxels)], 1, dtype=np.float32)
+    return _view(scan, scan.labels, np.arange(len(scan)), features=values, coords=coords, voxels=voxels)
 
 
 def cylinder_view(scan: Scan, grid: CylinderGrid, attributes: Sequence[str]) -> View:

@@ -1,21 +1,23 @@
 """The Waymo Open Dataset (Sun et al., 2020), as OpenPCSeg's converter writes it: one N×7 array per frame and return."""
 
-import codecs
 from pathlib import Path, PureWindowsPath
 
-from data.file_lists import find_files
+from data.file_lists import LeftOut, find_files
 from data.input_errors import InputError
 from data.lidar.scan_files import ScanFiles
+from data.text_files import read_text
 
 LAYOUT = "train/ and val_with_label/, each with first/ and second/ folders of .npy frames"
 FOLDERS = {"train": "train", "val": "val_with_label"}
 _RETURNS = ("first", "second")
 
 
-def list_scans(root: Path, split: str, frame_list: Path | None = None) -> list[ScanFiles]:
+def list_scans(
+    root: Path, split: str, frame_list: Path | None = None, left_out: LeftOut | None = None
+) -> list[ScanFiles]:
     """Every frame of the split, or those that `frame_list` names, one a line."""
     first, second = (root / FOLDERS[split] / name for name in _RETURNS)
-    paths = find_files(first, [".npy"])
+    paths = find_files(first, [".npy"], left_out)
     if not paths:
         raise InputError(f"task.root: {first.absolute()} has no .npy frames. Point it at a folder holding {LAYOUT}.")
     if frame_list is not None:
@@ -29,14 +31,9 @@ def list_scans(root: Path, split: str, frame_list: Path | None = None) -> list[S
 
 def _listed(paths: list[Path], frame_list: Path, folder: Path) -> list[Path]:
     """Only the file name on each line counts, because the converter lists absolute paths of the machine it ran on."""
-    try:
-        data = frame_list.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"task.frame_lists: {frame_list} cannot be read as UTF-8 text ({error}).") from error
     by_name = {path.stem: path for path in paths}
     listed = []
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in enumerate(read_text(frame_list).splitlines(), start=1):
         name = PureWindowsPath(line.strip().strip('"')).name.removesuffix(".npy")
         if name and not line.lstrip().startswith("#"):
             if name not in by_name:

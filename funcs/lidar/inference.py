@@ -1,7 +1,8 @@
 """Labelling a folder of scans and surveys: one label per input point, in input order."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +12,14 @@ from data.lidar import waymo
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Piece, join
 from data.lidar.scan_files import read_scan
-from data.lidar.survey import Windows, read_survey
 from engines import Outputs, UserError
 from funcs.lidar.pictures import save_picture
-from funcs.lidar.prediction import predict
-from funcs.lidar.settings import SENSOR_CENTRED_MODELS, LidarSettings
-
-if TYPE_CHECKING:
-    from funcs.lidar.task import LidarTask
+from funcs.lidar.prediction import Labeller, class_counts, predict_each
+from funcs.lidar.settings import LidarSettings
 
 # By dataset: how its scans' names end, and how the names of their label files do.
 _FILE_ENDINGS = {"nuscenes": (".pcd.bin", "_lidarseg.bin"), "waymo": (".npy", ".labels.npy")}
 _KITTI_ENDINGS = (".bin", ".label")
-_PICTURED_POINTS = 1_000_000
 
 
 class LoadedScan(NamedTuple):
@@ -53,9 +49,26 @@ def load_scan(path: Path, settings: LidarSettings) -> LoadedScan:
     return LoadedScan(path, Piece(join(scans), own))
 
 
-def label_scan(task: "LidarTask", model: nn.Module, loaded: LoadedScan, outputs: Outputs) -> dict[str, Any]:
+def label_scan(task: Labeller, model: nn.Module, loaded: LoadedScan, outputs: Outputs) -> dict[str, Any]:
+    return label_scans(task, model, [loaded], [outputs])[0]
+
+
+def label_scans(
+    task: Labeller, model: nn.Module, loaded: Sequence[LoadedScan], outputs: Sequence[Outputs]
+) -> list[dict[str, Any]]:
+    settings, pieces = task.settings, [scan.piece for scan in loaded]
+    found = predict_each(model, settings, task.label_map.names, pieces, settings.inference.tta)
+    return [_write_labels(task, *parts) for parts in zip(loaded, found, outputs, strict=True)]
+
+
+def label_survey(task: Labeller, model: nn.Module, path: Path, outputs: Outputs) -> dict[str, Any]:
+    from funcs.lidar.survey_inference import classify_survey  # the `lidar` extra is needed for surveys only
+
+    return classify_survey(task, model, path, outputs)
+
+
+def _write_labels(task: Labeller, loaded: LoadedScan, labels: NDArray[np.uint8], outputs: Outputs) -> dict[str, Any]:
     settings, name, (scan, own) = task.settings, loaded.path.name, loaded.piece
-    labels = predict(model, settings, task.label_map.names, loaded.piece, settings.tta)
     encoded = encode_labels(labels, settings.dataset, task.label_map)
     scan_ending, label_ending = _FILE_ENDINGS.get(settings.dataset, _KITTI_ENDINGS)
     # Only the dataset's own kind of scan gets the conventional name, so that no two inputs share one.
@@ -65,48 +78,9 @@ def label_scan(task: "LidarTask", model: nn.Module, loaded: LoadedScan, outputs:
         np.save(path, encoded)
     else:
         encoded.tofile(path)
-    if settings.pictures:
-        shown = scan.usable()[own]
-        picture = outputs.path("picture", ".png")
-        save_picture(picture, scan.xyz[own][shown], {"prediction": labels[shown]}, task.label_map.names)
-    return {**_summary(labels, task.label_map), "unusable_points": int(np.count_nonzero(~scan.usable()[own]))}
-
-
-def label_survey(task: "LidarTask", model: nn.Module, path: Path, outputs: Outputs) -> dict[str, Any]:
-    settings = task.settings
-    if settings.model.name in SENSOR_CENTRED_MODELS:
-        raise UserError(f"{path}: {settings.model.name} needs a spinning sensor's scans. Use minkunet or spvcnn.")
-    survey = read_survey(path, settings.las, settings.attributes)
-    windows = Windows(survey, settings.las, settings.attributes)
-    labels = np.zeros(len(survey.xyz), np.uint8)
-    for tile in range(len(survey.keys)):
-        for piece, rows in windows.covering(tile):
-            labels[survey.file_rows[rows]] = predict(model, settings, task.label_map.names, piece, settings.tta)
-    _write_survey(path, outputs.path("labels", path.suffix.lower()), settings, task.label_map.to_raw(labels))
-    if settings.pictures:
-        shown = np.arange(0, len(labels), len(labels) // _PICTURED_POINTS + 1)
-        panels = {"prediction": labels[survey.file_rows[shown]]}
-        xyz = survey.positions(shown, settings.las.tile)
-        save_picture(outputs.path("picture", ".png"), xyz, panels, task.label_map.names)
-    return {**_summary(labels, task.label_map), "tiles": len(survey.keys)}
-
-
-def _write_survey(source: Path, target: Path, settings: LidarSettings, raw_ids: NDArray[np.uint16]) -> None:
-    """What the output field held before is kept beside it, as `original_<field>`."""
-    from data import las  # laspy is needed for surveys only
-
-    field, point_format = settings.las.output_field, las.read_header(source).point_format
-    names, backup = list(point_format.dimension_names), f"original_{field}"[:32]
-    fields: dict[str, NDArray[Any]] = {field: raw_ids}
-    if field in names:
-        largest = 255 if field == "classification" else point_format.dimension_by_name(field).max
-        if raw_ids.max(initial=0) > largest:
-            raise UserError(f"{source}: '{field}' holds ids up to {largest}. Set task.las.output_field to a new name.")
-        if backup not in names and len(raw_ids):
-            fields[backup] = np.concatenate([np.array(chunk[field]) for chunk in las.read_chunks(source)])
-    las.copy_with_fields(source, target, fields)
-
-
-def _summary(labels: NDArray[np.uint8], label_map: LabelMap) -> dict[str, Any]:
-    counts = np.bincount(labels, minlength=len(label_map.names) + 1)[1:].tolist()
-    return {"points": len(labels), "classes": {n: c for n, c in zip(label_map.names, counts, strict=True) if c}}
+    shown = scan.usable()[own]
+    if settings.inference.pictures:
+        xyz, panels, names = scan.xyz[own][shown], {"prediction": labels[shown]}, task.label_map.names
+        outputs.write("picture", ".png", lambda picture: save_picture(picture, xyz, panels, names))
+    counts = class_counts(labels, task.label_map)
+    return {"points": len(labels), "classes": counts, "unusable_points": int(np.count_nonzero(~shown))}

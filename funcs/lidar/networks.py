@@ -1,13 +1,18 @@
 """Each network that the settings can name: how it is built, and the view of a scan that it takes."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from torch import nn
 
+from data.lidar.local_geometry import GEOMETRY_CHANNELS
 from data.lidar.scan import Scan
-from data.lidar.views import View, cylinder_view, range_view, voxel_view
+from data.lidar.views import View, collate, cylinder_view, point_view, range_view, voxel_view
 from funcs.lidar.settings import LidarSettings
 from models.lidar.cenet import CENet
-from models.lidar.cylinder3d import Cylinder3D
-from models.lidar.minkunet import BLOCKS, MinkUNet
+from models.lidar.cylinder3d import Cylinder3D, pack_cylinder
+from models.lidar.minkunet import BLOCKS, MinkUNet, pack_pyramid
+from models.lidar.pointunet import PointUNet
 from models.lidar.rpvnet import RPVNet
 from models.lidar.spvcnn import SPVCNN
 
@@ -17,6 +22,7 @@ CREDITS = {
     "cylinder3d": "Cylinder3D (Zhu et al., 2021)",
     "rpvnet": "RPVNet (Xu et al., 2021)",
     "cenet": "CENet (Cheng et al., 2022)",
+    "pointunet": "MinkUNet (Choy et al., 2019) between PointNet layers (Qi et al., 2017)",
 }
 
 
@@ -30,6 +36,10 @@ def build_network(settings: LidarSettings, num_classes: int) -> nn.Module:
             return MinkUNet(features, outputs, *trunk)
         case "spvcnn":
             return SPVCNN(features, outputs, *trunk)
+        case "pointunet":
+            return PointUNet(
+                len(settings.features) + GEOMETRY_CHANNELS, outputs, *trunk[:3], standardise=model.standardise
+            )
         case "rpvnet":
             return RPVNet(features, 4 + attributes, outputs, *trunk)
         case "cylinder3d":
@@ -47,7 +57,22 @@ def to_view(settings: LidarSettings, scan: Scan) -> View:
             return voxel_view(
                 scan, settings.voxel_size, settings.features, settings.voxel_pooling, settings.range_image
             )
+        case "pointunet":
+            return point_view(scan, settings.voxel_size, settings.features)
         case "cylinder3d":
             return cylinder_view(scan, settings.cylinder, settings.attributes)
         case "cenet":
             return range_view(scan, settings.range_image, settings.attributes)
+
+
+def training_batch(settings: LidarSettings, device_type: str, views: Sequence[View]) -> View:
+    """The views joined, with their neighbour maps: this runs in the loader's workers, beside the previous step."""
+    batch, name = collate(views), settings.model.name
+    if name == "cenet" or not settings.maps_in_loader:
+        return batch
+    if name == "cylinder3d":
+        radius, azimuth, height = settings.cylinder.bins
+        packed = pack_cylinder(batch.inputs["coords"], (radius, azimuth, height), device_type)
+    else:
+        packed = pack_pyramid(batch.inputs["coords"], device_type, point_branch=name in ("spvcnn", "rpvnet"))
+    return replace(batch, inputs={**batch.inputs, "packed": packed})

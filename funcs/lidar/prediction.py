@@ -1,14 +1,17 @@
 """From a scan to one class per point."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Piece, Scan
+from data.lidar.views import View, collate
 from funcs.lidar.networks import to_view
 from funcs.lidar.settings import LidarSettings
 from models.lidar.cenet import neighbour_vote
@@ -17,6 +20,17 @@ from models.lidar.cenet import neighbour_vote
 TTA_VIEWS = (
     (0, 1.0), (1, 0.95), (-1, 1.05), (2, 1.025), (-2, 0.975), (6, 0.96), (-6, 1.04), (7, 1.01), (-7, 0.99), (8, 1.0),
 )  # fmt: skip
+_CELLS_PER_FORWARD = 300_000  # points or pixels; scans share a forward up to this many
+
+
+class Labeller(Protocol):
+    """What evaluation and inference need of the task."""
+
+    settings: LidarSettings
+    facts: dict[str, Any]
+
+    @property
+    def label_map(self) -> LabelMap: ...
 
 
 def predict(
@@ -27,29 +41,73 @@ def predict(
     Non-finite and absurdly distant points stay out of the network. The benchmarks' formats have no "unknown", so they
     take the scan's commonest class.
     """
-    usable = piece.scan.usable()
-    labels = np.ones(len(usable), np.uint8)
-    if usable.any():
-        scan = piece.scan.select(usable)
-        total = _probabilities(model, settings, classes, scan)
-        for eighths, scale in TTA_VIEWS[1:] if tta else ():
-            total += _probabilities(model, settings, classes, scan.moved(eighths * math.pi / 8, scale))
-        found = total.argmax(dim=1).cpu().numpy() + 1
-        labels[:] = np.bincount(found).argmax()
-        labels[usable] = found
-    return labels[piece.own]
+    return predict_each(model, settings, classes, [piece], tta)[0]
 
 
-def _probabilities(model: nn.Module, settings: LidarSettings, classes: Sequence[str], scan: Scan) -> Tensor:
-    """(N, K), without the ignored class."""
-    view, device = to_view(settings, scan), next(model.parameters()).device
-    inputs = {name: tensor.to(device) for name, tensor in view.inputs.items()}
-    logits = model(**inputs).main[:, 1:].float().movedim(1, -1)
-    probabilities = (logits + logits.new_tensor([settings.class_bias.get(name, 0) for name in classes])).softmax(dim=-1)
-    point_cells = view.point_cells.to(device)
-    if settings.model.name != "cenet" or not settings.range_vote:
-        return probabilities.flatten(0, -2)[point_cells]
-    point_ranges = torch.from_numpy(scan.range).to(device)
-    pixel_ranges = point_ranges.new_full((view.targets.numel(),), torch.inf)
-    pixel_ranges.scatter_reduce_(0, point_cells, point_ranges, "amin")
-    return neighbour_vote(probabilities[0], pixel_ranges.view(view.targets.shape[1:]), point_cells, point_ranges)
+def predict_each(
+    model: nn.Module, settings: LidarSettings, classes: Sequence[str], pieces: Sequence[Piece], tta: bool = False
+) -> list[NDArray[np.uint8]]:
+    """`predict` for pieces that may share a forward."""
+    usable = [piece.scan.usable() for piece in pieces]
+    scans = [piece.scan.select(rows) for piece, rows in zip(pieces, usable, strict=True) if rows.any()]
+    totals = list(_probabilities(model, settings, classes, scans))
+    for eighths, scale in TTA_VIEWS[1:] if tta else ():
+        turned = [scan.moved(eighths * math.pi / 8, scale) for scan in scans]
+        for total, more in zip(totals, _probabilities(model, settings, classes, turned), strict=True):
+            total += more
+    results = []
+    for piece, rows in zip(pieces, usable, strict=True):
+        labels = np.ones(len(rows), np.uint8)
+        if rows.any():
+            found = totals.pop(0).argmax(dim=1).cpu().numpy() + 1
+            labels[:] = np.bincount(found).argmax()
+            labels[rows] = found
+        results.append(labels[piece.own])
+    return results
+
+
+def class_counts(labels: NDArray[np.uint8], label_map: LabelMap) -> dict[str, int]:
+    """Of the classes present among these train ids."""
+    counts = np.bincount(labels, minlength=len(label_map.names) + 1)[1:].tolist()
+    return {name: count for name, count in zip(label_map.names, counts, strict=True) if count}
+
+
+def _probabilities(
+    model: nn.Module, settings: LidarSettings, classes: Sequence[str], scans: Sequence[Scan]
+) -> Iterator[Tensor]:
+    """For each scan (N, K), without the ignored class."""
+    device, wanted = next(model.parameters()).device, settings.inference
+    for group in _groups(settings, scans):
+        batch = collate([view for _, view in group])
+        inputs = {name: tensor.to(device) for name, tensor in batch.inputs.items()}
+        logits = model(**inputs).main[:, 1:].float().movedim(1, -1)
+        bias = logits.new_tensor([wanted.class_bias.get(name, 0) for name in classes])
+        by_scan = (logits + bias).softmax(dim=-1).split([len(view.targets) for _, view in group])
+        for (scan, view), probabilities in zip(group, by_scan, strict=True):
+            point_cells = view.point_cells.to(device)
+            if settings.model.name == "cenet" and wanted.range_vote:
+                yield _voted(probabilities[0], point_cells, torch.from_numpy(scan.range).to(device))
+            else:
+                yield probabilities.flatten(0, -2)[point_cells]
+
+
+def _groups(settings: LidarSettings, scans: Sequence[Scan]) -> Iterator[list[tuple[Scan, View]]]:
+    group: list[tuple[Scan, View]] = []
+    filled = 0
+    for scan in scans:
+        view = to_view(settings, scan)
+        size = max(len(scan), view.inputs["image"][0, 0].numel() if "image" in view.inputs else 0)
+        if group and filled + size > _CELLS_PER_FORWARD:
+            yield group
+            group, filled = [], 0
+        group.append((scan, view))
+        filled += size
+    if group:
+        yield group
+
+
+def _voted(probabilities: Tensor, point_pixels: Tensor, point_ranges: Tensor) -> Tensor:
+    """From (H, W, K) to (N, K)."""
+    pixel_ranges = point_ranges.new_full(probabilities.shape[:2], torch.inf)
+    pixel_ranges.view(-1).scatter_reduce_(0, point_pixels, point_ranges, "amin")
+    return neighbour_vote(probabilities, pixel_ranges, point_pixels, point_ranges)

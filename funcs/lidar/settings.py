@@ -1,16 +1,17 @@
-"""The `task:` section of the lidar recipe. `docs/recipes/lidar.md` describes each key."""
+"""The `task:` section of the lidar recipe. `docs/reference/lidar.md` describes each key."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from data.lidar import label_maps, semantickitti, waymo
 from data.lidar.augment import Augmentation
-from data.lidar.label_maps import MAX_RAW_ID, LabelMap
+from data.lidar.label_maps import GROUND, MAX_RAW_ID, LabelMap
 from data.lidar.scan_files import BinLayout
 from data.lidar.simulated import Simulation
 from data.lidar.survey import SurveySettings
 from data.lidar.views import GEOMETRIC_FEATURES, CylinderGrid, Pooling, RangeImage
+from data.split_names import SplitChoice
 from models.lidar.minkunet import BLOCKS
 
 SENSOR_CENTRED_MODELS = ("cylinder3d", "rpvnet", "cenet")
@@ -32,9 +33,9 @@ _PASTED = (
 
 @dataclass
 class ModelSettings:
-    name: Literal["minkunet", "spvcnn", "cylinder3d", "rpvnet", "cenet"] = "minkunet"
+    name: Literal["minkunet", "spvcnn", "cylinder3d", "rpvnet", "cenet", "pointunet"] = "minkunet"
     width: float = 1.0  # scales every layer's channels
-    # The rest are for the three networks with a MinkUNet trunk.
+    # The rest are for the four networks with a MinkUNet trunk.
     depth: int = 18
     blocks: list[int] | None = None  # residual blocks in each of the eight stages; wins over depth
     dropout: float = 0.0
@@ -47,6 +48,26 @@ class ModelSettings:
             raise ValueError(f"task.model.depth is {self.depth}; choose from {list(BLOCKS)}, or set task.model.blocks.")
         if self.blocks is not None and (len(self.blocks) != 8 or min(self.blocks) < 1):
             raise ValueError("task.model.blocks must be eight counts of 1 or more, such as [2, 3, 4, 6, 2, 2, 2, 2].")
+
+
+@dataclass
+class InferenceSettings:
+    """How a trained network is used. The first four also apply to evaluation."""
+
+    class_bias: dict[str, float] = field(default_factory=dict)  # class name -> added to its logit
+    tta: bool = False
+    range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
+    pictures: bool = True
+    keep_classes: list[int] = field(default_factory=list)  # the network sees these points, and their class stays
+    noise_depth: float | None = 2.0  # with las.above_terrain: metres under it from which a point is low noise
+    heights: bool = False  # add each point's height above the ground
+    terrain_cell: float | None = None  # metres; write a terrain raster with cells of this size
+
+    def __post_init__(self) -> None:
+        if self.noise_depth is not None and not self.noise_depth >= 0.5:
+            raise ValueError("task.inference.noise_depth must be 0.5 metres or more, or null to mark no noise.")
+        if self.terrain_cell is not None and not 0.05 <= self.terrain_cell <= 1000:
+            raise ValueError("task.inference.terrain_cell must be 0.05 to 1000 metres, or null for no raster.")
 
 
 @dataclass
@@ -78,11 +99,10 @@ class LidarSettings:
     weigh_by_points: bool = False  # in the loss a cell counts once for each of its points, as it does in the scores
     class_weights: dict[str, float] = field(default_factory=dict)  # class name -> weight in the loss; others weigh 1
 
-    class_bias: dict[str, float] = field(default_factory=dict)  # class name -> added to its logit when predicting
-    tta: bool = False
-    range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
     submit: Literal["val", "test"] | None = None  # eval writes this split's submission archive instead of scoring
-    pictures: bool = True
+    inference: InferenceSettings = field(default_factory=InferenceSettings)
+    splits: SplitChoice = field(default_factory=SplitChoice)  # surveys: the folders, where their names do not say
+    maps_in_loader: bool = True  # off: the training device builds the neighbour maps, which are the same
 
     def __post_init__(self) -> None:
         if not self.voxel_size >= 0.001 or not 0 <= self.label_smoothing < 1:
@@ -120,8 +140,11 @@ class LidarSettings:
         names = self.label_map.names
         if not set(self.augment.paste_classes or []) <= set(names):
             raise ValueError(f"task.augment.paste_classes is {self.augment.paste_classes}; choose from {names}.")
-        if not set(self.class_bias) <= set(names):
-            raise ValueError(f"task.class_bias is {self.class_bias}; choose its keys from {names}.")
+        if not set(bias := self.inference.class_bias) <= set(names):
+            raise ValueError(f"task.inference.class_bias is {bias}; choose its keys from {names}.")
+        written = [ids[0] for ids in self.label_map.classes.values()]
+        if (self.inference.heights or self.inference.terrain_cell) and GROUND not in written:
+            raise ValueError(f"task.inference.heights and terrain_cell need a model with a ground class, id {GROUND}.")
         if not all(name in names and weight > 0 for name, weight in self.class_weights.items()):
             raise ValueError(f"task.class_weights is {self.class_weights}; give weights above 0 to some of {names}.")
 
@@ -131,6 +154,12 @@ class LidarSettings:
         if self.classes:
             base = LabelMap(self.classes, [] if any(0 in ids for ids in self.classes.values()) else [0])
         return LabelMap(base.classes, [*base.ignore, *self.ignore], self.ignore_unknown)
+
+    @property
+    def survey(self) -> SurveySettings:
+        """`las`, leaving out no id that is learnt: 7 is noise to the ASPRS, and poles in the DALES dataset."""
+        learnt = self.label_map.raw_ids if self.las.label_field == "classification" else set()
+        return replace(self.las, leave_out=[code for code in self.las.leave_out if code not in learnt])
 
     @property
     def attributes(self) -> list[str]:

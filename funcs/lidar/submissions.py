@@ -5,19 +5,17 @@ import shutil
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from data.lidar import semantickitti
 from data.lidar.scan import Case
 from engines import EvalFunc, Metrics, Totals
+from engines.files import staged
 from funcs.lidar.inference import encode_labels
-from funcs.lidar.prediction import predict
-
-if TYPE_CHECKING:
-    from funcs.lidar.task import LidarTask  # noqa: F401
+from funcs.lidar.prediction import Labeller, predict
 
 
-class Submission(EvalFunc["LidarTask"]):
+class Submission(EvalFunc[Labeller]):
     """Each rank writes its scans' labels into one folder, which the main process then zips."""
 
     @property
@@ -34,7 +32,7 @@ class Submission(EvalFunc["LidarTask"]):
     def score(self, model: Any, batch: Sequence[Case], indices: Sequence[int]) -> Totals:
         settings, points = self.task.settings, 0
         for case in batch:
-            labels = predict(model, settings, self.task.label_map.names, case.pieces[0], settings.tta)
+            labels = predict(model, settings, self.task.label_map.names, case.pieces[0], settings.inference.tta)
             path = self.folder / self.member(case.name)
             path.parent.mkdir(parents=True, exist_ok=True)
             encode_labels(labels, settings.dataset, self.task.label_map).tofile(path)
@@ -42,12 +40,11 @@ class Submission(EvalFunc["LidarTask"]):
         return {"points": points}
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
-        notes, partial = self.finish(), self.output_dir / "submission.partial"
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+        notes, target = self.finish(), self.output_dir / "submission.zip"
+        with staged(target) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
             # Folders get entries too: SemanticKITTI's validator looks for them.
             for path in sorted(self.folder.rglob("*")):
                 archive.write(path, path.relative_to(self.folder))
-        partial.replace(self.output_dir / "submission.zip")
         shutil.rmtree(self.folder)
         return {"archive": "submission.zip", "points": int(totals["points"]), **notes}
 

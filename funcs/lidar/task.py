@@ -6,26 +6,27 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from data.lidar import waymo
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan_files import SCAN_SUFFIXES
 from data.lidar.simulated import simulate, write_kitti_scan
-from data.lidar.survey_dataset import SURVEY_SUFFIXES
+from data.lidar.survey_dataset import SURVEY_SUFFIXES, SurveyDataset
 from data.lidar.training_views import TrainingViews
-from data.lidar.views import View, collate
+from data.lidar.views import View
 from engines import EvalSet, InferInput, Losses, Outputs, Step, Stream, Summed, Task, UserError
 from funcs.lidar import inference
 from funcs.lidar.datasets import Splits
 from funcs.lidar.evaluation import PointScores, SemanticKittiScores, WaymoScores
 from funcs.lidar.losses import cell_losses, cross_entropy, range_losses
-from funcs.lidar.networks import CREDITS, build_network, to_view
+from funcs.lidar.networks import CREDITS, build_network, to_view, training_batch
 from funcs.lidar.settings import LidarSettings
 from funcs.lidar.submissions import NuScenesSubmission, SemanticKittiSubmission
+from models.devices import sent
 
 _DEMO_SAMPLES = 3
+_MOST_PROFILES = 32
 
 
 class LidarTask(Task):
@@ -43,9 +44,9 @@ class LidarTask(Task):
         "nuscenes_submission": NuScenesSubmission,
     }
     harmless_keys = (
-        "root", "ignore_unknown", "tta", "range_vote", "pictures", "las.output_field", "las.cache_dir",
-        "las.max_points", "class_bias",
+        "root", "ignore_unknown", "inference", "las.output_field", "las.cache_dir", "las.max_points", "maps_in_loader",
     )  # fmt: skip
+    renamed_keys = {name: f"inference.{name}" for name in ("class_bias", "tta", "range_vote", "pictures")}
     input_suffixes = (*SCAN_SUFFIXES, *SURVEY_SUFFIXES)
 
     @property
@@ -59,7 +60,9 @@ class LidarTask(Task):
 
     @cached_property
     def splits(self) -> Splits:
-        return Splits(self.settings, self.label_map, self.run_dir, not self.config.train.max_skipped_samples)
+        check_files = not self.config.train.max_skipped_samples
+        is_early_run = bool(self.facts) and "class_names" not in self.facts  # it keeps the splits that it began with
+        return Splits(self.settings, self.label_map, self.run_dir, check_files, is_early_run)
 
     def prepare_data(self) -> None:
         if self.settings.submit:
@@ -69,15 +72,21 @@ class LidarTask(Task):
             write_kitti_scan(self.run_dir / "samples" / f"{index:06d}.bin", scan)
 
     def derive_facts(self) -> dict[str, Any]:
-        return {"classes": self.settings.label_map.names}
+        names = self.settings.label_map.names
+        facts: dict[str, Any] = {"class_names": names, "classes": names}
+        if self.settings.dataset == "las" and self.settings.root and isinstance(self.splits.training, SurveyDataset):
+            by_density = sorted(self.splits.training.profiles, key=lambda profile: profile["density"])
+            facts["surveys"] = by_density[: -1 : len(by_density) // _MOST_PROFILES + 1] + by_density[-1:]
+        return facts
+
+    def describe_data(self) -> str:
+        return self.splits.describe()
 
     def streams(self) -> Mapping[str, Stream]:
         settings = self.settings
-        source = self.splits.open("train", "val") if settings.train_on_val else self.splits.open("train")
         paste_ids = [index + 1 for index, name in enumerate(self.label_map.names) if name in settings.paste_classes]
-        return {
-            "scans": Stream(TrainingViews(source, settings.augment, paste_ids, partial(to_view, settings)), collate)
-        }
+        views = TrainingViews(self.splits.training, settings.augment, paste_ids, partial(to_view, settings))
+        return {"scans": Stream(views, partial(training_batch, settings, self.device.type))}
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
         dataset, submit = self.settings.dataset, self.settings.submit
@@ -90,7 +99,7 @@ class LidarTask(Task):
 
     def _cell_weights(self, batch: View) -> Tensor:
         by_class = [0.0, *(self.settings.class_weights.get(name, 1.0) for name in self.label_map.names)]
-        weights = torch.tensor(by_class, device=batch.targets.device)[batch.targets]
+        weights = sent(by_class, batch.targets.device)[batch.targets]
         return weights * batch.points_per_cell() if self.settings.weigh_by_points else weights
 
     def counts(self, batch: View) -> Mapping[str, float]:
@@ -106,11 +115,10 @@ class LidarTask(Task):
         return terms
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        return [
-            replace(item, also_reads=waymo.both_returns(item.path)) if item.path.suffix == ".npy" else item
-            for item in super().infer_inputs(folder)
-            if not inference.is_label_file(item.path)
-        ]
+        return [_prepared(item) for item in super().infer_inputs(folder) if not inference.is_label_file(item.path)]
+
+    def file_inputs(self, path: Path) -> Sequence[InferInput]:
+        return [_prepared(item) for item in super().file_inputs(path) if not inference.is_label_file(item.path)]
 
     def read_input(self, item: InferInput) -> Path | inference.LoadedScan:
         """A survey is too large to read ahead and pass between processes."""
@@ -123,6 +131,11 @@ class LidarTask(Task):
             return inference.label_survey(self, model, loaded, outputs)
         return inference.label_scan(self, model, loaded, outputs)
 
+    def infer_batch(self, model: Any, loaded: Sequence[Any], outputs: Sequence[Outputs]) -> Sequence[Mapping[str, Any]]:
+        if any(isinstance(item, Path) for item in loaded):
+            return super().infer_batch(model, loaded, outputs)
+        return inference.label_scans(self, model, loaded, outputs)
+
     def describe(self) -> str:
         settings, augment = self.settings, self.settings.augment
         extra_terms = ", Dice and boundary terms" if settings.model.name == "cenet" else ""
@@ -134,3 +147,9 @@ class LidarTask(Task):
             f"Lovász-softmax (Berman et al., 2018){extra_terms}, following OpenPCSeg (Liu et al., 2023)."
             + (f" Scans are mixed by {mixing}." if mixing else "")
         )
+
+
+def _prepared(item: InferInput) -> InferInput:
+    if item.path.suffix == ".npy":
+        return replace(item, also_reads=waymo.both_returns(item.path))
+    return replace(item, alone=item.path.suffix.lower() in SURVEY_SUFFIXES)

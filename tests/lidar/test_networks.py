@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +9,16 @@ from data.lidar.scan_files import BinLayout, read_scan
 from data.lidar.simulated import Simulation, simulate
 from data.lidar.views import RangeImage, collate, voxel_view
 from engines import Step, Summed
-from funcs.lidar.networks import CREDITS, build_network, to_view
-from funcs.lidar.prediction import predict
+from funcs.lidar.networks import CREDITS, build_network, to_view, training_batch
+from funcs.lidar.prediction import _probabilities, predict, predict_each
 from funcs.lidar.settings import LidarSettings, ModelSettings
 from funcs.lidar.task import LidarTask
+from models.lidar import kernel_map
 from models.lidar.cenet import neighbour_vote
 from models.lidar.layers import Logits
 from models.lidar.minkunet import pyramid
+from models.lidar.sorting import stable_order
+from models.lidar.sparse_grid import SparseGrid
 
 SCANS = [simulate(Simulation(rings=16, columns=48), "train", index) for index in range(2)]
 
@@ -133,3 +138,35 @@ def test_a_hidden_point_takes_the_class_of_neighbours_at_its_own_range():
     probabilities = torch.nn.functional.one_hot(classes).float()
     votes = neighbour_vote(probabilities, ranges, torch.tensor([16, 16, 16]), torch.tensor([5.0, 20.2, 60.0]))
     assert votes.argmax(dim=1).tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("name", sorted(set(CREDITS) - {"cenet"}))
+def test_maps_from_the_loader_give_the_same_gradients_and_leave_nothing_to_build(name, monkeypatch):
+    task, model = tiny(name)
+    views = [to_view(task.settings, scan) for scan in SCANS]
+
+    def gradients(batch):
+        return torch.autograd.grad(model(**batch.inputs).main.square().sum(), model.parameters(), allow_unused=True)
+
+    wanted, batch = gradients(collate(views)), pickle.loads(pickle.dumps(training_batch(task.settings, "cpu", views)))
+    for builder in ("window_pairs", "_build_strided"):
+        monkeypatch.delattr(SparseGrid, builder)
+    monkeypatch.delattr(kernel_map, "_blocks")
+    torch.testing.assert_close(gradients(batch), wanted, rtol=0, atol=0)
+
+
+def test_the_quick_sort_is_stable():
+    keys = torch.randint(-5, 5, (3, 200), generator=torch.Generator().manual_seed(0), dtype=torch.int32) * 2**28
+    assert torch.equal(stable_order(keys), keys.argsort(stable=True))
+
+
+@pytest.mark.parametrize("name", CREDITS)
+def test_scans_that_share_a_forward_get_what_they_get_alone(name):
+    task, model = tiny(name)
+    arguments, scans = (model.eval(), task.settings, task.label_map.names), [SCANS[0].select(np.arange(99)), SCANS[1]]
+    with torch.no_grad():
+        alone = [next(_probabilities(*arguments, [scan])) for scan in scans]
+        torch.testing.assert_close(list(_probabilities(*arguments, scans)), alone, rtol=0, atol=1e-6)
+        pieces = [Piece(scan, np.ones(len(scan), bool)) for scan in (scans[0].select(np.arange(0)), scans[0])]
+        empty, labels = predict_each(*arguments, pieces)
+    assert (len(empty), labels.tolist()) == (0, (alone[0].argmax(dim=1) + 1).tolist())
