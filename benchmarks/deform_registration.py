@@ -23,7 +23,7 @@ from data.deform.grids import carry_field, carry_image
 from data.deform.pairs import PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.transforms import Transform
-from data.nifti import Grid
+from data.scans import Grid
 from funcs.deform.metrics import pair_scores
 from funcs.deform.registration import register
 

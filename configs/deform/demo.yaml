@@ -32,6 +32,8 @@ task:
     window: 5
     mse_weight: 4.0
     conditions: {none: 12.0}
-  network_steps: 6
-  refine: {steps: 30}
-  variants: {count: 7, batch_size: 7}
+  inference:
+    stages: [rigid, affine, network, refine]
+    network_steps: 6
+    refine: {steps: 30}
+    variants: {count: 7, batch_size: 7}

@@ -1,4 +1,4 @@
-# The full-size setting, for GPUs: 128³ volumes from task.root. The task's defaults are this setting.
+# The full-size setting, for GPUs: 128³ volumes from task.root. The task's other defaults are this setting.
 task_class: funcs.deform.task.DeformTask
 train:
   max_steps: 200000
@@ -13,3 +13,6 @@ schedule:
   name: constant
 eval:
   every_epochs: 5
+task:
+  inference:
+    stages: [rigid, affine, network, refine]

@@ -30,6 +30,8 @@ task:
     window: 5
     regulariser_weight: 128.0
     conditions: {none: 27.0}
-  network_steps: 6
-  refine: {steps: 40, window: 5}
-  variants: {count: 8}
+  inference:
+    stages: [rigid, affine, network, refine]
+    network_steps: 6
+    refine: {steps: 40, window: 5}
+    variants: {count: 8}

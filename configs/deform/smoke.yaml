@@ -14,6 +14,7 @@ task:
   network: {widths: [4, 8], patch: 1}
   diffusion: {control_grid: 16}
   registration: {steps: 2, gradient_steps: 1}
-  network_steps: 2
-  refine: {steps: 2}
-  variants: {count: 2}
+  inference:
+    network_steps: 2
+    refine: {steps: 2}
+    variants: {count: 2}

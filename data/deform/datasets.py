@@ -14,9 +14,11 @@ from torch import Tensor
 from data.decathlon import Case
 from data.deform.augmentation import Augmentation
 from data.deform.grids import WorkingGrid, carry_image
+from data.deform.landmarks import SLICER_SUFFIXES
 from data.deform.pairs import Alignment, Pair, PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.file_lists import fingerprint_files
+from data.scans import scan_files
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,13 @@ class Collection:
 
     def fingerprint(self, cases: Sequence[Case]) -> str:
         texts = hashlib.sha256("\0".join(case.name for case in cases if case.name in self.texts).encode())
-        return fingerprint_files(self.root, [case.images[0] for case in cases]) + texts.hexdigest()[:8]
+        files = [path for case in cases for path in scan_files(case.images[0])]
+        return fingerprint_files(self.root, files) + texts.hexdigest()[:8]
 
     def files_of(self, case: Case) -> ScanFiles:
         """With the labels and landmarks, which only evaluation reads."""
-        points = self.root / "landmarksTr" / f"{case.name}.csv"
-        return ScanFiles(case.images[0], case.label, points if points.exists() else None)
+        points = (self.root / "landmarksTr" / f"{case.name}{suffix}" for suffix in (".csv", *SLICER_SUFFIXES))
+        return ScanFiles(case.images[0], case.label, next(filter(Path.exists, points), None))
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,14 @@ class EvalPairs:
     reader: ScanReader
     alignment: Alignment
     texts: Sequence[NDArray[np.float32] | None]
+    must_overlap: bool = True
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[PairFiles, Pair, NDArray[np.float32] | None]:
-        return self.files[index], read_pair(self.files[index], self.reader, self.alignment), self.texts[index]
+        files = self.files[index]
+        return files, read_pair(files, self.reader, self.alignment, self.must_overlap), self.texts[index]
 
     def sample_name(self, index: int) -> str:
         return f"{self.files[index].moving.image.name} to {self.files[index].fixed.image.name}"

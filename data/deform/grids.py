@@ -1,5 +1,6 @@
 """Moving images and fields between a file's own grid and the grids that the network and the refinement work on."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +12,17 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from data.nifti import Grid
+from data.scans import Grid
 from models.warping import resample, transform_coordinates
 
 MIN_SIDE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class DisputedGrid(Grid):
+    """Of a NIfTI file that ITK puts elsewhere than its sform does, mostly because it follows the qform."""
+
+    itk_affine: NDArray[np.float64] = field(kw_only=True)
 
 
 @dataclass
@@ -56,6 +64,17 @@ def rescaled(grid: Grid, shape: Sequence[int], steps: NDArray[np.float64]) -> Gr
     change[:dims, :dims] = np.diag(steps)
     change[:dims, 3] = (np.array(grid.shape) - 1 - steps * (np.array(shape) - 1)) / 2
     return Grid(tuple(shape), grid.affine @ change)
+
+
+def as_itk_has_it(grid: Grid) -> Grid:
+    return Grid(grid.shape, grid.itk_affine) if isinstance(grid, DisputedGrid) else grid
+
+
+def largest_gap(first: Grid, second: Grid) -> float:
+    """In mm, between the places that two grids give to one index. In 2D, ITK knows only of x and y."""
+    corners = list(itertools.product(*((0, side - 1) for side in first.shape)))
+    gaps = (to_world(first, corners) - to_world(second, corners))[:, : len(first.shape)]
+    return float(np.linalg.norm(gaps, axis=1).max())
 
 
 def shifted(grid: Grid, millimetres: NDArray[np.float64]) -> Grid:

@@ -1,21 +1,22 @@
 """Pairs of images: listing them, reading them and their initial alignment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from nibabel.affines import from_matvec
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from data.deform.grids import shifted, to_world, upright
+from data.deform.grids import to_world, upright
 from data.deform.scans import Scan, ScanFiles, ScanReader
-from data.deform.tables import listed_path, read_table
 from data.input_errors import InputError
-from data.nifti import Grid
+from data.scans import Grid
+from data.tables import listed_path, read_table
 
 Alignment = Literal["header", "grid_centre", "centre_of_mass"]
-OPTIONAL_COLUMNS = ("fixed_labels", "moving_labels", "fixed_points", "moving_points")
+OPTIONAL_COLUMNS = ("fixed_labels", "moving_labels", "fixed_points", "moving_points", "fixed_mask", "moving_mask")
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,24 @@ class PairFiles:
 class Pair:
     fixed: Scan
     moving: Scan
-    shift: NDArray[np.float64]  # the initial alignment: RAS millimetres from a fixed point to its moving point
+    # The alignment: in RAS millimetres, the fixed point p has the moving point linear @ p + shift.
+    shift: NDArray[np.float64]
+    linear: NDArray[np.float64] = field(default_factory=lambda: np.eye(3))
+
+    @property
+    def matrix(self) -> NDArray[np.float64]:
+        return from_matvec(self.linear, self.shift)
+
+    def with_matrix(self, matrix: NDArray[np.float64]) -> "Pair":
+        return replace(self, shift=matrix[:3, 3], linear=matrix[:3, :3])
+
+    def aligned(self, grid: Grid) -> Grid:
+        """A grid that lies with the moving image, moved onto the fixed image."""
+        return Grid(grid.shape, np.linalg.solve(self.matrix, grid.affine).astype(np.float64))
 
     @property
     def aligned_grid(self) -> Grid:
-        """The moving image's grid, moved onto the fixed image."""
-        return shifted(self.moving.grid, -self.shift)
+        return self.aligned(self.moving.grid)
 
 
 def list_pairs(path: Path) -> list[PairFiles]:
@@ -44,7 +57,9 @@ def list_pairs(path: Path) -> list[PairFiles]:
         if missing := {"fixed", "moving"} - files.keys():
             raise InputError(f"{path}, line {line} names no {min(missing)} image. Fill it in or delete the row.")
         scans = [
-            ScanFiles(files[role], files.get(f"{role}_labels"), files.get(f"{role}_points"))
+            ScanFiles(
+                files[role], files.get(f"{role}_labels"), files.get(f"{role}_points"), (), files.get(f"{role}_mask")
+            )
             for role in ("fixed", "moving")
         ]
         pairs.append(PairFiles(*scans))
@@ -53,16 +68,32 @@ def list_pairs(path: Path) -> list[PairFiles]:
     return pairs
 
 
-def read_pair(files: PairFiles, reader: ScanReader, alignment: Alignment) -> Pair:
+def read_pair(files: PairFiles, reader: ScanReader, alignment: Alignment, must_overlap: bool = True) -> Pair:
+    """Without `must_overlap`, for a caller that will search for the pose, the images may lie far apart."""
     fixed, moving = reader.read(files.fixed), reader.read(files.moving)
+    if len(fixed.grid.shape) != len(moving.grid.shape):
+        raise InputError(
+            f"{files.fixed.image} is {len(fixed.grid.shape)}D and {files.moving.image} is {len(moving.grid.shape)}D. "
+            "Give two volumes or two slices."
+        )
     if fixed.points is not None and moving.points is not None and len(fixed.points) != len(moving.points):
         raise InputError(
             f"{files.fixed.points} has {len(fixed.points)} points and {files.moving.points} has {len(moving.points)}. "
             "List the same landmarks in the same order."
         )
-    pair = Pair(fixed, moving, _anchor(moving, alignment) - _anchor(fixed, alignment))
-    _check_overlap(pair, files)
+    pair = Pair(_with_points_as_in(fixed, moving), moving, _anchor(moving, alignment) - _anchor(fixed, alignment))
+    _check_overlap(pair, files, must_overlap)
     return pair
+
+
+def _with_points_as_in(scan: Scan, other: Scan) -> Scan:
+    """Landmarks are matched by name where both lists have the same names, and otherwise by their order."""
+    places = {name: index for index, name in enumerate(scan.point_names)}
+    if scan.points is None or len(places) < len(scan.points) or places.keys() != set(other.point_names):
+        return scan
+    return replace(
+        scan, points=scan.points[[places[name] for name in other.point_names]], point_names=other.point_names
+    )
 
 
 def _anchor(scan: Scan, alignment: Alignment) -> NDArray[np.float64]:
@@ -75,7 +106,7 @@ def _anchor(scan: Scan, alignment: Alignment) -> NDArray[np.float64]:
     return np.zeros(3)
 
 
-def _check_overlap(pair: Pair, files: PairFiles) -> None:
+def _check_overlap(pair: Pair, files: PairFiles, must_overlap: bool) -> None:
     fixed, moving = pair.fixed.grid, pair.aligned_grid
     names = f"{files.fixed.image} and {files.moving.image}"
     if len(fixed.shape) == 2:
@@ -85,7 +116,7 @@ def _check_overlap(pair: Pair, files: PairFiles) -> None:
     matrix = moving.indices_in(fixed)
     half = np.array(moving.shape) / 2
     offset = matrix[:-1] @ [*(half - 0.5), 1] - (np.array(fixed.shape) - 1) / 2
-    if (np.abs(offset) >= np.abs(matrix[:-1, :-1]) @ half + np.array(fixed.shape) / 2).any():
+    if must_overlap and (np.abs(offset) >= np.abs(matrix[:-1, :-1]) @ half + np.array(fixed.shape) / 2).any():
         raise InputError(
             f"{names} do not overlap where their headers put them. Set task.align=grid_centre or "
             "task.align=centre_of_mass."

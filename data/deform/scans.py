@@ -1,20 +1,24 @@
-"""One image with what belongs to it: labels, landmarks and intensities scaled for the network."""
+"""One image with what belongs to it: labels, a mask, landmarks and intensities scaled for registration."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
+from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
-from data.deform.grids import MIN_SIDE, to_world
-from data.deform.tables import read_points
+from data.deform.grids import MIN_SIDE, DisputedGrid, as_itk_has_it, largest_gap, to_world, upright
+from data.deform.landmarks import Landmarks, read_landmarks
 from data.input_errors import InputError
-from data.nifti import Grid, Volume, read_grid, read_image, read_labels
+from data.scans import Grid, Volume, itk_grid, read_grid, read_image, read_labels
+from models.warping import sample_nearest, transform_coordinates, voxel_coordinates
 
 MAX_VOXELS = 2**27  # 512³: a field takes 12 bytes per voxel, and registering holds about ten such arrays
 PointUnits = Literal["voxels", "ras", "lps"]
 RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
+LEAST_INSIDE = 0.95  # of the labelled voxels of another grid, below which they are remarked on
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,11 @@ class ScanFiles:
     labels: Path | None = None
     points: Path | None = None
     more_channels: tuple[Path, ...] = ()  # warped along with the image
+    mask: Path | None = None
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return tuple(path for path in (self.image, self.labels, self.points, *self.more_channels) if path)
+        return tuple(path for path in (self.image, self.labels, self.points, self.mask, *self.more_channels) if path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,45 +39,59 @@ class Scan:
     grid: Grid
     values: NDArray[np.float32]  # (channels, *shape), as stored
     scaled: NDArray[np.float32]  # (*shape): the first channel in 0..1
-    labels: NDArray[np.int32] | None = None
+    labels: NDArray[np.int32] | None = None  # (*shape)
     points: NDArray[np.float64] | None = None  # (N, D) voxel indices
+    mask: NDArray[np.bool_] | None = None  # (*shape): the voxels that registration may look at
+    stored_labels: Volume | None = None  # on their own grid, so that a warp resamples them only once
+    point_names: tuple[str, ...] = ()  # from a Slicer file
+    notes: tuple[str, ...] = ()  # for the caller to pass on as warnings
 
 
 @dataclass(frozen=True)
 class ScanReader:
-    dims: int
+    dims: int | None  # None takes 2D and 3D images as they come
     intensity_range: tuple[float, ...] = ()  # empty: each image's 1st to 99th percentile
-    point_units: PointUnits = "voxels"
+    point_units: PointUnits = "voxels"  # of files that do not state theirs
+    asks_itk: bool = True  # where it puts each image; only transforms and Slicer's landmarks depend on that
 
     def read(self, files: ScanFiles) -> Scan:
-        self._check_shape(files.image)
-        image = read_image(files.image, self.dims)
-        labels = None
-        if files.labels:
-            labels = _on_grid(read_labels(files.labels, self.dims), files.labels, files.image, image.grid)
-        points = self._read_points(files.points, files.image, image.grid) if files.points else None
-        others = [_on_grid(read_image(path, self.dims), path, files.image, image.grid) for path in files.more_channels]
+        dims = self._checked_dims(files.image)
+        image = read_image(files.image, dims)
+        notes = list(image.grid.notes)
+        grid = _with_itk_placing(image.grid, files.image, notes) if self.asks_itk else image.grid
+        stored = read_labels(files.labels, dims) if files.labels else None
+        labels = _carried(stored, files.labels, files.image, grid, notes) if stored and files.labels else None
+        mask = None
+        if files.mask:
+            mask = _carried(read_labels(files.mask, dims), files.mask, files.image, grid, notes) > 0
+            if not mask.any():
+                raise InputError(f"{files.mask} is empty. A mask is nonzero where {files.image} is to be compared.")
+        marks = read_landmarks(files.points, dims) if files.points else None
+        points = self._as_indices(marks, files, grid) if marks else None
+        others = [_on_grid(read_image(path, dims), path, files.image, grid) for path in files.more_channels]
         values = np.concatenate([image.array, *others]) if others else image.array
-        return Scan(image.grid, values, self._scale(values[0], files.image), labels, points)
+        scaled = self._scale(values[0], files.image)
+        return Scan(grid, values, scaled, labels, points, mask, stored, marks.names if marks else (), tuple(notes))
 
     def in_point_units(self, indices: NDArray[np.float64], grid: Grid) -> NDArray[np.float64]:
         """Voxel indices as a landmark file gives them."""
         if self.point_units == "voxels":
             return indices
-        return (to_world(grid, indices) * (RAS_TO_LPS if self.point_units == "lps" else 1))[:, : self.dims]
+        return (to_world(grid, indices) * (RAS_TO_LPS if self.point_units == "lps" else 1))[:, : len(grid.shape)]
 
-    def _check_shape(self, path: Path) -> None:
+    def _checked_dims(self, path: Path) -> int:
         shape = read_grid(path, None).shape
-        if len(shape) != self.dims:
+        if self.dims not in (None, len(shape)):
             raise InputError(
                 f"{path} is {len(shape)}D, but the model is {self.dims}D. Use one trained with {len(shape)} numbers in "
-                "task.grid.shape."
+                "task.grid.shape, or --config deform/pair."
             )
         if min(shape) < MIN_SIDE or np.prod(shape) > MAX_VOXELS:
             raise InputError(
                 f"{path} has the shape {shape}. Resample it to at least {MIN_SIDE} voxels a side and at most "
                 f"{MAX_VOXELS:,} in all."
             )
+        return len(shape)
 
     def _scale(self, values: NDArray[np.float32], path: Path) -> NDArray[np.float32]:
         low, high = self.intensity_range or np.percentile(values, [1, 99])
@@ -84,17 +103,46 @@ class ScanReader:
             raise InputError(f"{path} is blank{within}: there is nothing to align. Check the file.")
         return scaled
 
-    def _read_points(self, path: Path, image: Path, grid: Grid) -> NDArray[np.float64]:
-        dims, points = self.dims, read_points(path, self.dims)
-        if self.point_units != "voxels":
-            ras = points * (RAS_TO_LPS[:dims] if self.point_units == "lps" else 1)
-            points = (ras - grid.affine[:dims, 3]) @ np.linalg.pinv(grid.affine[:dims, :dims]).T
+    def _as_indices(self, marks: Landmarks, files: ScanFiles, grid: Grid) -> NDArray[np.float64]:
+        dims, points, units = len(grid.shape), marks.points, marks.frame or self.point_units
+        if units != "voxels":
+            given = points.shape[1]
+            affine = (as_itk_has_it(grid) if marks.frame else grid).affine  # Slicer reads images through ITK
+            ras = points * (RAS_TO_LPS[:given] if units == "lps" else 1)
+            points = ((ras - affine[:given, 3]) @ np.linalg.pinv(affine[:given, :given]).T)[:, :dims]
         if not ((points >= -1) & (points <= grid.shape)).all(axis=1).any():
-            raise InputError(
-                f"No point of {path} lies inside {image} when read as {self.point_units}. Set task.point_units to "
-                "voxels, ras or lps."
-            )
+            advice = "Check that they belong together" if marks.frame else "Set task.point_units to voxels, ras or lps"
+            raise InputError(f"No point of {files.points} lies inside {files.image} when read as {units}. {advice}.")
         return points
+
+
+def _with_itk_placing(grid: Grid, path: Path, notes: list[str]) -> Grid:
+    theirs = itk_grid(path, len(grid.shape))
+    if theirs.shape != grid.shape or (gap := largest_gap(grid, theirs)) < 0.01 * grid.spacing.min():
+        return grid
+    notes.append(
+        f"ITK puts {path} up to {gap:.3g} mm from where its sform does, since its sform and qform differ or are unset. "
+        "The transforms are written for ITK's placing; give labels the same header before applying them there."
+    )
+    return DisputedGrid(**vars(grid), itk_affine=theirs.affine)
+
+
+def _carried(labels: Volume, path: Path, image: Path, grid: Grid, notes: list[str]) -> NDArray[np.int32]:
+    """Labels on `grid`. Where they have as many voxels as it but lie elsewhere, the header is wrong, not different."""
+    source = labels.grid
+    notes += source.notes
+    if source.matches(grid) or (source.shape == grid.shape and not upright(source).matches(upright(grid))):
+        return _on_grid(labels, path, image, grid)
+    indices = transform_coordinates(grid.indices_in(source), voxel_coordinates(grid.shape))
+    carried = sample_nearest(torch.from_numpy(labels.array)[None], indices[None])[0].numpy()
+    if len(labelled := np.argwhere(labels.array)):
+        places = apply_affine(source.indices_in(grid), labelled)
+        inside = ((places > -1) & (places < grid.shape)).all(axis=1).mean()
+        if not carried.any():
+            raise InputError(f"Nothing that {path} marks lies on the voxels of {image}. Check both files' headers.")
+        if inside < LEAST_INSIDE:
+            notes.append(f"{1 - inside:.0%} of what {path} marks lies outside {image}. Check both files' headers.")
+    return carried
 
 
 def _on_grid(volume: Volume, path: Path, image: Path, grid: Grid) -> NDArray[Any]:

@@ -1,18 +1,21 @@
 """A dense transform between two grids: applying it, inverting it, and writing it for other tools."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from nibabel.affines import from_matvec
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.deform.grids import convert_vectors, shifted
-from data.deform.scans import RAS_TO_LPS
+from data.deform.grids import as_itk_has_it, convert_vectors
+from data.deform.scans import Scan
 from data.input_errors import InputError
-from data.nifti import Grid, write_volume
+from data.scans import Grid, write_volume
+from data.scans.grid import LPS_TO_RAS
 from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
 
 INVERSION_TOLERANCE = 1e-3  # voxels
@@ -21,12 +24,18 @@ MAX_INVERSION_STEPS = 200
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """Takes the fixed voxel p to the world position of p + field(p), plus `shift`, where the moving image is read."""
+    """The fixed voxel p reads the moving image at `linear` @ x + `shift`, with x the world position of p + field(p)."""
 
     fixed: Grid
     moving: Grid
     shift: NDArray[np.float64]  # RAS millimetres
     field: Tensor  # (D, *fixed.shape) on the CPU, in fixed voxels
+    linear: NDArray[np.float64] = dataclasses.field(default_factory=lambda: np.eye(3))
+
+    @property
+    def scale(self) -> float:
+        """The moving image's volume for a unit of the fixed image's, by the affine part alone."""
+        return float(np.linalg.det(self.linear))
 
     def moving_indices(self) -> Tensor:
         """(D, *fixed.shape): where in the moving array each fixed voxel is read."""
@@ -42,6 +51,13 @@ class Transform:
     def warp_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
         return sample_nearest(torch.from_numpy(labels)[None], self.moving_indices()[None])[0].numpy()
 
+    def warp_labels_of(self, scan: Scan) -> NDArray[Any]:
+        """The moving scan's labels, straight from the grid that their file has."""
+        assert scan.labels is not None
+        if (stored := scan.stored_labels) is None or stored.grid.matches(self.moving):
+            return self.warp_labels(scan.labels)
+        return dataclasses.replace(self, moving=stored.grid).warp_labels(stored.array)
+
     def points_to_moving(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
         """(N, D) fixed indices -> moving indices."""
         columns = _as_columns(points)
@@ -56,20 +72,36 @@ class Transform:
         """The transform that warps the fixed image onto the moving grid, and its largest error in fixed voxels."""
         targets = transform_coordinates(np.linalg.inv(self._matrix), voxel_coordinates(self.moving.shape))
         found, error = self._solve(targets)
-        field = convert_vectors(found - targets, self.fixed, self.moving)
-        return Transform(self.moving, self.fixed, -self.shift, field), error
+        field, back = convert_vectors(found - targets, self._placed, self.moving), np.linalg.inv(self.linear)
+        return Transform(self.moving, self.fixed, -back @ self.shift, field, back), error
+
+    @property
+    def suits_itk(self) -> bool:
+        """ITK's 2D transforms lie in the x-y plane."""
+        grid = self.fixed
+        return len(grid.shape) == 3 or bool(np.abs(grid.affine[2, :2] / grid.spacing).max() <= 1e-3)
 
     def write_itk(self, path: Path) -> None:
         """LPS millimetres from each fixed point to its moving point, as ITK, ANTs and 3D Slicer read them."""
-        dims = len(self.fixed.shape)
-        if dims == 2 and np.abs(self.fixed.affine[2, :2] / self.fixed.spacing).max() > 1e-3:
+        if not self.suits_itk:
             raise InputError(
-                "ITK's 2D fields lie in the x-y plane, and this slice does not. Set task.output.field=learn2reg."
+                "ITK's 2D fields lie in the x-y plane, and this slice does not. Set "
+                "task.inference.output.field=learn2reg."
             )
-        to_lps = np.eye(dims + 1)
-        to_lps[:-1] = (RAS_TO_LPS[:, None] * np.c_[self.fixed.affine[:3, :dims], self.shift])[:dims]
+        fixed, moving = _itk_placing(self.fixed), _itk_placing(self.moving) @ self._matrix
+        vectors = transform_coordinates(moving - fixed, voxel_coordinates(self.fixed.shape))
+        moving[:-1, -1] = 0
+        vectors += transform_coordinates(moving, self.field)
         # Intent 1007. ITK takes the vectors of intent 1006, "displacement vector", to be RAS.
-        write_volume(path, transform_coordinates(to_lps, self.field).numpy(), self.fixed, intent="vector")
+        write_volume(path, vectors.numpy(), self.fixed, intent="vector")
+
+    def write_itk_affine(self, path: Path) -> None:
+        """The affine part alone, from fixed to moving LPS millimetres, in the format of the ending (`.tfm`, `.mat`)."""
+        import SimpleITK
+
+        matrix = _itk_placing(self.moving) @ self._matrix @ np.linalg.inv(_itk_placing(self.fixed))
+        affine = SimpleITK.AffineTransform(matrix[:-1, :-1].ravel().tolist(), matrix[:-1, -1].tolist())
+        SimpleITK.WriteTransform(affine, str(path))
 
     def write_learn2reg(self, path: Path) -> None:
         """(X, Y, Z, D): the moving index minus the fixed index."""
@@ -77,7 +109,12 @@ class Transform:
 
     @property
     def _matrix(self) -> NDArray[np.float64]:
-        return shifted(self.fixed, self.shift).indices_in(self.moving)
+        return self._placed.indices_in(self.moving)
+
+    @property
+    def _placed(self) -> Grid:
+        """The fixed grid, moved onto the moving image."""
+        return Grid(self.fixed.shape, from_matvec(self.linear, self.shift) @ self.fixed.affine)
 
     def _field_at(self, indices: Tensor) -> Tensor:
         return sample(self.field[None], indices[None], "border")[0]
@@ -91,6 +128,12 @@ class Transform:
                 break
             found -= residual / 2
         return found, error
+
+
+def _itk_placing(grid: Grid) -> NDArray[np.float64]:
+    """(D+1, D+1): from an index to the LPS millimetres at which ITK has it."""
+    axes = [*range(len(grid.shape)), 3]
+    return (LPS_TO_RAS @ as_itk_has_it(grid).affine)[np.ix_(axes, axes)]
 
 
 def _as_columns(points: NDArray[np.float64]) -> Tensor:

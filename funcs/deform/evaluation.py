@@ -2,39 +2,47 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional as F
 
-from engines import EvalFunc, Metrics, Table, Totals
-from funcs.deform.metrics import shared_labels, staged_scores
+from engines import EvalFunc, Metrics, Table, Totals, warn
+from funcs.deform.diagnosis import diagnose
+from funcs.deform.metrics import label_scores, staged_scores
 from funcs.deform.pictures import registration_picture
-from funcs.deform.registration import register
-from funcs.overlap import dice_scores
+from funcs.deform.registration import register_together
 from models.deform.network import TIME_STEPS, DeformationNet
 
-if TYPE_CHECKING:
-    from funcs.deform.task import DeformTask  # noqa: F401
-
 PICTURED_PAIRS = 3
-PAIR_COLUMNS = ("fixed", "moving", "unregistered_dice", "dice", "hd95", "landmark_error", "sdlogj", "folding")
+PAIR_COLUMNS = (
+    "fixed",
+    "moving",
+    "unregistered_dice",
+    "dice",
+    "hd95",
+    "landmark_error",
+    "sdlogj",
+    "folding",
+    "quality",
+)
 
 
-class PairScores(EvalFunc["DeformTask"]):
+class PairScores(EvalFunc[Any]):
     """Each metric is the mean over the pairs that have what it needs."""
 
     def score(self, model: DeformationNet, batch: Any, indices: Sequence[int]) -> Totals:
-        cases = []
+        cases, settings = [], self.task.settings
         for index, (files, pair, text) in zip(indices, batch, strict=True):
-            stages = register(model, pair, self.task.settings, text)
-            by_label = {}
-            if ids := shared_labels(pair):
-                warped = stages["final"].warp_labels(pair.moving.labels)
-                by_label = dict(zip(ids, dice_scores(pair.fixed.labels, warped, ids).tolist(), strict=True))
+            (result,) = register_together(model, [pair], settings, text, self.task.device)
+            stages, diagnosis = result.stages, diagnose(result, settings.inference, searches=False)
+            for note in (*pair.fixed.notes, *pair.moving.notes):
+                warn(note)
+            by_label = {label: dice for label, (dice, _) in label_scores(pair, stages["final"]).items()}
+            trust = {"quality": diagnosis.quality, "doubtful": float(bool(diagnosis.warnings))}
             names = {"fixed": files.fixed.image.name, "moving": files.moving.image.name}
-            cases.append((names, staged_scores(pair, stages), by_label))
+            cases.append((names, staged_scores(pair, stages) | trust, by_label))
             if index < PICTURED_PAIRS:
                 registration_picture(pair, stages).save(self.picture_path(f"pair_{index}"))
         return {"cases": cases}
@@ -48,7 +56,7 @@ class PairScores(EvalFunc["DeformTask"]):
                 label_values[label].append(value)
         metrics: dict[str, Any] = {name: float(np.mean(listed)) for name, listed in values.items()}
         if label_values:
-            for prefix in ("", "network_", "unregistered_"):
+            for prefix in (name.removesuffix("dice") for name in values if name.endswith("dice")):
                 metrics[f"{prefix}robustness"] = float(np.percentile(values[f"{prefix}dice"], 30))
             rows = [(label, float(np.mean(dice)), len(dice)) for label, dice in sorted(label_values.items())]
             metrics["labels"] = Table(("label", "dice", "pairs"), rows)
@@ -56,7 +64,7 @@ class PairScores(EvalFunc["DeformTask"]):
         return metrics | {"pairs": Table(PAIR_COLUMNS, per_pair)}
 
 
-class TextRetrieval(EvalFunc["DeformTask"]):
+class TextRetrieval(EvalFunc[Any]):
     """How often an image's own text is the nearest of the set's distinct texts."""
 
     def score(self, model: DeformationNet, batch: Any, indices: Sequence[int]) -> Totals:

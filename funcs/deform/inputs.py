@@ -3,13 +3,16 @@
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from data.decathlon import find_cases
 from data.deform.pairs import PairFiles, list_pairs
 from data.deform.scans import ScanFiles
-from data.nifti import volume_stem
+from data.input_errors import InputError
+from data.scans import scan_files, volume_stem
+from data.scans.segments import SEGMENTS_SUFFIX
 from engines import InferInput, UserError
 
 LABEL_ENDINGS = ("_labels", "_label", "_seg", "_gt")
@@ -27,12 +30,13 @@ class ImageInput(InferInput):
     files: ScanFiles
 
 
-def pair_inputs(folder: Path) -> list[PairInput]:
-    listing = next((path for path in sorted(folder.iterdir()) if path.name.lower() == "pairs.csv"), None)
+def pair_inputs(folder: Path, listing: Path | None = None, alone: bool = False) -> list[PairInput]:
+    """The rows of `listing`, which is the folder's `pairs.csv` unless given. `alone` keeps each out of batches."""
+    listing = listing or next((path for path in sorted(folder.iterdir()) if path.name.lower() == "pairs.csv"), None)
     if listing is None:
         raise UserError(
-            f"{folder} has no pairs.csv. Add one with the columns fixed and moving, or set task.action=augment to make "
-            "variants of the folder's images."
+            f"{folder} has no pairs.csv. Add one with the columns fixed and moving, or set "
+            "task.inference.action=augment to make variants of the folder's images."
         )
     pairs = list_pairs(listing)
     challenge_names = Counter(_learn2reg_name(files) for files in pairs)
@@ -45,9 +49,11 @@ def pair_inputs(folder: Path) -> list[PairInput]:
         item = PairInput(
             name,
             files.moving.image,
-            also_reads=(*files.fixed.paths, *files.moving.paths[1:]),
+            also_reads=_other_files(files.moving.image, *files.fixed.paths, *files.moving.paths),
             values={"fixed": _name_in(folder, files.fixed.image)},
             tag=tag if seen[key] == 1 else f"{seen[key]}_{tag}",
+            listed_in=listing,
+            alone=alone,
             files=files,
             learn2reg_name=challenge_name if challenge_names[challenge_name] == 1 else None,
         )
@@ -68,9 +74,24 @@ def image_inputs(folder: Path) -> list[ImageInput]:
     for name, case in cases.items():
         if name not in label_names:
             label = case.label or (cases[beside[name]].images[0] if name in beside else None)
-            files = ScanFiles(case.images[0], label, more_channels=case.images[1:])
-            inputs.append(ImageInput(_name_in(folder, files.image), files.image, files.paths[1:], files=files))
+            segments = images / f"{name}{SEGMENTS_SUFFIX}"
+            label = label or (segments if segments.exists() else None)
+            inputs.append(image_input(folder, ScanFiles(case.images[0], label, more_channels=case.images[1:])))
     return inputs
+
+
+def image_input(folder: Path, files: ScanFiles) -> ImageInput:
+    others = _other_files(files.image, *files.paths)
+    return ImageInput(_name_in(folder, files.image), files.image, others, alone=True, files=files)
+
+
+def _other_files(first: Path, *paths: Path) -> tuple[Path, ...]:
+    """`paths` but `first`, with the other slices of a series that one file names, and a header's voxels."""
+    found = dict.fromkeys(paths)
+    for path in paths:
+        with suppress(InputError):  # a landmark file, or a fault that reading will put on this input's line
+            found |= dict.fromkeys(() if path.is_dir() else scan_files(path))
+    return tuple(path for path in found if path != first)
 
 
 def _name_in(folder: Path, path: Path) -> str:

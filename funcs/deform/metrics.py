@@ -1,6 +1,7 @@
 """Scores of one transform, as the Learn2Reg challenge defines them (Hering et al., 2023)."""
 
 import numpy as np
+from scipy import ndimage
 from torch import Tensor
 
 from data.deform.grids import to_world
@@ -18,11 +19,14 @@ def jacobian(field: Tensor) -> Tensor:
     return determinant(central_gradient(field[None]))[0]
 
 
-def field_scores(field: Tensor) -> dict[str, float]:
-    """`folding` is the share of voxels that fold, and `movement` the mean displacement as a share of the side."""
+def field_scores(field: Tensor, scale: float = 1.0) -> dict[str, float]:
+    """`folding` is the share of voxels that fold, and `movement` the mean displacement as a share of the side.
+
+    `scale` is the determinant of an affine map that follows the field.
+    """
     inner = jacobian(field)[tuple(slice(RIM, -RIM) if side > 2 * RIM else slice(None) for side in field.shape[1:])]
     return {
-        "sdlogj": float((inner.double() + LOG_OFFSET).clamp(1e-9, 1e9).log().std(correction=0)),
+        "sdlogj": float((scale * inner.double() + LOG_OFFSET).clamp(1e-9, 1e9).log().std(correction=0)),
         "folding": float((inner <= 0).double().mean()),
         "movement": float((field / axis_lengths(field[None])[0]).square().sum(0).sqrt().mean()),
     }
@@ -33,16 +37,29 @@ def pair_scores(pair: Pair, transform: Transform) -> dict[str, float]:
     fixed, moving = pair.fixed, pair.moving
     warped = transform.warp_image(moving.scaled[None])[0]
     scores = {"mse": float(np.square(warped - fixed.scaled).mean())}
-    if fixed.labels is not None and moving.labels is not None and (ids := shared_labels(pair)):
-        labels = transform.warp_labels(moving.labels)
-        scores["dice"] = float(dice_scores(fixed.labels, labels, ids).mean())
-        # A label that was warped away must not improve the mean: it counts as the image's diagonal.
-        distances = np.nan_to_num(hd95_scores(fixed.labels, labels, ids), nan=float(np.linalg.norm(labels.shape)))
-        scores["hd95"] = float(distances.mean())
+    if by_label := label_scores(pair, transform):
+        scores["dice"], scores["hd95"] = np.mean(list(by_label.values()), axis=0).tolist()
     if fixed.points is not None and moving.points is not None:
         errors = to_world(moving.grid, transform.points_to_moving(fixed.points)) - to_world(moving.grid, moving.points)
         scores["landmark_error"] = float(np.linalg.norm(errors, axis=1).mean())
-    return scores | field_scores(transform.field)
+    return scores | field_scores(transform.field, transform.scale)
+
+
+def label_scores(pair: Pair, transform: Transform) -> dict[int, tuple[float, float]]:
+    """Dice and HD95 of each shared label, measured in its own box: a head has over a hundred."""
+    if pair.fixed.labels is None or not (ids := shared_labels(pair)):
+        return {}
+    truth, warped = pair.fixed.labels, transform.warp_labels_of(pair.moving)
+    numbered = (np.where(np.isin(labels, ids), np.searchsorted(ids, labels) + 1, 0) for labels in (truth, warped))
+    scores = {}
+    for label, *boxes in zip(ids, *(ndimage.find_objects(labels, len(ids)) for labels in numbered), strict=True):
+        if None in boxes:  # a label that was warped away must not improve the mean: it counts as the image's diagonal
+            scores[label] = 0.0, float(np.linalg.norm(truth.shape))
+            continue
+        box = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(*boxes, strict=True))
+        both = truth[box], warped[box], [label]
+        scores[label] = float(dice_scores(*both)[0]), float(hd95_scores(*both)[0])
+    return scores
 
 
 def shared_labels(pair: Pair) -> list[int]:
@@ -54,13 +71,11 @@ def shared_labels(pair: Pair) -> list[int]:
 
 def staged_scores(pair: Pair, stages: dict[str, Transform]) -> dict[str, float]:
     """The final scores under plain names, beside those of the earlier stages: `dice`, `network_dice` ..."""
-    by_field: dict[int, dict[str, float]] = {}  # a stage that was left out repeats the one before
+    known: dict[tuple[int, int], dict[str, float]] = {}  # a stage that changed nothing repeats the one before
     scores: dict[str, float] = {}
-    for stage in ("final", "network", "unregistered"):
-        transform = stages[stage]
-        if id(transform.field) not in by_field:
-            by_field[id(transform.field)] = pair_scores(pair, transform)
+    for stage, transform in reversed(stages.items()):
+        if (key := (id(transform.field), id(transform.shift))) not in known:
+            known[key] = pair_scores(pair, transform)
         prefix = "" if stage == "final" else f"{stage}_"
-        scores |= {prefix + name: value for name, value in by_field[id(transform.field)].items()}
-    del scores["unregistered_movement"]
-    return scores
+        scores |= {prefix + name: value for name, value in known[key].items()}
+    return {name: value for name, value in scores.items() if name not in ("unregistered_movement", "affine_movement")}

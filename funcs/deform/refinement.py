@@ -8,11 +8,11 @@ from torch import Tensor
 
 from data.deform.grids import carry_field, carry_image, rescaled, smoothed_for, upright
 from data.deform.pairs import Pair
-from data.nifti import Grid
+from data.scans import Grid
 from funcs.deform.losses import LocalCorrelation, fold_penalty
 from funcs.deform.settings import RefineSettings
 from models.deform.fields import filter_axes, forward_gradient
-from models.warping import sample, transform_coordinates, voxel_coordinates
+from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
 
 # Determinants are pushed up from here, not from 0, so that the interpolated field stays unfolded too.
 FOLD_MARGIN = 0.3
@@ -41,6 +41,7 @@ def refine(pair: Pair, field: Tensor, settings: RefineSettings, device: torch.de
     similarity = LocalCorrelation(
         carry_image(pair.fixed.scaled, pair.fixed.grid, grid)[None].to(device), settings.window
     )
+    weights = _mask_weights(pair, grid, start.cpu()).to(device)
 
     parameters = torch.zeros(1, len(grid.shape), *control.shape, device=device, requires_grad=True)
     optimizer = torch.optim.Adam([parameters], betas=(0.8, 0.95))
@@ -51,7 +52,7 @@ def refine(pair: Pair, field: Tensor, settings: RefineSettings, device: torch.de
             indices = transform_coordinates(to_moving, start + filter_axes(correction, enlarge)[0] * voxels_per_unit)
             gradient = start_gradient + forward_gradient(correction) * cells_per_unit
             loss = (
-                -similarity(sample(moving, indices[None], "border")).mean()
+                -(weights * similarity(sample(moving, indices[None], "border"))).mean()
                 + settings.stiffness * gradient.square().mean()
                 + settings.fold_weight * fold_penalty(gradient, FOLD_MARGIN).mean()
             )
@@ -61,6 +62,17 @@ def refine(pair: Pair, field: Tensor, settings: RefineSettings, device: torch.de
             optimizer.step()
     correction = filter_axes(parameters.detach(), blur)[0] * cells_per_unit
     return field + carry_field(correction.cpu(), control, pair.fixed.grid)
+
+
+def _mask_weights(pair: Pair, grid: Grid, start: Tensor) -> Tensor:
+    """1 where both masks, if there are any, allow a comparison. `start` is the fixed voxels' first places on `grid`."""
+    weights = torch.ones(1, *grid.shape)
+    sides = ((pair.fixed, pair.fixed.grid, voxel_coordinates(grid.shape)), (pair.moving, pair.aligned_grid, start))
+    for scan, placed, points in sides:
+        if scan.mask is not None:
+            indices = transform_coordinates(grid.indices_in(placed), points)
+            weights *= sample_nearest(torch.from_numpy(scan.mask)[None], indices[None])
+    return weights
 
 
 def _limited(grid: Grid, max_voxels: int) -> Grid:

@@ -1,4 +1,4 @@
-"""The `task:` section. The defaults are the full-size setting; `docs/recipes/deform.md` describes each key."""
+"""The `task:` section. The defaults are the full-size setting; `docs/reference/deform.md` describes each key."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,10 +8,13 @@ from data.deform.augmentation import Augmentation
 from data.deform.grids import WorkingGrid
 from data.deform.pairs import Alignment
 from data.deform.scans import PointUnits
+from engines.renaming import accept_old_names
 from models.deform.conditions import DEGRADATIONS
 from models.deform.diffusion import NOISE_GRIDS
 from models.deform.network import TIME_STEPS, NetworkSettings
 
+STAGES = ("rigid", "affine", "network", "deformable", "refine")
+RENAMED_KEYS = {key: f"inference.{key}" for key in ("action", "network_steps", "refine", "variants", "output")}
 MAX_VARIANTS = 1000
 TINY = 1e-12  # the lower bound of what must be positive
 
@@ -107,6 +110,21 @@ class TextSettings:
 
 
 @dataclass
+class DeformableSettings:
+    steps: int = 15  # at the finest level
+    coarse_steps: int = 40  # at each of the others
+    step_smoothing: float = 1.7  # Gaussian sigma of each step, in voxels of the level
+    field_smoothing: float = 0.5  # the same, of the whole field after each step
+    max_voxels: int = 2**22  # larger images are fitted on a coarser grid
+
+    def __post_init__(self) -> None:
+        section = "inference.deformable."
+        _require_within(0, math.inf, section, self, "steps", "coarse_steps", "field_smoothing")
+        _require_within(0.5, math.inf, section, self, "step_smoothing")
+        _require_within(1000, math.inf, section, self, "max_voxels")
+
+
+@dataclass
 class RefineSettings:
     steps: int = 0
     step_size: float = 0.5  # voxels
@@ -118,9 +136,10 @@ class RefineSettings:
     max_voxels: int = 2**22  # larger images are refined on a coarser grid
 
     def __post_init__(self) -> None:
-        _require_within(0, math.inf, "refine.", self, "steps", "step_size", "smoothing", "stiffness", "fold_weight")
-        _require_within(1, math.inf, "refine.", self, "control_spacing", "max_voxels")
-        _require_odd_window("refine", self.window)
+        section = "inference.refine"
+        _require_within(0, math.inf, f"{section}.", self, "steps", "step_size", "smoothing", "stiffness", "fold_weight")
+        _require_within(1, math.inf, f"{section}.", self, "control_spacing", "max_voxels")
+        _require_odd_window(section, self.window)
 
 
 @dataclass
@@ -131,8 +150,8 @@ class VariantSettings:
     fields: bool = False  # write each variant's field too
 
     def __post_init__(self) -> None:
-        _require_within(1, MAX_VARIANTS, "variants.", self, "count", "batch_size")
-        _require_within(1, TIME_STEPS - 1, "variants.", self, "strength")
+        _require_within(1, MAX_VARIANTS, "inference.variants.", self, "count", "batch_size")
+        _require_within(1, TIME_STEPS - 1, "inference.variants.", self, "strength")
 
 
 @dataclass
@@ -142,6 +161,38 @@ class OutputSettings:
     jacobian: bool = False
     picture: bool = True
     outside_value: float = 0.0  # of warped images, where the source has no voxel
+
+
+@dataclass
+class InferenceSettings:
+    action: Literal["register", "augment"] = "register"
+    # Some of STAGES. The presets add the first two; the default is for checkpoints that were stored without this key.
+    stages: list[str] = field(default_factory=lambda: ["network", "refine"])
+    label_format: Literal["input", "nifti", "seg.nrrd"] = "input"  # "input": that of the image whose grid they are on
+    network_steps: int = 16  # 0 leaves the network out
+    deformable: DeformableSettings = field(default_factory=DeformableSettings)
+    refine: RefineSettings = field(default_factory=RefineSettings)
+    variants: VariantSettings = field(default_factory=VariantSettings)
+    output: OutputSettings = field(default_factory=OutputSettings)
+
+    def __post_init__(self) -> None:
+        _require_within(0, TIME_STEPS, "inference.", self, "network_steps")
+        if list(self.stages) != [stage for stage in STAGES if stage in self.stages]:
+            raise ValueError(
+                f"task.inference.stages is {self.stages}; list some of {', '.join(STAGES)}, in that order."
+            )
+
+    def has(self, stage: str) -> bool:
+        return stage in self.stages
+
+    @property
+    def finds_pose(self) -> bool:
+        """The affine stage always starts from the rigid one."""
+        return self.has("rigid") or self.has("affine")
+
+    @property
+    def uses_network(self) -> bool:
+        return self.action == "augment" or (self.has("network") and self.network_steps > 0)
 
 
 @dataclass
@@ -161,14 +212,9 @@ class DeformSettings:
     contrastive: ContrastiveSettings = field(default_factory=ContrastiveSettings)
     registration: RegistrationSettings = field(default_factory=RegistrationSettings)
 
-    action: Literal["register", "augment"] = "register"
-    network_steps: int = 16  # when registering; 0 leaves the network out
-    refine: RefineSettings = field(default_factory=RefineSettings)
-    variants: VariantSettings = field(default_factory=VariantSettings)
-    output: OutputSettings = field(default_factory=OutputSettings)
+    inference: InferenceSettings = field(default_factory=InferenceSettings)
 
     def __post_init__(self) -> None:
-        _require_within(0, TIME_STEPS, "", self, "network_steps")
         bounds = self.intensity_range
         if bounds is not None and not (len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf):
             raise ValueError(f"task.intensity_range is {bounds}; give [low, high], such as [-1000, 400] for lung CT.")
@@ -176,3 +222,6 @@ class DeformSettings:
             raise ValueError("task.diffusion.every and task.registration.every are both 0; set one to 1.")
         if self.phantoms and not self.root and (self.phantoms < 5 or len(self.grid.shape) != 2):
             raise ValueError("task.phantoms draws 2D images: ask for 5 or more, with two numbers in task.grid.shape.")
+
+
+accept_old_names(DeformSettings, RENAMED_KEYS)  # also for a program that never imports the task

@@ -1,13 +1,15 @@
-"""Deformation diffusion: one network, trained without labels, that registers pairs and makes variants of images."""
+"""Registration of pairs, with or without a network; the network, trained without labels, also makes variants."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from data.decathlon import Case, Layout, Splits, read_layout, read_splits
 from data.deform.datasets import Collection, EvalPairs, SingleImages, TrainingPairs
@@ -15,14 +17,16 @@ from data.deform.pairs import PairFiles, list_pairs, read_pair
 from data.deform.phantoms import write_phantoms, write_samples
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.texts import Vectors
-from data.file_lists import require_folder
+from data.file_lists import describe_dataset, require_folder
+from data.scans import VOLUME_SUFFIXES
 from engines import EvalSet, InferInput, Objective, Outputs, Stream, Task, UserError
 from funcs.deform.captions import case_vectors, prompt_vector
 from funcs.deform.evaluation import PairScores, TextRetrieval
-from funcs.deform.inference import write_registration, write_variants
-from funcs.deform.inputs import ImageInput, PairInput, image_inputs, pair_inputs
+from funcs.deform.inference import write_result, write_variants
+from funcs.deform.inputs import ImageInput, PairInput, image_input, image_inputs, pair_inputs
 from funcs.deform.objectives import Objectives
-from funcs.deform.settings import DeformSettings
+from funcs.deform.registration import register_together
+from funcs.deform.settings import RENAMED_KEYS, DeformSettings
 from models.deform.network import DeformationNet
 
 
@@ -30,20 +34,35 @@ class DeformTask(Task):
     Settings = DeformSettings
     settings: DeformSettings
     eval_func_maps = {"pairs": PairScores, "text": TextRetrieval}
-    harmless_keys = (
-        *("root", "eval_pairs", "point_units", "text.prompt"),
-        *("action", "network_steps", "refine", "variants", "output"),
-    )
+    harmless_keys = ("root", "eval_pairs", "point_units", "text.prompt", "inference")
+    renamed_keys = RENAMED_KEYS
+    input_suffixes = VOLUME_SUFFIXES
 
     def prepare_data(self) -> None:
         if self._uses_phantoms:
             write_samples(self.run_dir / "samples")
+        elif not self.settings.root and not self.needs_checkpoint():
+            raise UserError("These settings use no network, so there is nothing to train. Use --mode infer.")
 
     def derive_facts(self) -> dict[str, Any]:
         vectors = [self._vectors[case.name] for case in self._splits.cases["train"] if case.name in self._vectors]
         if self._vectors and not vectors:
             raise UserError(f"task.text.file: {self.settings.text.file} describes no training image. Add some.")
         return {"text_mean": np.mean(vectors, axis=0).tolist() if vectors else []}
+
+    def pretrained_facts(self) -> dict[str, Any]:
+        return {"has_network": False}
+
+    def describe_data(self) -> str:
+        cases, listed = self._splits.cases, self._splits.pairs
+        pairs = ", ".join(f"{len(listed[split]):,} in {split}" for split in listed) or "none"
+        lines = [
+            describe_dataset(self._root, {split: len(cases[split]) for split in cases}, "scans"),
+            f"Listed pairs: {pairs}. Scans with text: {len(self._vectors):,}. Labels are used only to evaluate.",
+        ]
+        if any(len(case.images) > 1 for case in cases["train"]):
+            lines.append("Only each case's first channel is trained on.")
+        return "\n".join(lines)
 
     def streams(self) -> Mapping[str, Stream]:
         settings, cases, listed = self.settings, self._splits.cases["train"], self._splits.pairs.get("train", [])
@@ -71,35 +90,49 @@ class DeformTask(Task):
                 sets[f"{split}_text"] = EvalSet(images, kind="text", in_training=in_training)
         return sets
 
-    def build_model(self) -> DeformationNet:
+    def build_model(self) -> nn.Module:
+        if not self.facts.get("has_network", True):
+            return nn.Module()
         return DeformationNet(len(self.settings.grid.shape), self.settings.network, self._text_width)
 
     def objectives(self) -> Sequence[Objective]:
         return Objectives(self.settings).listed(has_text=self._text_width > 0)
 
     def needs_checkpoint(self) -> bool:
-        return self.settings.action == "augment" or self.settings.network_steps > 0
+        return self.settings.inference.uses_network
 
     def prepare_inference(self) -> Sequence[str]:
         return [] if self._prompt is None else [hashlib.sha256(self._prompt.tobytes()).hexdigest()]
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        return pair_inputs(folder) if self.settings.action == "register" else image_inputs(folder)
+        if self.settings.inference.action == "augment":
+            return image_inputs(folder)
+        return pair_inputs(folder, alone=not self.needs_checkpoint())
+
+    def file_inputs(self, path: Path) -> Sequence[InferInput]:
+        if self.settings.inference.action == "augment":
+            return [image_input(path.parent, ScanFiles(path))]
+        if path.name.lower().endswith(VOLUME_SUFFIXES):
+            raise _not_a_pair(path)
+        return pair_inputs(path.parent, path, alone=not self.needs_checkpoint())
 
     def read_input(self, item: InferInput) -> Any:
         if isinstance(item, PairInput):
-            return item, read_pair(item.files, self._reader, self.settings.align)
-        if self.settings.action == "register":
-            raise UserError(f"{item.path} is one file, and registration needs a pair. Give a folder with a pairs.csv.")
+            return item, read_pair(item.files, self._reader, self.settings.align, self._must_overlap)
+        if self.settings.inference.action == "register":
+            raise _not_a_pair(item.path)
         return item, self._reader.read(item.files if isinstance(item, ImageInput) else ScanFiles(item.path))
 
-    def infer(self, model: DeformationNet, loaded: Any, outputs: Outputs) -> Mapping[str, Any]:
-        item, content = loaded
-        if not isinstance(item, PairInput):
-            return write_variants(model, content, self.settings, self._prompt, outputs)
-        return write_registration(
-            model, content, self.settings, self._prompt, self._reader, outputs, item.learn2reg_name
-        )
+    def infer_batch(self, model: Any, loaded: Sequence[Any], outputs: Sequence[Outputs]) -> Sequence[Mapping[str, Any]]:
+        settings, (items, contents) = self.settings, zip(*loaded, strict=True)
+        if not isinstance(items[0], PairInput):
+            scans = zip(contents, outputs, strict=True)
+            return [write_variants(model, scan, settings, self._prompt, files) for scan, files in scans]
+        results = register_together(model, contents, settings, self._prompt, self.device)
+        return [
+            write_result(result, settings.inference, self._reader, files, item.learn2reg_name)
+            for result, files, item in zip(results, outputs, items, strict=True)
+        ]
 
     def describe(self) -> str:
         return (
@@ -134,8 +167,9 @@ class DeformTask(Task):
     @cached_property
     def _collection(self) -> Collection:
         settings, width = self.settings, self._text_width
+        reader = replace(self._reader, dims=len(settings.grid.shape), asks_itk=False)
         texts = {name: self._centred(vector) for name, vector in self._vectors.items()} if width else {}
-        return Collection(self._root, self._reader, settings.grid, settings.align, texts, width)
+        return Collection(self._root, reader, settings.grid, settings.align, texts, width)
 
     @cached_property
     def _prompt(self) -> NDArray[np.float32] | None:
@@ -147,7 +181,12 @@ class DeformTask(Task):
     @property
     def _reader(self) -> ScanReader:
         settings = self.settings
-        return ScanReader(len(settings.grid.shape), tuple(settings.intensity_range or ()), settings.point_units)
+        dims = len(settings.grid.shape) if self.needs_checkpoint() else None
+        return ScanReader(dims, tuple(settings.intensity_range or ()), settings.point_units)
+
+    @property
+    def _must_overlap(self) -> bool:
+        return not self.settings.inference.finds_pose
 
     @property
     def _text_width(self) -> int:
@@ -165,7 +204,12 @@ class DeformTask(Task):
     def _pair_set(
         self, files: Sequence[PairFiles], texts: Sequence[NDArray[np.float32] | None], in_training: bool = True
     ) -> EvalSet:
-        return EvalSet(EvalPairs(files, self._reader, self.settings.align, texts), list, "pairs", in_training)
+        pairs = EvalPairs(files, self._reader, self.settings.align, texts, self._must_overlap)
+        return EvalSet(pairs, list, "pairs", in_training)
+
+
+def _not_a_pair(path: Path) -> UserError:
+    return UserError(f"{path} is one file, and registration needs a pair. Give a folder with a pairs.csv.")
 
 
 def _first_with_last(cases: Sequence[Case]) -> list[tuple[Case, Case]]:

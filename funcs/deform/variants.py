@@ -20,8 +20,8 @@ from models.deform.network import TIME_STEPS, DeformationNet
 def draw_variants(
     network: DeformationNet, scan: Scan, settings: DeformSettings, text: NDArray[np.float32] | None = None
 ) -> Iterator[Transform]:
-    """`settings.variants.count` transforms of the scan onto its own grid, drawn from torch's global generator."""
-    variants, device = settings.variants, next(network.parameters()).device
+    """The settings' count of transforms of the scan onto its own grid, drawn from torch's global generator."""
+    variants, device = settings.inference.variants, next(network.parameters()).device
     grid = settings.grid.around(scan.grid)
     image = carry_image(scan.scaled, scan.grid, grid).to(device)
     process = ForwardProcess(settings.diffusion.control_grid)

@@ -3,9 +3,9 @@ import unicodedata
 import numpy as np
 import pytest
 
+from data.deform.landmarks import read_points
 from data.deform.pairs import list_pairs
 from data.deform.scans import ScanFiles, ScanReader
-from data.deform.tables import read_points
 from data.deform.texts import by_case, read_captions, read_vectors
 from data.input_errors import InputError
 from engines import UserError
@@ -86,7 +86,9 @@ def test_unusable_scans_name_the_cause(tmp_path):
         (ScanFiles(save(tmp_path / "v.nii", texture(0, (8, 8, 8)))), "is 3D, but the model is 2D"),
         (ScanFiles(save(tmp_path / "z.nii", np.ones((8, 8), "f"))), "blank"),
         (ScanFiles(save(tmp_path / "t.nii", texture(0, (8, 2)))), "at least 4 voxels"),
-        (ScanFiles(image, save(tmp_path / "l.nii", np.ones((8, 9), "f"))), "does not lie on the voxels"),
+        (ScanFiles(image, save(tmp_path / "l.nii", np.ones((8, 8), "f"), np.diag([1, 2, 1, 1]))), "does not lie on"),
+        (ScanFiles(image, save(tmp_path / "far.nii", np.pad(np.ones((2, 2), "f"), (20, 0)))), "Nothing that"),
+        (ScanFiles(image, mask=save(tmp_path / "m.nii", np.zeros((8, 8), "f"))), "is empty"),
         (ScanFiles(image, points=written(tmp_path / "p.csv", "-80,40")), "task.point_units"),
     ]:
         with pytest.raises(InputError, match=message):

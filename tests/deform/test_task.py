@@ -8,9 +8,11 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 import engines
-from data.deform.tables import read_points
+from data.deform.landmarks import read_points
 from engines import Engine, UserError, load_config
 from engines.runtime.storage import read_json_lines
 from funcs.deform import captions
@@ -68,7 +70,7 @@ def test_three_dimensions_without_text_or_labels_on_grids_that_differ(tmp_path):
     assert (good["input"], good["fixed"], bad["fixed"]) == ("1.nii", "0.nii", "0.nii")
     assert "missing.nii is not a file" in bad["error"]
     files = {kind: tmp_path / "out" / name for kind, name in good["outputs"].items()}
-    assert files.keys() == {"warped", "field", "jacobian", "picture"}
+    assert files.keys() == {"warped", "field", "affine", "jacobian", "picture"}
     theirs = warped_by_simpleitk(folder / "1.nii", folder / "0.nii", files["field"])
     np.testing.assert_allclose(load(files["warped"]), theirs, atol=2e-3)
     np.testing.assert_allclose(nibabel.load(files["warped"]).affine, nibabel.load(folder / "0.nii").affine)
@@ -88,13 +90,14 @@ def test_registration_writes_labels_and_points_that_match_its_scores(trained, tm
 
     overrides = [f"task.eval_pairs={samples / 'pairs.csv'}", "task.refine.steps=30", "eval.max_samples=1"]
     scores = Engine(None, "eval", run_dir=trained, output_dir=tmp_path / "eval", overrides=overrides).eval()["pairs"]
-    assert [scores[key] for key in ("dice", "hd95", "sdlogj")] == [line[key] for key in ("dice", "hd95", "sdlogj")]
+    keys = ("dice", "hd95", "sdlogj", "quality")  # the line is from a batch of three, which rounds differently
+    assert [scores[key] for key in keys] == pytest.approx([line[key] for key in keys], rel=2e-3)
 
 
 def test_refinement_alone_needs_no_checkpoint(trained, tmp_path):
     config = load_config("deform/smoke", ["task.network_steps=0", "task.output.field=learn2reg"])
     line = Engine(config, "infer", run_dir=tmp_path, input_dir=trained / "samples").infer()[0]
-    assert line["network_dice"] == line["unregistered_dice"] != line["dice"]
+    assert line["unregistered_dice"] < line["affine_dice"] == line["network_dice"] != line["dice"]
     assert line["outputs"]["field"] == "images/disp_0000_0000_0001_0000.nii.gz"
 
 
@@ -127,13 +130,14 @@ def test_a_prompt_reaches_the_network(trained, tmp_path):
 
 
 def test_captions_are_embedded_once_and_like_ones_lie_together(tmp_path, monkeypatch):
+    try:  # the Hub's own client decides, so that no fault of ours can turn into a skip
+        hf_hub_download(ENCODER, "config.json")
+    except LocalEntryNotFoundError:
+        pytest.skip("needs the Hugging Face Hub")
     rows = ["a,A thick heart wall.", "b,The wall of the heart is thickened on both of its sides.", "c,A broken femur."]
     (tmp_path / "captions.csv").write_text("\n".join(["image,caption", *rows]))
     embed = partial(captions.case_vectors, TextSettings("captions.csv", ENCODER), tmp_path, "abcd", tmp_path / "cache")
-    try:
-        vectors = embed()
-    except UserError as error:
-        pytest.skip(f"needs the Hugging Face Hub: {error}")
+    vectors = embed()
     assert vectors["a"] @ vectors["b"] > 0.6 > 0.3 > vectors["a"] @ vectors["c"]
     np.testing.assert_allclose(captions.prompt_vector("A thick heart wall.", ENCODER), vectors["a"], atol=1e-5)
     monkeypatch.delattr(captions, "embed_captions")
@@ -145,8 +149,9 @@ def test_captions_are_embedded_once_and_like_ones_lie_together(tmp_path, monkeyp
     [
         "task.grid.shape=[64]",
         "task.network.widths=[8,10]",
-        "task.refine.window=4",
-        "task.variants.strength=80",
+        "task.inference.refine.window=4",
+        "task.inference.stages=[deformable,rigid]",
+        "task.inference.variants.strength=80",
         "task.intensity_range=[5,1]",
         "task.diffusion.control_grid=20",
         "task.registration.conditions={blur:1}",
@@ -195,7 +200,7 @@ def test_two_replicas_stay_equal_and_skip_one_ranks_nan_together(tmp_path):
 
 
 def test_hippocampus_test_pairs_start_from_the_known_overlap(shared_data, tmp_path):
-    overrides = [f"task.root={shared_data / 'hippocampus'}", "task.network_steps=0", "task.refine.steps=0"]
+    overrides = [f"task.root={shared_data / 'hippocampus'}", "task.inference.stages=[]"]
     config = load_config("deform/small", [*overrides, "eval.sets=[test]", "train.num_workers=0"])
     scores = Engine(config, "eval", run_dir=tmp_path).eval()["test"]
     assert (scores["num_samples"], scores["unregistered_dice"]) == (10, pytest.approx(0.621, abs=0.001))

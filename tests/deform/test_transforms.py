@@ -11,7 +11,7 @@ from data.deform.pairs import PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.transforms import Transform
 from data.input_errors import InputError
-from data.nifti import Grid
+from data.scans import Grid
 from funcs.deform.metrics import field_scores, jacobian, pair_scores
 from funcs.deform.refinement import refine
 from funcs.deform.settings import RefineSettings

@@ -1,0 +1,81 @@
+"""Whether a registration can be trusted, judged without labels: a quality figure, and the reasons for doubt."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from funcs.deform.metrics import field_scores
+from funcs.deform.registration import Registration
+from funcs.deform.settings import InferenceSettings
+from funcs.deform.stages.agreement import TYPICAL_SIDE, Agreement, Judge
+from funcs.deform.stages.levels import angle_between
+from funcs.deform.stages.pose import SIDE, find_pose
+
+# A field can make unrelated images agree a little, and an affine map cannot.
+LEAST_QUALITY, LEAST_AFFINE_QUALITY = 0.25, 0.12
+CLOSE_RIVAL = 0.9
+LEAST_OVERLAP = 0.3
+MOST_TURN, MOST_TURN_UNALIGNED = 75, 15  # degrees
+MOST_STRETCH = 1.6
+MOST_FOLDING = 0.01
+MOST_OPPOSED = 0.15
+
+FAILED = "The registration has probably failed:"
+
+
+class Diagnosis(NamedTuple):
+    quality: float
+    overlap: float
+    warnings: list[str]
+
+
+def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = True) -> Diagnosis:
+    """`searches` allows a search for the pose, a second or two, where the stages had none."""
+    pair, field = result.pair, result.stages["final"].field
+    agreement = Judge(pair, TYPICAL_SIDE)(pair, field)
+    warnings = []
+    if causes := list(_signs_of_failure(result, agreement)):
+        warnings.append(f"{FAILED} {'; '.join(causes)}. Check that both images show the same part, or give masks.")
+    if result.pose is None and searches and _needed_a_pose(result):
+        warnings.append(
+            f"{FAILED} the images start too far apart for these stages. Begin task.inference.stages with rigid and "
+            "affine, or use --config deform/pair."
+        )
+    if agreement.opposed > MOST_OPPOSED and (wanted.uses_network or (wanted.has("refine") and wanted.refine.steps)):
+        warnings.append(
+            "The images seem to differ in contrast, and the network and refinement then invent motion. Use --config "
+            "deform/pair."
+        )
+    if result.pose is not None and (turn := angle_between(np.eye(3), pair.linear)) > MOST_TURN:
+        warnings.append(
+            f"The moving image was turned by {turn:.0f}°. Unless a header is wrong, the registration has failed. If "
+            "one is, it may have left and right swapped too, which no registration notices."
+        )
+    return Diagnosis(agreement.quality, agreement.overlap, warnings)
+
+
+def _signs_of_failure(result: Registration, agreement: Agreement) -> Iterator[str]:
+    field, pose = result.stages["final"].field, result.pose
+    if agreement.quality < (LEAST_QUALITY if field.any() else LEAST_AFFINE_QUALITY):
+        yield f"few edges agree (quality {agreement.quality:.2f})"
+    if agreement.overlap < LEAST_OVERLAP:
+        yield f"only {agreement.overlap:.0%} of the smaller image is covered by the other"
+    if pose is not None and not pose.is_convincing and (pose.rival or 0) > CLOSE_RIVAL:
+        yield "a quite different pose fits about as well"
+    stretches = np.linalg.svd(result.pair.linear, compute_uv=False)
+    if max(stretches[0], 1) / min(stretches[-1], 1) > MOST_STRETCH:
+        yield f"the affine stage scales by {stretches[-1]:.2f} to {stretches[0]:.2f}"
+    if (folding := field_scores(field)["folding"]) > MOST_FOLDING:
+        yield f"{folding:.1%} of the field folds"
+
+
+def _needed_a_pose(result: Registration) -> bool:
+    pair, pose = result.pair, find_pose(result.pair)
+    if not pose.is_convincing:
+        return False
+    reached = Judge(pose.pair, SIDE)(pair, result.stages["final"].field)
+    return (
+        pose.agreement.quality > 1.1 * reached.quality
+        or angle_between(np.eye(3), pose.pair.linear) > MOST_TURN_UNALIGNED
+    )

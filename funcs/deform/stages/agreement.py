@@ -1,0 +1,48 @@
+"""Judging an alignment by the images' edges, which is not what the fits maximise."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from data.deform.grids import carry_field
+from data.deform.pairs import Pair
+from data.scans import Grid
+from funcs.deform.stages.levels import CPU, LevelPair, typical_side
+from funcs.deform.stages.similarity import LocalFit, edge_features
+from models.warping import transform_coordinates, voxel_coordinates
+
+MAX_VOXELS = 2**21
+TYPICAL_SIDE = 40  # at which quality is reported and contrasts are compared; finer, noise would lower both
+
+
+class Agreement(NamedTuple):
+    quality: float  # 1 where all edges in the overlap run alike, and about 0 between unrelated images
+    evidence: float  # the same sum before it is normalised, so that it grows with the overlap
+    overlap: float  # the share of the smaller foreground that both images cover
+    opposed: float  # see `LocalFit.opposed_share`
+
+
+class Judge:
+    """Scores alignments of two images, on voxels of which the smaller image has `side` along a typical axis."""
+
+    def __init__(self, pair: Pair, side: int) -> None:
+        grid = pair.fixed.grid
+        finest = float((grid.shape * grid.spacing).prod() / MAX_VOXELS) ** (1 / len(grid.shape))
+        spacing = max(typical_side(pair) / side, pair.moving.grid.spacing.min(), finest)
+        self._levels = LevelPair.of(pair, spacing, CPU)
+
+    def __call__(self, pair: Pair, field: Tensor | None = None, grid: Grid | None = None) -> Agreement:
+        """`field` is (D, *grid.shape) in the voxels of `grid`, which is the fixed image's unless given."""
+        levels, fixed = self._levels, self._levels.fixed
+        points = voxel_coordinates(fixed.grid.shape)
+        if field is not None:
+            points += carry_field(field, grid or pair.fixed.grid, fixed.grid)
+        indices = transform_coordinates(levels.to_moving(pair), points)
+        moved, mask = levels.moving.read(indices), levels.overlap(indices)
+        first, second = edge_features(fixed.values, mask), edge_features(moved, mask)
+        evidence = float((first * second).sum())
+        quality = evidence / max(float(first.norm() * second.norm()), 1e-12)
+        size = abs(np.linalg.det(levels.to_moving(pair)))  # of a fixed voxel, in moving ones
+        covered = fixed.foreground_share(mask * fixed.values), size * levels.moving.foreground_share(mask * moved)
+        return Agreement(quality, evidence, min(max(covered), 1.0), LocalFit(fixed.values, mask).opposed_share(moved))

@@ -1,0 +1,85 @@
+"""Finding the pose: fit the likeliest ones rigidly on coarse images, and keep the one whose edges agree best."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from data.deform.pairs import Pair
+from data.deform.scans import Scan
+from funcs.deform.stages.agreement import Agreement, Judge
+from funcs.deform.stages.levels import BACKGROUND, CPU, LevelPair, angle_between, typical_side
+from funcs.deform.stages.linear import fit_linear
+from funcs.deform.stages.search import DISTINCT, all_rotations, likely_poses, nearby_rotations, square_rotations
+
+SIDE = 24  # voxels along a typical axis, on which poses are fitted and compared
+# Each search with the number of its poses that are fitted. The next one runs only while the best pose is in doubt.
+SEARCHES = ((nearby_rotations, 2), (square_rotations, 1), (all_rotations, 3))
+CONVINCING = 0.55  # a quality that no wrong pose of a head reaches
+CLEAR_LEAD = 0.5  # or the most evidence that a convincing pose leaves to its rivals, as a share of its own
+MARGIN = 1.1  # how much more evidence a pose needs than one from an earlier search
+CUT_OUT = 0.7  # the most that a cut-out's volume is of the other image's foreground
+
+
+class Pose(NamedTuple):
+    pair: Pair  # rigidly aligned, and with a mask for an image that is a cut-out
+    agreement: Agreement
+    rival: float | None = None  # the best quite different pose's evidence over this one's, if any was looked for
+
+    @property
+    def is_convincing(self) -> bool:
+        return self.agreement.quality >= CONVINCING or (self.rival is not None and self.rival < CLEAR_LEAD)
+
+
+def find_pose(pair: Pair) -> Pose:
+    """At any distance and angle from `pair`'s own alignment."""
+    best = _search(pair)
+    for masked in _as_cut_outs(pair):
+        if (other := _search(masked)).agreement.quality > best.agreement.quality:
+            best = other
+    return best
+
+
+def _search(pair: Pair) -> Pose:
+    judge, levels = Judge(pair, SIDE), LevelPair.of(pair, typical_side(pair) / SIDE, CPU)
+
+    def fitted(start: Pair) -> Pose:
+        rigid = fit_linear(start, levels, rigid=True)
+        # Judged after a few affine steps, as a head fits a larger one about as badly whichever way it faces.
+        return Pose(rigid, judge(fit_linear(rigid, levels, rigid=False, steps=8)))
+
+    best = fitted(pair)
+    tried = [best]
+    for rotations, count in SEARCHES:
+        for start in likely_poses(pair, rotations(len(pair.fixed.grid.shape)), count):
+            tried.append(fitted(start))
+        leader = max(tried, key=lambda pose: pose.agreement.evidence)
+        best = leader if leader.agreement.evidence > MARGIN * best.agreement.evidence else best
+        rivals = [pose for pose in tried if angle_between(pose.pair.linear, best.pair.linear) > DISTINCT]
+        if rivals and rotations is not nearby_rotations:
+            best = best._replace(
+                rival=max(pose.agreement.evidence for pose in rivals) / max(best.agreement.evidence, 1)
+            )
+        if best.is_convincing:
+            break
+    return best
+
+
+def _as_cut_outs(pair: Pair) -> Iterator[Pair]:
+    """The pair with a mask on an image that may be a part of the other on a blank background, like a stripped brain.
+
+    Without one, the part's outline is drawn to that of the whole.
+    """
+    for role, scan, other in (("fixed", pair.fixed, pair.moving), ("moving", pair.moving, pair.fixed)):
+        kept = scan.values[0] != scan.values[0].flat[0]
+        whole = _volume(other, other.scaled > BACKGROUND)
+        if scan.mask is None and kept.mean() < CUT_OUT and _volume(scan, kept) < CUT_OUT * whole:
+            mask = ndimage.binary_erosion(ndimage.binary_fill_holes(kept), border_value=1)
+            if mask.any():
+                yield replace(pair, **{role: replace(scan, mask=mask)})  # type: ignore[arg-type]
+
+
+def _volume(scan: Scan, voxels: np.ndarray) -> float:
+    return float(np.count_nonzero(voxels) * scan.grid.spacing.prod())
