@@ -53,11 +53,11 @@ def folder_labels(tree: ImageTree, choice: SplitChoice) -> tuple[Labels, dict[st
 
 def folders_in_every_class(train: Mapping[Key, str]) -> list[str]:
     """The subfolders, if all classes have the same: `colour/` and `grey/` may each hold the real classes."""
-    inner = defaultdict(set)
+    inner: dict[str, set[str]] = defaultdict(set)
     for parent, label in {key.rpartition("/")[0]: label for key, label in train.items()}.items():
         names = [_class_name(name) for name in parent.split("/")]
         inner[label].add(next(iter(names[names.index(label) + 1 :]), ""))
-    first, *rest = inner.values() or [set()]
+    first, *rest = list(inner.values()) or [set[str]()]
     return sorted(first) if rest and len(first) > 1 and "" not in first and rest.count(first) == len(rest) else []
 
 
