@@ -1,6 +1,13 @@
 """Sending values, tables and pictures to TensorBoard and Accelerate's other trackers. Main process only."""
 
-from collections.abc import Mapping
+import errno
+import json
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +18,15 @@ from torch import Tensor
 
 from engines.config import Config
 from engines.configuration.config_files import flatten, to_values
-from engines.errors import UserError, did_you_mean
-from engines.report.tables import as_table, format_cell, markdown_text
+from engines.errors import UserError, describe, did_you_mean, warn
+from engines.report.services import service_for
+from engines.report.tables import as_table, markdown_table
+from engines.runtime.storage import json_line, write_text
 
+_RUN_IDS = "tracker_runs.json"
 _PICTURES_PER_SET = 8
+_MOST_IN_A_FAMILY = 40
+_FAMILY = re.compile(r"([^/]+/)?[^\W_]+[\W_]")
 
 
 def check_trackers(names: list[str]) -> None:
@@ -27,22 +39,50 @@ def check_trackers(names: list[str]) -> None:
 
 class Trackers:
     def __init__(self, accelerator: Any, config: Config, first_step: int) -> None:
-        self._accelerator = accelerator
-        # purge_step hides what an interrupted launch logged beyond its last checkpoint.
-        options = {"tensorboard": {"purge_step": first_step + 1}}
-        accelerator.init_trackers(config.name.replace("/", "-"), init_kwargs=options)
+        self._accelerator, self._best_metric = accelerator, config.checkpoint.best_metric
         self._board = None
-        for tracker in accelerator.trackers:
+        self._services = {name: service_for(name) for name in config.log.trackers}
+        try:
+            self._start(config, first_step)
+        except Exception as error:
+            remote = [name for name in self._services if name != "tensorboard"]
+            if not remote or hasattr(error, "exit_code") or getattr(error, "errno", None) == errno.ENOSPC:
+                raise
+            advice = f" To open a new run there, delete {self._ids_file}." if self._ids_file.exists() else ""
+            raise UserError(f"log.trackers: cannot start {' or '.join(remote)} ({describe(error)}).{advice}") from error
+        self._thread_hook = threading.excepthook
+        threading.excepthook = partial(_quieten_writer, self._thread_hook)
+
+    @property
+    def _ids_file(self) -> Path:
+        return Path(self._accelerator.logging_dir) / _RUN_IDS
+
+    def _start(self, config: Config, first_step: int) -> None:
+        if not self._services:
+            return
+        ids = json.loads(self._ids_file.read_bytes()) if self._ids_file.exists() else {}
+        options = {name: service.options(ids.get(name)) for name, service in self._services.items()}
+        # purge_step hides what an interrupted launch logged beyond its last checkpoint.
+        options["tensorboard"] = {"purge_step": first_step + 1}
+        self._accelerator.init_trackers(config.name.replace("/", "-"), init_kwargs=options)
+        settings = {key: v if isinstance(v, int | float) else str(v) for key, v in flatten(to_values(config)).items()}
+        for tracker in self._accelerator.trackers:
             if tracker.name == "tensorboard":
                 self._board = tracker.writer
-            else:
-                settings = flatten(to_values(config))
-                tracker.store_init_configuration(
-                    {key: v if isinstance(v, int | float) else str(v) for key, v in settings.items()}
-                )
+            elif run_id := self._services[tracker.name].start(tracker, settings):
+                ids[tracker.name] = run_id
+                write_text(self._ids_file, json_line(ids))
 
     def add_scalars(self, step: int, values: Mapping[str, float | None]) -> None:
-        self._accelerator.log({name: value for name, value in values.items() if value is not None}, step=step)
+        if self._services:
+            charted = _without_crowds({name: v for name, v in values.items() if v is not None}, self._best_metric)
+            for tracker in self._accelerator.trackers:
+                try:
+                    self._services[tracker.name].send(tracker, step, charted)
+                except Exception as error:
+                    if tracker.name == "tensorboard":
+                        raise
+                    self._report_loss(tracker, error)  # a server that is away is no reason to stop training
 
     def add_histogram(self, step: int, name: str, values: Tensor) -> None:
         if self._board and values.numel() and values.isfinite().all():
@@ -54,9 +94,7 @@ class Trackers:
         for name, metrics in results.items():
             for key, value in metrics.items():
                 if table := as_table(value):
-                    rows = [table.columns, ["---"] * len(table.columns), *table.rows]
-                    cells = [[markdown_text(format_cell(cell)) for cell in row] for row in rows]
-                    self._board.add_text(f"{name}/{key}", "\n".join(f"| {' | '.join(row)} |" for row in cells), step)
+                    self._board.add_text(f"{name}/{key}", markdown_table(table), step)
             for path in sorted((folder / name / "pictures").glob("*.png"))[:_PICTURES_PER_SET]:
                 with Image.open(path) as picture:
                     self._board.add_image(
@@ -65,5 +103,35 @@ class Trackers:
 
     def close(self) -> None:
         # Not Accelerator.end_training, which also destroys the process group that a later eval would need.
+        is_unwinding = sys.exception() is not None
         for tracker in self._accelerator.trackers:
-            tracker.finish()
+            try:
+                tracker.finish()
+            except Exception as error:
+                if not is_unwinding:  # or else it is most likely the cause, and is about to be shown
+                    self._report_loss(tracker, error)
+        threading.excepthook = self._thread_hook
+
+    @staticmethod
+    def _report_loss(tracker: Any, error: Exception) -> None:
+        warn(f"{tracker.name} is missing values ({describe(error)}); metrics.jsonl has them all.")
+
+
+def _without_crowds(values: dict[str, float], wanted: str | None) -> dict[str, float]:
+    """Keeps the first members of a family: names that differ only after a metric's first word, as `val/iou_<class>`."""
+    kept: dict[str, float] = {}
+    sizes: Counter[str] = Counter()
+    for name, value in values.items():
+        family = found[0] if (found := _FAMILY.match(name)) else name
+        sizes[family] += 1
+        if sizes[family] <= _MOST_IN_A_FAMILY or name == wanted:
+            kept[name] = value
+        elif sizes[family] == _MOST_IN_A_FAMILY + 1:
+            warn(f"Trackers get the first {_MOST_IN_A_FAMILY} values named {family}*; metrics.jsonl has them all.")
+    return kept
+
+
+def _quieten_writer(hook: Callable[[Any], object], failure: Any) -> None:
+    """TensorBoard's thread would print a traceback for a full disk, which its next use reports in any case."""
+    if not (type(failure.thread).__name__ == "_AsyncWriterThread" and issubclass(failure.exc_type, OSError)):
+        hook(failure)

@@ -1,0 +1,85 @@
+"""What Weights & Biases and MLflow need in order to show a resumed run as one run."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from engines.runtime.run_log import log
+
+
+class Service:
+    """One of Accelerate's trackers, as it comes: each launch opens a run of its own."""
+
+    def options(self, run_id: str | None) -> dict[str, Any]:
+        """For the tracker's constructor, to continue `run_id`."""
+        return {}
+
+    def start(self, tracker: Any, settings: Mapping[str, Any]) -> str | None:
+        """Record the settings, and return the id under which a later launch can continue."""
+        tracker.store_init_configuration(settings)
+        return None
+
+    def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        tracker.log(dict(values), step=step)
+
+
+class _WeightsAndBiases(Service):
+    """Its own step counter drops whatever is not ahead of it, such as an evaluation made again after a crash. So our
+    step is sent as a value, and is every chart's axis."""
+
+    def options(self, run_id: str | None) -> dict[str, Any]:
+        return {"id": run_id, "resume": "allow"} if run_id and "WANDB_RUN_ID" not in os.environ else {}
+
+    def start(self, tracker: Any, settings: Mapping[str, Any]) -> str | None:
+        super().start(tracker, settings)
+        tracker.run.define_metric("*", step_metric="step")
+        return tracker.run.id
+
+    def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        tracker.log({**values, "step": step})
+
+
+class _MLflow(Service):
+    def options(self, run_id: str | None) -> dict[str, Any]:
+        if run_id and not self._holds(run_id):
+            log.warning(f"MLflow's store has no run {run_id} any more, so a new one is opened.")
+            return {}
+        return {"run_id": run_id}
+
+    def start(self, tracker: Any, settings: Mapping[str, Any]) -> str | None:
+        """A parameter cannot be rewritten, so a setting that has changed on resume becomes a tag."""
+        import mlflow
+
+        run = tracker.active_run
+        first, texts = run.data.params, {self._name(key): str(value) for key, value in settings.items()}
+        super().start(tracker, {key: text for key, text in texts.items() if key not in first})
+        changed = [key for key in texts if key in first and (texts[key] != first[key] or key in run.data.tags)]
+        if changed:
+            mlflow.set_tags({key: texts[key] for key in changed})
+        return run.info.run_id
+
+    def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        # A store on disk keeps each name as a path, so it cannot hold `loss/boxes` beside `loss`.
+        names = {name: name.replace("/", ".") if name.partition("/")[0] in values else name for name in values}
+        super().send(tracker, step, {self._name(names[name]): value for name, value in values.items()})
+
+    @staticmethod
+    def _holds(run_id: str) -> bool:
+        import mlflow
+
+        try:
+            return mlflow.get_run(run_id).info.lifecycle_stage == "active"
+        except mlflow.MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return False
+            raise
+
+    @staticmethod
+    def _name(name: str) -> str:
+        """MLflow raises on any other character, as in `mAP@0.5`, and on what does not look like a plain path."""
+        return "/".join(part if part.strip(".") else "_" for part in re.sub(r"[^\w./ -]", "_", name).split("/"))
+
+
+def service_for(name: str) -> Service:
+    return {"wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()
