@@ -109,7 +109,7 @@ def install_advice(error: ModuleNotFoundError) -> str | None:
 def run_command(command: Callable[[], int | None], quiet: Callable[[Exception], bool] | None = None) -> int:
     """Run a command-line entry point and return its exit code. Only bugs get a traceback."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # for file names that the terminal's encoding lacks
     try:
         return command() or 0

@@ -34,12 +34,15 @@ def write_report(run_dirs: Sequence[Path], path: Path) -> None:
     )
     sections = {
         "Metrics": _metrics(runs),
+        "Data": "".join(map(_data, runs)),
         "Curves": _curves(runs),
         "Where the time went": _time(runs),
         "Interruptions and skips": _events(runs),
         "Last evaluation": "".join(map(_evaluation, runs)),
         "Config differences" if len(runs) > 1 else "Config": _config(runs),
     }
+    if not sections["Data"]:  # the task has no describe_data
+        del sections["Data"]
     body = "".join(f"<h2>{title}</h2>{content or '<p>None.</p>'}" for title, content in sections.items())
     style = Path(__file__).with_name("style.css").read_text()
     with writing(path):
@@ -85,6 +88,12 @@ def _metrics(runs: Sequence[Run]) -> str:
             column[f"best {settings['best_metric']}"] = f"{format_cell(best)} at step {step}"
         columns.append(column | scalars(run.results))
     return _side_by_side("", runs, columns)
+
+
+def _data(run: Run) -> str:
+    """What the last launch understood of it, and left out."""
+    text = next((event["data"] for event in reversed(run.events) if "data" in event), None)
+    return f"<h3>{escape(run.label)}</h3><pre>{escape(text)}</pre>" if text else ""
 
 
 def _curves(runs: Sequence[Run]) -> str:

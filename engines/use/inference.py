@@ -247,7 +247,7 @@ class FolderInference:
             log.warning(f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {text}")
         for line in failed[:_MOST_MESSAGES]:
             log.warning(f"{line['input']}: {line['error']}")
-        parts = [f"{len(lines)} inputs ({reused} reused, {len(failed)} failed)"]
+        parts = [f"{len(lines)} input{'s' * (len(lines) > 1)} ({reused} reused, {len(failed)} failed)"]
         if warned:
             parts.append(f"{len(warned)} with warnings")
         if unread := sum(map(len, self._passed_over.values())):
