@@ -19,7 +19,7 @@ GEOMETRY |= {f"models.mesh.{name}" for name in ("body", "boxes", "camera", "rota
 # Recipe -> the one that it builds on.
 BUILDS_ON = {"segmentation": {"image"}, "fusion": {"image", "segmentation"}}
 # Modules of the engine that import nothing of it but each other, for readers and networks to use.
-PLUMBING = {f"engines.{name}" for name in ("errors", "files", "hub", "moved")}
+PLUMBING = {f"engines.{name}" for name in ("errors", "files", "hub", "moved", "renaming")}
 ENTRY = {"__init__", "main", "engine", "commands"}
 # A row imports only from itself and from later rows. The last is every other top module: the task's contract.
 ENGINE_ROWS = ["entry", "train", "report", "use", "saving", "feeding", "configuration", "runtime", "contract"]
