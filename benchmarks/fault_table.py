@@ -1,4 +1,4 @@
-"""What each library does under the same faults, with real processes. Rewrites the table in docs/faults.md.
+"""What each library does under the same faults, with real processes. Rewrites the table in docs/results.md.
 
 python -m benchmarks.fault_table        (needs `pip install lightning`)
 """
@@ -22,7 +22,7 @@ from engines import run_command
 from tests.support.processes import Job, preload
 
 STEPS, SAVE_EVERY, FAULT_AT = 24, 5, 14  # an epoch has 8 steps, so the checkpoints fall inside epochs
-PAGE = Path(__file__).parent.parent / "docs/faults.md"
+PAGE = Path(__file__).parent.parent / "docs/results.md"
 
 
 class Augmented:
@@ -50,6 +50,7 @@ class Faulty(nn.Module):
         if self.forwards == FAULT_AT and self.fault in ("SIGKILL", "SIGTERM"):
             time.sleep(0.5)  # any save in flight lands
             os.kill(os.getpid(), getattr(signal, self.fault))
+            time.sleep(4)  # Trainer takes note of a SIGTERM 3 s later, by when steps this short would all be done
         if self.forwards == FAULT_AT and self.fault == "nan" and os.environ["RANK"] == "1":
             loss = loss * torch.nan
         return {"loss": loss}
@@ -60,7 +61,9 @@ def train(library, folder, fault, size, ranks, arguments):
     random.seed(0)
     model = Faulty(folder, fault)
     (folder / "run").mkdir(exist_ok=True)
-    job = peers.Job(model, Augmented(size), 8, STEPS, folder / "run", SAVE_EVERY, ranks)
+    job = peers.Job(
+        model, Augmented(size), 8, STEPS, folder / "run", SAVE_EVERY, ranks, saves_on_sigterm=fault == "SIGTERM"
+    )
     code = run_command(partial(peers.LIBRARIES[library], job))
     if not code and os.environ.get("RANK", "0") == "0":
         save_file(model.state_dict(), folder / "final")

@@ -1,9 +1,12 @@
-"""The cost of a training step beside a bare PyTorch loop and the peers, on one CPU thread.
+"""The cost of a training step beside a bare PyTorch loop and the peers, in CPU time on one thread.
 
-python -m benchmarks.loop_speed [mlp] [resnet]
+python -m benchmarks.loop_speed [tensors] [table] [samples] [resnet]
 
-Time is taken between forwards inside the model, so start-up and the final save count for nobody. The libraries take
-turns. A ratio is the median over the rounds of that round's ratio, which cancels drift in the machine's speed.
+Stepkeel has its default settings: every guard, logs and TensorBoard every 20 steps, and a checkpoint each epoch. Its
+background threads count. The peers neither log nor save.
+
+Time is taken between forwards inside the model, over whole epochs, so start-up and the final save count for nobody. The
+libraries take turns. A ratio is the median over the rounds of that round's ratio, which cancels drift in speed.
 """
 
 import logging
@@ -12,11 +15,13 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from benchmarks.peers import LIBRARIES, Job, bare
 
@@ -38,13 +43,19 @@ class Timed(nn.Module):
         self.network, self.loss, self.times = network, loss, []
 
     def forward(self, inputs, labels):
-        self.times.append(time.perf_counter())
+        self.times.append(time.process_time())
         return {"loss": self.loss(self.network(inputs), labels)}
 
 
-def mlp():
+def mlp(make_dataset, size):
     network = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1))
-    return Timed(network, F.mse_loss), Samples(torch.randn(4096, 32), torch.randn(4096, 1))
+    return Timed(network, F.mse_loss), make_dataset(torch.randn(size, 32), torch.randn(size, 1))
+
+
+def table(inputs, labels):
+    from datasets import Dataset
+
+    return Dataset.from_dict({"inputs": inputs.numpy(), "labels": labels.numpy()}).with_format("torch")
 
 
 def resnet():
@@ -55,7 +66,12 @@ def resnet():
     return model, Samples(torch.randn(256, 3, 64, 64), torch.randint(1000, (256,)))
 
 
-CASES = {"mlp": (mlp, 50, 563, 31), "resnet": (resnet, 2, 7, 9)}  # warm-up steps, steps, rounds
+CASES = {  # batch size, warm-up steps, timed steps, rounds
+    "tensors": (partial(mlp, TensorDataset, 8192), 16, 50, 1024, 15),
+    "table": (partial(mlp, table, 8192), 64, 20, 128, 9),
+    "samples": (partial(mlp, Samples, 8192), 16, 50, 512, 9),  # a class of one's own, which is seeded sample by sample
+    "resnet": (resnet, 16, 2, 4, 5),
+}
 
 
 def main(*names):
@@ -63,19 +79,19 @@ def main(*names):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     for name in names or CASES:
-        make, warmup, steps, rounds = CASES[name]
+        make, batch_size, warmup, steps, rounds = CASES[name]
         seconds = {library: [] for library in ("bare loop", *LIBRARIES)}
         for _ in range(rounds):
             for library, train in {"bare loop": bare, **LIBRARIES}.items():
                 model, dataset = make()
                 with tempfile.TemporaryDirectory() as folder:
-                    train(Job(model, dataset, 16, steps, Path(folder)))
-                seconds[library].append((model.times[-1] - model.times[warmup]) / (steps - 1 - warmup))
+                    train(Job(model, dataset, batch_size, warmup + steps + 1, Path(folder)))
+                seconds[library].append((model.times[-1] - model.times[warmup]) / steps)
         for library, found in seconds.items():
             ratios = [own / floor for own, floor in zip(found, seconds["bare loop"], strict=True)]
             low, middle, high = statistics.quantiles(ratios)
             cost = f"{statistics.median(found) * 1e6:>8.0f} µs/step"
-            print(f"{name:<7}{library:<11}{cost}  {middle:.3f}x bare (quartiles {low:.2f}, {high:.2f})", flush=True)
+            print(f"{name:<9}{library:<11}{cost}  {middle:.3f}x bare (quartiles {low:.2f}, {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,20 @@
 """The same training job written for each library, the way its own documentation shows.
 
-Needs `pip install lightning`. A model takes `inputs` and `labels` and returns {"loss": ...}; samples are such dicts.
+Needs `pip install lightning`. A model takes `inputs` and `labels` and returns {"loss": ...}; samples are such dicts,
+or pairs.
 """
 
 import itertools
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
+
+
+def named(batch):
+    return batch if isinstance(batch, dict) else {"inputs": batch[0], "labels": batch[1]}
 
 
 @dataclass
@@ -23,6 +27,10 @@ class Job:
     save_every: int | None = None
     ranks: int = 1
     lr: float = 0.01
+    saves_on_sigterm: bool = False  # switch on the option of a library that has one
+
+    def loss(self, batch, model=None):
+        return (model or self.model)(**named(batch))["loss"]
 
     def optimizer(self):
         return torch.optim.SGD(self.model.parameters(), lr=self.lr)
@@ -35,7 +43,7 @@ def bare(job):
     optimizer, loader = job.optimizer(), job.loader()
     for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), job.steps):
         optimizer.zero_grad()
-        job.model(**batch)["loss"].backward()
+        job.loss(batch).backward()
         optimizer.step()
 
 
@@ -52,7 +60,7 @@ def plain_accelerate(job):
         loader.set_epoch(epoch)
         for batch in accelerator.skip_first_batches(loader, done) if done else loader:
             optimizer.zero_grad()
-            accelerator.backward(model(**batch)["loss"])
+            accelerator.backward(job.loss(batch, model))
             optimizer.step()
             step += 1
             if job.save_every and step % job.save_every == 0:
@@ -80,8 +88,10 @@ def hf_trainer(job):
         disable_tqdm=True,
         use_cpu=True,
         dataloader_pin_memory=False,
+        remove_unused_columns=False,
+        enable_jit_checkpoint=job.saves_on_sigterm,
     )
-    trainer = Trainer(job.model, arguments, train_dataset=job.dataset)
+    trainer = Trainer(job.model, arguments, lambda rows: named(default_collate(rows)), train_dataset=job.dataset)
     trainer.remove_callback(PrinterCallback)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(str(job.folder)))
 
@@ -97,13 +107,17 @@ def lightning(job):
             self.model = job.model
 
         def training_step(self, batch):
-            return self.model(**batch)["loss"]
+            return job.loss(batch, self.model)
 
         def configure_optimizers(self):
             return job.optimizer()
 
     saving = L.pytorch.callbacks.ModelCheckpoint(
-        job.folder, "{step:04}", every_n_train_steps=job.save_every, save_top_k=-1
+        job.folder,
+        "{step:04}",
+        every_n_train_steps=job.save_every,
+        save_top_k=-1,
+        save_on_exception=job.saves_on_sigterm,
     )
     trainer = L.Trainer(
         accelerator="cpu",
@@ -129,14 +143,13 @@ def stepkeel(job):
             return {"train": Stream(job.dataset)}
 
         def loss(self, model, batch, step):
-            return model(**batch)["loss"]
+            return job.loss(batch, model)
 
     config = {
         "train": {"max_steps": job.steps, "batch_size": job.batch_size},
         "optimizer": {"name": "sgd", "lr": job.lr, "momentum": 0, "weight_decay": 0},
         "schedule": {"name": "constant"},
-        "checkpoint": {"every_steps": job.save_every, "every_epochs": None},
-        "log": {"every_steps": math.ceil(job.steps / 2), "trackers": []},
+        "checkpoint": {"every_steps": job.save_every},
     }
     Engine(config, task=Wrapped(), run_dir=job.folder).train()
 

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from engines.engine import Engine
     from engines.errors import Interrupted, UserError, run_command, warn
     from engines.eval_func import Confusion, EvalFunc, Metrics, Table, Totals
+    from engines.hooks import Run, Scheduled
     from engines.infer_io import InferInput, Outputs
     from engines.main import Parser
-    from engines.objective import Losses, Objective, Step, Summed
+    from engines.objective import Logged, Losses, Objective, Step, Summed
     from engines.saving.weights import save_weights
     from engines.streams import Mix, Stream
     from engines.task import EvalSet, Task
@@ -26,9 +27,10 @@ _HOMES = {
     "engine": ["Engine"],
     "errors": ["Interrupted", "UserError", "run_command", "warn"],
     "eval_func": ["Confusion", "EvalFunc", "Metrics", "Table", "Totals"],
+    "hooks": ["Run", "Scheduled"],
     "infer_io": ["InferInput", "Outputs"],
     "main": ["Parser"],
-    "objective": ["Losses", "Objective", "Step", "Summed"],
+    "objective": ["Logged", "Losses", "Objective", "Step", "Summed"],
     "use.predictor": ["Predictor", "load"],
     "streams": ["Mix", "Stream"],
     "task": ["EvalSet", "Task"],
@@ -37,9 +39,9 @@ _HOMES = {
 }
 
 __all__ = [
-    "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Losses", "Metrics", "Mix",
-    "Objective", "Outputs", "Parser", "Predictor", "Step", "Stream", "Summed", "Table", "Task", "Totals", "UserError",
-    "import_task_class", "load", "load_config", "run_command", "save_weights", "warn",
+    "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Logged", "Losses", "Metrics",
+    "Mix", "Objective", "Outputs", "Parser", "Predictor", "Run", "Scheduled", "Step", "Stream", "Summed", "Table",
+    "Task", "Totals", "UserError", "import_task_class", "load", "load_config", "run_command", "save_weights", "warn",
 ]  # fmt: skip
 
 

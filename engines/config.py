@@ -36,7 +36,8 @@ class TrainConfig:
     max_steps: int | None = None  # wins over epochs
     steps_per_epoch: int | None = None  # unset: one pass over the first stream
     batch_size: int = 32  # global, per update
-    micro_batch_size: int | None = None  # per forward; unset: batch_size over the process count at the run's start
+    # Per forward. "auto": the largest that fits. Unset: batch_size over the process count. Both as at the run's start.
+    micro_batch_size: int | str | None = None
     num_workers: int = 0
     prefetch: int = 2  # micro-batches queued per worker
     clip_norm: float | None = None
@@ -54,7 +55,11 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         _require_at_least(1, "train", self, "epochs", "max_steps", "steps_per_epoch", "batch_size")
-        _require_at_least(1, "train", self, "micro_batch_size", "prefetch")
+        _require_at_least(1, "train", self, "prefetch")
+        size = self.micro_batch_size
+        if size not in (None, "auto") and not (str(size).isdecimal() and int(str(size))):
+            raise UserError(f"train.micro_batch_size is {size}; set it to 1 or more, or to auto.")
+        self.micro_batch_size = size if size is None or size == "auto" else int(size)
         _require_at_least(0, "train", self, "num_workers", "max_minutes", "max_skipped_updates", "max_skipped_samples")
         _require_at_least(1e-12, "train", self, "clip_norm")
         _require_fraction("train.ema_decay", self.ema_decay)
@@ -115,6 +120,7 @@ class CheckpointConfig:
     every_epochs: int | None = 1
     every_minutes: float | None = None
     keep: int = 3  # the newest; the best is kept as well
+    share_frozen: bool = False  # write frozen weights once for the run, not in every checkpoint
     best_metric: str | None = None  # "set/metric", or "metric" of the first evaluation set
     best_mode: Literal["max", "min"] | None = None  # unset: by the metric's name
 

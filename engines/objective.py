@@ -1,6 +1,6 @@
 """What a Task optimises: objectives, and the loss terms they return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,9 +18,15 @@ class Summed(NamedTuple):
     per: str
 
 
+class Logged(NamedTuple):
+    """A value to log as `logged/<name>`, averaged as a loss term would be, but no part of the loss."""
+
+    value: Tensor | Summed
+
+
 # Named, already weighted terms; the loss is their sum. A plain tensor is a mean over the micro-batch, and is weighted
 # by the micro-batch's share of the step's samples.
-Losses = Tensor | Summed | Mapping[str, Tensor | Summed]
+Losses = Tensor | Summed | Mapping[str, Tensor | Summed | Logged]
 
 
 class Step(NamedTuple):
@@ -42,12 +48,18 @@ class Objective:
 
     `counts(batch)` sees the batch on the CPU, and returns the item counts that `Summed` terms name: always the same
     keys, zeros included.
+
+    A loss that compares samples, such as InfoNCE, comes in two parts. `encode(model, batch, step)` gives a
+    micro-batch's features, with samples along the first axis, and `loss` then gets the whole global batch's features
+    in place of a batch. Its gradient is the same on any process count and micro-batch size.
     """
 
     name: str
     loss: Callable[[Any, Any, Step], Losses]
     counts: Callable[[Any], Mapping[str, float]] | None = None
-    stream: str | None = None  # unset: the first
+    stream: str | Sequence[str] | None = None  # unset: the first. With a list, `batch` is a dict by stream name
     every: int = 1  # runs when step.number % every == 0
     clip_norm: float | None = None  # unset: train.clip_norm
-    optimizer: str | None = None  # a key of Task.optimizers(); unset: the first
+    # Keys of Task.optimizers(). Unset: the first, and every other that no objective names.
+    optimizer: str | Sequence[str] | None = None
+    encode: Callable[[Any, Any, Step], Any] | None = None

@@ -30,7 +30,9 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         if any(name_matches(name, pattern) for pattern in patterns):
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("The model has no parameter to train. Check optimizer.frozen.")
+        raise UserError(
+            "The model has no parameter to train. Check optimizer.frozen, and requires_grad in build_model."
+        )
 
 
 def parameter_groups(model: nn.Module, config: Config) -> list[dict[str, Any]]:
@@ -48,11 +50,36 @@ def parameter_groups(model: nn.Module, config: Config) -> list[dict[str, Any]]:
     return [{"params": groups[lr, decay], "lr": lr * scale, "weight_decay": decay} for lr, decay in ordered]
 
 
-def build_optimizer(groups: Iterable[Any], config: Config, device: torch.device) -> Optimizer:
+def default_optimizer(
+    groups: list[dict[str, Any]], model: nn.Module, config: Config, device: torch.device
+) -> Optimizer:
+    """The config's optimizer. Parameters that thaw during the run join it."""
+    sparse = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
+    ]
+    if sparse and (config.optimizer.name != "sgd" or config.optimizer.weight_decay):
+        raise UserError(
+            f"The embedding '{sparse[0] or 'model'}' has sparse gradients, which Adam and weight decay cannot take. "
+            "Set optimizer.name=sgd and optimizer.weight_decay=0, or give it a torch.optim.SparseAdam in optimizers()."
+        )
+    optimizer = build_optimizer(groups, config, device, may_fuse=not sparse)
+    optimizer._grows_with_model = True  # type: ignore[attr-defined]
+    return optimizer
+
+
+def grows_with_model(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "_grows_with_model")
+
+
+def build_optimizer(groups: Iterable[Any], config: Config, device: torch.device, may_fuse: bool = True) -> Optimizer:
     settings = config.optimizer
-    # Fused kernels are the fastest, and on a GPU they can skip an update without the host having to look.
     common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-    common["fused"] = device.type in ("cpu", "cuda") or None
+    # Fused kernels are the fastest, and on a GPU they can skip an update without the host having to look. SGD's does
+    # not take sharded tensors.
+    may_fuse = may_fuse and not (config.train.sharded and settings.name == "sgd")
+    common["fused"] = (may_fuse and device.type in ("cpu", "cuda")) or None
     if settings.name == "sgd":
         return SGD(groups, momentum=settings.momentum, nesterov=settings.nesterov and settings.momentum > 0, **common)
     kind = AdamW if settings.name == "adamw" else Adam

@@ -1,6 +1,6 @@
 """How a Task describes its training data.
 
-A dataset is anything with `__len__` and `__getitem__`, or a `datasets.IterableDataset`. Before each sample is read,
+A dataset is anything with `__len__` and `__getitem__`, or an `IterableDataset`. Before each sample is read,
 the global Python, NumPy and torch generators are seeded from (seed, stream, position): draw augmentation from those
 (`np.random.default_rng(np.random.randint(2**31))` gives a modern generator), and keep no state between samples.
 
@@ -41,6 +41,10 @@ class Stream:
     batch_share: float = 1.0  # the stream's batch is max(1, floor(batch_share * train.batch_size))
     epoch_size: int | None = None  # draw only this many samples per epoch, a fresh subset each time
     transform: Callable[[Any], Any] | None = None  # applied to each sample, under the sample's seed
+    drop_last: bool = False  # leave out the samples that do not fill a pass's last batch; other ones each time
+    # Read each micro-batch with one seeded call of the dataset's `__getitems__`. Its random draws then depend on
+    # train.micro_batch_size. Tensors and plain tables draw nothing, and are read in one call without being asked.
+    batched: bool = False
 
 
 def sample_name(dataset: Any, index: int) -> str:

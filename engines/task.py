@@ -10,15 +10,17 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from engines.config import Config
 from engines.errors import UserError
 from engines.eval_func import EvalFuncLike
 from engines.files import walk
+from engines.hooks import Run, Scheduled
 from engines.infer_io import InferInput, Outputs
 from engines.objective import Losses, Objective, Step
-from engines.optimizers import build_optimizer, parameter_groups
+from engines.optimizers import default_optimizer, parameter_groups
 from engines.renaming import accept_old_names
 from engines.streams import Collate, Stream
 
@@ -113,8 +115,12 @@ class Task:
         return parameter_groups(model, self.config)
 
     def optimizers(self, model: Any) -> Mapping[str, Optimizer]:
-        """The schedule scales each group's initial rate."""
-        return {"main": build_optimizer(self.parameter_groups(model), self.config, self.device)}
+        """The config's schedule scales each group's initial rate, unless `schedulers` has one for that optimizer."""
+        return {"main": default_optimizer(self.parameter_groups(model), model, self.config, self.device)}
+
+    def schedulers(self, run: Run) -> Sequence[LRScheduler | Scheduled]:
+        """torch schedulers for any of `run.optimizers`. The engine steps and checkpoints them."""
+        return ()
 
     def state_dict(self) -> dict[str, Any]:
         """State to checkpoint: tensors, arrays and JSON values, in dicts and lists. The main process's is kept."""
@@ -137,6 +143,21 @@ class Task:
     def counts(self, batch: Any) -> Mapping[str, float]:
         """The default objective's item counts; see `Objective`."""
         return {}
+
+    # Hooks. The first three run on every rank, with the same seeds, and may change the model, its `requires_grad`
+    # flags and modes, and the optimizers; checkpoints keep all that. Anything else belongs in `state_dict`.
+
+    def before_step(self, model: Any, run: Run) -> None:
+        """Before the step's first forward: the place to thaw or freeze."""
+
+    def after_step(self, model: Any, run: Run) -> None:
+        """After the step's last update, and before the weights are averaged: the place to move a teacher."""
+
+    def after_evaluation(self, model: Any, run: Run, scores: Mapping[str, float | None]) -> None:
+        """`scores` are keyed "set/metric". The step's checkpoint is older than this call, so a resume repeats it."""
+
+    def after_save(self, checkpoint: Path) -> None:
+        """On the main rank, once the folder is whole and before it can be pruned: the place to copy it elsewhere."""
 
     # Evaluation
 

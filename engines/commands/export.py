@@ -1,14 +1,18 @@
 """`stepkeel export`: a weights-only folder with a model card, to share or to upload to the Hub."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from engines.configuration.presets import read_yaml
 from engines.main import Parser
 from engines.report.model_card import model_card
-from engines.saving.locating import find_checkpoint
+from engines.saving.checkpoints import CONFIG, Checkpoint
+from engines.saving.hugging_face import add_pretrained_files
+from engines.saving.locating import read_checkpoint
 from engines.saving.scoreboard import HISTORY, read_results
 from engines.saving.weights import save_weights
-from engines.use.predictor import load, run_dir_of
+from engines.use.predictor import Predictor, load, run_dir_of
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -21,10 +25,17 @@ def main(arguments: Sequence[str]) -> int:
     if options.run_dir is None and options.checkpoint in (None, "best", "latest"):
         parser.error("Pass --run_dir, or a checkpoint's path")
 
-    checkpoint = find_checkpoint(options.checkpoint, options.run_dir)
-    predictor = load(checkpoint.folder, config=options.config, device="cpu")
+    checkpoint, predictor = read_checkpoint(options.checkpoint, options.run_dir, partial(_load, config=options.config))
     results = read_results(run_dir_of(checkpoint, predictor.config) / HISTORY / checkpoint.folder.name)
-    card = model_card(predictor, checkpoint.manifest.get("step"), results)
-    save_weights(options.output_dir, predictor.config, predictor.task.facts, predictor.model.state_dict(), card)
+    model, card = predictor.model, model_card(predictor, checkpoint.manifest.get("step"), results)
+    add_files = partial(add_pretrained_files, model)
+    save_weights(options.output_dir, predictor.config, predictor.task.facts, model.state_dict(), card, add_files)
     print(f"Exported {checkpoint.weights_file} to {options.output_dir}")
     return 0
+
+
+def _load(checkpoint: Checkpoint, config: str | None) -> tuple[Checkpoint, Predictor]:
+    predictor = load(checkpoint.folder, config=config, device="cpu")
+    # The training command's overrides may have shaped the model, and must outlast a --config given with the export too.
+    predictor.config.overridden = read_yaml(checkpoint.folder / CONFIG).get("overridden", [])
+    return checkpoint, predictor

@@ -5,7 +5,7 @@ Randomness is derived, so training from the checkpoint before the step arrives a
 
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from engines.errors import UserError
 from engines.feeding.feeds import SampleReader
 from engines.feeding.plan import Slot
 from engines.main import Parser
-from engines.objective import Objective, Step, Summed
+from engines.objective import Objective, Step
 from engines.runtime.batches import Loaded, to_device
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.storage import read_json_lines
@@ -28,6 +28,7 @@ from engines.saving import checkpoints
 from engines.saving.locating import CHECKPOINTS, config_from
 from engines.saving.run_folder import EVENTS
 from engines.task import Task
+from engines.train.accumulation import total_alone
 from engines.train.training_setup import Setup, set_up
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
@@ -72,9 +73,7 @@ def _diagnose(task: Task, setup: Setup, objective: Objective, item: Loaded, step
 
     def loss(model: Any) -> Any:
         with watch:
-            losses = objective.loss(model, to_device(item.batch, task.device), step)
-        terms = losses.values() if isinstance(losses, Mapping) else [losses]
-        return sum(term.total if isinstance(term, Summed) else term for term in terms)
+            return total_alone(objective, model, to_device(item.batch, task.device), step)
 
     seed_all(derive_seed(task.config.seed, "forward", step.number, objective.name, item.request.number), task.device)
     setup.learner.model.zero_grad()
@@ -91,7 +90,9 @@ def _diagnose(task: Task, setup: Setup, objective: Objective, item: Loaded, step
             origin = str(caught[-1].message).split("(Triggered")[0].strip().splitlines()[-2:] if caught else []
             return f"backward: {error} Its forward was at {' '.join(line.strip() for line in origin)}"
     broken = [
-        name for name, p in setup.learner.model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()
+        name
+        for name, p in setup.learner.model.named_parameters()
+        if p.grad is not None and not p.grad.to_dense().isfinite().all()
     ]
     return f"backward: the gradient of {broken[0]} is infinite" if broken else None
 
@@ -100,7 +101,7 @@ def _culprits(task: Task, setup: Setup, objective: Objective, stream: str, slot:
     """The samples that also fail alone; all of them when none does, or when they cannot be run alone."""
     reader = setup.feeds.readers[stream]
     names, alone = reader.sample_names(slot), []
-    if isinstance(reader, SampleReader) and len(names) > 1:
+    if isinstance(reader, SampleReader) and len(names) > 1 and isinstance(objective.stream, str | None):
         for position, name in enumerate(names, start=slot.start):
             item = reader(slot._replace(start=position, stop=position + 1))
             try:

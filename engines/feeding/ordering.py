@@ -77,15 +77,18 @@ class Order:
         self._block: list[list[int]] = []  # by column: thousands of kept tuples would set off the garbage collector
 
     def draws(self, start: int, stop: int) -> list[Draw]:
-        found: list[Draw] = []
-        while start < stop:
-            number, offset = divmod(start, BLOCK)
-            if number != self._block_number:
-                self._block_number, self._block = number, self._map_block(number)
-            sources, indices, seeds = (column[offset : offset + stop - start] for column in self._block)
-            found += zip(sources, indices, seeds, strict=True)
-            start += BLOCK - offset
-        return found
+        return list(zip(*self.columns(start, stop), strict=True))
+
+    def columns(self, start: int, stop: int) -> list[list[int]]:
+        """The draws' sources, indices and seeds."""
+        number, offset = divmod(start, BLOCK)
+        if number != self._block_number:
+            self._block_number, self._block = number, self._map_block(number)
+        columns = [column[offset : offset + stop - start] for column in self._block]
+        for later in range(start - offset + BLOCK, stop, BLOCK):
+            for column, more in zip(columns, self.columns(later, min(later + BLOCK, stop)), strict=True):
+                column += more
+        return columns
 
     def _map_block(self, number: int) -> list[list[int]]:
         sources, indices, times = [], [], []

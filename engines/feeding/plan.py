@@ -39,6 +39,8 @@ class Batching:
         or when forwards are collective (`lockstep`). Elsewhere it is empty.
         """
         start, stop = self.span(step)
+        if ranks == 1 and stop - start <= self.micro_batch_size:
+            return [Slot(0, start, stop, 1.0)]
         slots = []
         for number, first in enumerate(range(start, stop, self.micro_batch_size)):
             last = min(first + self.micro_batch_size, stop)
@@ -46,6 +48,11 @@ class Batching:
         if missing := -len(slots) % ranks:
             slots += [Slot(0, start, slots[0].stop if lockstep or len(slots) < ranks else start, 0.0)] * missing
         return slots
+
+    def shares(self) -> set[tuple[float, ...]]:
+        """Each way in which a step is divided among its micro-batches: a full batch's, and a short last one's."""
+        last_step = math.ceil((self.epoch_size or 1) / self.batch_size) - 1
+        return {tuple(slot.share for slot in self.slots(step, 1, False)) for step in (0, last_step)}
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=True)
+            return leaf.to(device, non_blocking=device.type == "cuda")  # MPS may read the source after it is freed
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(batch, move)
@@ -49,6 +49,12 @@ class Loaded:
     failure: str | None = None
     skipped: dict[str, str] | None = None  # unreadable sample -> cause
     resume_state: Any = None  # an iterable dataset's state after this step
+    is_data_at_fault: bool = True  # false for a failure that no repair of the data would cure
+
+    @classmethod
+    def out_of_memory(cls, request: Any, place: str) -> "Loaded":
+        advice = "Lower train.num_workers, train.prefetch or the samples' size, and run the same command again."
+        return cls(request, failure=f"Ran out of memory while reading {place}. {advice}", is_data_at_fault=False)
 
     def pin_memory(self) -> "Loaded":
         """Called by the DataLoader's pinning thread."""

@@ -1,5 +1,6 @@
 """Prepared DataLoaders over requests: a sampler lists them, Accelerate deals them out, and workers answer them."""
 
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from itertools import islice
@@ -10,9 +11,19 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader, Dataset
 
+from engines.errors import RunFailed
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks
 from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back
+
+
+class WorkerDied(RunFailed):
+    def __init__(self, exit_code: int) -> None:
+        how = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
+        super().__init__(
+            f"A loader worker {how}, most often for lack of memory or of space in /dev/shm. Lower num_workers or "
+            "train.prefetch, and run the same command again."
+        )
 
 
 class _Answers(Dataset[Loaded]):
@@ -59,12 +70,28 @@ class Loader:
         return cls(ranks.prepare(dataloader, device_placement=[False]))
 
     def __iter__(self) -> Iterator[Loaded]:
-        loaded = iter(self._dataloader)
-        # The first request starts the workers.
-        with signals_held_back() if self._base().num_workers else nullcontext():
-            first = list(islice(loaded, 1))
-        yield from first
-        yield from loaded
+        try:
+            # The first request starts the workers.
+            with signals_held_back() if self._base().num_workers else nullcontext():
+                loaded = iter(self._dataloader)
+                first = list(islice(loaded, 1))
+            self._stop_watching_workers()
+            yield from first
+            yield from loaded
+        except (RuntimeError, OSError, EOFError):
+            for worker in getattr(self._base()._iterator, "_workers", ()):
+                worker.join(0.1)  # its pipes close a moment before it can be reaped
+                if worker.exitcode:
+                    raise WorkerDied(worker.exitcode) from None
+            raise
+
+    def _stop_watching_workers(self) -> None:
+        """torch raises from a signal handler when a worker dies, which may be halfway through an update. Without that,
+        the next request for a batch finds out."""
+        iterator = self._base()._iterator
+        if getattr(iterator, "_worker_pids_set", False):
+            torch._C._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
 
     def close(self) -> None:
         """Workers ignore SIGTERM, so the interpreter's own clean-up would wait for them for ever."""

@@ -17,7 +17,8 @@ from engines.runtime.storage import file_digest, remove_folder, sync, unused_pat
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, FACTS = "manifest.json", "config.yaml", "facts.json"
 WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "ema.safetensors"
-FILES_FOR_USE = (CONFIG, FACTS, WEIGHTS, AVERAGED_WEIGHTS)  # all that eval and infer read
+EXTRA_STATE = "extra_state.safetensors"  # what modules' get_extra_state gave, where that is no tensor
+FILES_FOR_USE = (CONFIG, FACTS, WEIGHTS, AVERAGED_WEIGHTS, EXTRA_STATE)  # all that eval and infer read
 _NAME = re.compile(r"epoch_\d+_step_(\d+)")
 
 
@@ -40,7 +41,8 @@ class Checkpoint:
 
     @property
     def identity(self) -> str:
-        return "+".join(self.manifest["files"][name]["sha256"] for name in (self.weights_file.name, FACTS))
+        entries = [self.manifest["files"].get(name) for name in (self.weights_file.name, FACTS, EXTRA_STATE)]
+        return "+".join(entry["sha256"] for entry in [*entries, self.manifest.get("frozen")] if entry)
 
     def read_json(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes())
@@ -81,16 +83,17 @@ def publish(staging: Path, folder: Path, fields: Mapping[str, Any]) -> None:
     sync(folder.parent)
 
 
-def verify(folder: Path, only: Collection[str] | None = None) -> Checkpoint:
+def verify(folder: Path, only: Collection[str] | None = None, with_frozen: bool = True) -> Checkpoint:
     """Check every file, or `only` those, against the manifest.
 
     Other failures to read (permissions, a lost mount) say nothing about the checkpoint, and are not damage.
     """
     try:
         manifest = _read_manifest(folder)
-        for name, expected in manifest["files"].items():
-            if only is not None and name not in only:
-                continue
+        files = {name: entry for name, entry in manifest["files"].items() if only is None or name in only}
+        if with_frozen and "frozen" in manifest:
+            files[f"../{Path(manifest['frozen']['file']).name}"] = manifest["frozen"]
+        for name, expected in files.items():
             path = folder / name
             if not path.is_file():
                 raise Damaged(folder, f"{name} is missing")
@@ -147,7 +150,7 @@ def prune(parent: Path, keep: int, protected_step: int | None) -> None:
     for step, folder in list(by_step(parent).items())[:-keep]:
         if step != protected_step:
             try:
-                verify(folder)
+                verify(folder, with_frozen=False)
             except Damaged as damage:  # evidence of a failing disk, so never deleted
                 _set_aside(folder, damage)
             else:

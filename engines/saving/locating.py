@@ -38,7 +38,7 @@ def find_checkpoint(choice: str | Path | None, run_dir: Path | None) -> Checkpoi
         return _in_run(path, None)
     if path.is_dir():
         return verify(path, FILES_FOR_USE)
-    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(choice)) and not path.parent.exists():
+    if is_hub_name(str(choice)):
         return verify(_download(str(choice)), FILES_FOR_USE)
     raise UserError(f"There is no checkpoint folder at {path.absolute()}. Name a checkpoint folder or a run folder.")
 
@@ -71,6 +71,11 @@ def pruned_too_fast(run_dir: Path) -> UserError:
         f"The run in {run_dir} removes its checkpoints before they can be read. Raise its checkpoint.keep, or wait "
         "until it ends."
     )
+
+
+def is_hub_name(text: str) -> bool:
+    """Whether it reads as `owner/name`, and is no path here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)) and not Path(text).parent.exists()
 
 
 def _download(repository: str) -> Path:

@@ -6,6 +6,7 @@ from engines.configuration.config_files import as_text, differences, load_config
 from engines.configuration.presets import read_yaml
 from engines.configuration.task_lookup import current_task_path
 from engines.errors import UserError
+from engines.renaming import current_key
 from engines.runtime.run_log import log
 from engines.saving.checkpoints import CONFIG, Checkpoint
 from engines.task import Task
@@ -32,7 +33,7 @@ def changed_settings(checkpoint: Checkpoint, task: Task) -> list[str]:
             }
         except (UserError, TypeError, ValueError):
             log.debug("The stored config does not fit today's settings; comparing it as it stands.")
-    ignored = [*HARMLESS, *_LENGTH, *(f"task.{key}" for key in task.harmless_keys)]
+    ignored = [*HARMLESS, *_LENGTH, *(current_key(f"task.{key}", task.Settings) for key in task.harmless_keys)]
     return [
         f"{key}: {change}"
         for key, change in differences(saved, current).items()

@@ -3,7 +3,7 @@
 import json
 import pickle
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from engines.config import Config
 from engines.configuration.config_files import to_yaml
@@ -18,7 +19,11 @@ from engines.errors import UserError
 from engines.runtime.run_log import log
 from engines.runtime.storage import jsonable, staging_for, writing
 from engines.saving import checkpoints
-from engines.saving.locating import find_checkpoint
+from engines.saving.checkpoints import Checkpoint
+from engines.saving.locating import read_checkpoint
+from engines.saving.state_codec import pack, unpack
+
+_PACKED = "json"  # the key, among the extra state's tensors, of the bytes that give its structure
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
@@ -33,8 +38,38 @@ def describing_files(config: Config, facts: Mapping[str, Any]) -> dict[str, str]
     return {checkpoints.CONFIG: to_yaml(config), checkpoints.FACTS: json.dumps(jsonable(facts), indent=1)}
 
 
+def model_files(state: Mapping[str, Any], averaged: Mapping[str, Any] | None = None) -> dict[str, Mapping[str, Tensor]]:
+    """A model's state dict by file. The weights' files hold nothing but tensors, so that any reader can open them."""
+    states = {checkpoints.WEIGHTS: state} | ({checkpoints.AVERAGED_WEIGHTS: averaged} if averaged else {})
+    files: dict[str, Mapping[str, Tensor]] = {
+        file: {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        for file, values in states.items()
+    }
+    if extra := {name: value for name, value in state.items() if not isinstance(value, Tensor)}:
+        tensors: dict[str, Tensor] = {}
+        packed = bytearray(json.dumps(pack(extra, tensors, "model")).encode())
+        files[checkpoints.EXTRA_STATE] = tensors | {_PACKED: torch.frombuffer(packed, dtype=torch.uint8)}
+    return files
+
+
+def read_model_state(checkpoint: Checkpoint, averaged: bool = True) -> dict[str, Any]:
+    """The whole state dict: with the averaged weights if there are any, and with those that the run shares."""
+    folder, frozen = checkpoint.folder, checkpoint.manifest.get("frozen")
+    state: dict[str, Any] = load_file(folder / ".." / Path(frozen["file"]).name) if frozen else {}
+    state |= load_file(checkpoint.weights_file if averaged else folder / checkpoints.WEIGHTS)
+    if checkpoints.EXTRA_STATE in checkpoint.manifest["files"]:
+        tensors = load_file(folder / checkpoints.EXTRA_STATE)
+        state |= unpack(json.loads(tensors[_PACKED].numpy().tobytes()), tensors)
+    return state
+
+
 def save_weights(
-    folder: str | Path, config: Config, facts: Mapping[str, Any], state_dict: Mapping[str, Tensor], card: str = ""
+    folder: str | Path,
+    config: Config,
+    facts: Mapping[str, Any],
+    state_dict: Mapping[str, Tensor],
+    card: str = "",
+    add_files: Callable[[Path], None] | None = None,
 ) -> None:
     """Write a new folder that eval, infer, `load` and `train.init_from` accept as a checkpoint."""
     folder = Path(folder).absolute()
@@ -44,9 +79,13 @@ def save_weights(
     with writing(folder):
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
-        # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
-        separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state_dict.items()}
-        write_tensors(separate, staging / checkpoints.WEIGHTS)
+        for file, tensors in model_files(state_dict).items():
+            # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
+            write_tensors(
+                {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, staging / file
+            )
+        if add_files:
+            add_files(staging)
         for name, text in describing_files(config, facts).items():
             (staging / name).write_text(text, encoding="utf-8")
         checkpoints.publish(staging, folder, {})
@@ -58,7 +97,7 @@ def read_weights(source: str) -> dict[str, Tensor]:
     """From a checkpoint or run folder, a `.safetensors` file, or a torch file of plain tensors."""
     path = Path(source).expanduser()
     if not path.is_file():
-        return load_file(find_checkpoint(source, None).weights_file)
+        return read_checkpoint(source, None, read_model_state)
     try:
         weights = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
@@ -76,9 +115,18 @@ def read_weights(source: str) -> dict[str, Tensor]:
 
 def load_into(model: nn.Module, weights: Mapping[str, Tensor], origin: object, advice: str | None) -> None:
     """Keys that do not fit are an error that ends with `advice`, or only reported when that is None."""
-    wanted = model.state_dict()
+    wanted = model.state_dict(keep_vars=True)
+    # Most writers store tied weights under one of their names only.
+    tied = {id(value): weights[name] for name, value in wanted.items() if name in weights and isinstance(value, Tensor)}
+    weights = {name: tied[id(value)] for name, value in wanted.items() if id(value) in tied} | dict(weights)
     shared = [name for name in wanted if name in weights]
-    fitting = {name: weights[name] for name in shared if getattr(weights[name], "shape", None) == wanted[name].shape}
+    fitting = {
+        name: weights[name]
+        for name in shared
+        if name.endswith("_extra_state")
+        or is_lazy(wanted[name])
+        or getattr(weights[name], "shape", None) == wanted[name].shape
+    }
     misfits = {
         "missing": [name for name in wanted if name not in weights],
         "unexpected": [name for name in weights if name not in wanted],

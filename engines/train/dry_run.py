@@ -1,7 +1,6 @@
 """`--dry_run`: a rehearsal in a scratch folder, to find mistakes and costs before a long run."""
 
 import copy
-import resource
 import sys
 import tempfile
 import time
@@ -11,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from tqdm import tqdm
 
@@ -102,7 +102,7 @@ def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, 
 
 def _save_and_reload(task: Task, setup: Setup, ranks: Ranks) -> checkpoints.Checkpoint:
     parent, name = task.run_dir / CHECKPOINTS, setup.feeds.timeline.checkpoint_name(_STEPS)
-    saver = Saver(parent, 1, ranks)
+    saver = Saver(parent, 1, ranks, setup.frozen)
     saver.save(name, training_state.capture(setup.learner, task, {}, {}), None)
     saver.wait()
     checkpoint = ranks.on_main(partial(checkpoints.verify, parent / name))
@@ -118,6 +118,11 @@ def _size(count: float) -> str:
 
 
 def _peak_memory(device: torch.device) -> str:
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "win32":
+        resident = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_device = f", {_size(torch.cuda.max_memory_allocated(device))} on {device}" if device.type == "cuda" else ""
     return f"{_size(resident)} in the main process{on_device}"

@@ -37,10 +37,10 @@ class Faults:
         }
 
     def review_loading(self, step: int, loaded: Iterable[Loaded]) -> None:
-        reports = self._ranks.gather([(item.failure, item.skipped or {}) for item in loaded])
-        for failure, skipped in (report for rank in reports for report in rank):
+        reports = self._ranks.gather([(item.failure, item.is_data_at_fault, item.skipped or {}) for item in loaded])
+        for failure, is_data_at_fault, skipped in (report for rank in reports for report in rank):
             if failure:
-                raise shared(UserError(failure))
+                raise shared((UserError if is_data_at_fault else RunFailed)(failure))
             for name in sorted(skipped.keys() - self._unreadable.keys()):
                 self._unreadable[name] = skipped[name]
                 log.warning(f"Step {step}: cannot read {name}, so a stand-in takes its place. {skipped[name]}")
@@ -67,10 +67,14 @@ class Faults:
         own = [(slot, name) for slot, name, value in update.terms if not value.isfinite()]
         culprits = [culprit for rank in self._ranks.gather(own) for culprit in rank]
         # A non-finite gradient has been summed over the ranks already, so it points at the whole batch.
-        slots = sorted({slot for slot, _ in culprits}) or self._feeds.batchings[update.stream].slots(
-            update.step - 1, 1, False
-        )
-        samples = [name for slot in slots for name in self._feeds.readers[update.stream].sample_names(slot)]
+        streams, numbers = [update.stream, *update.further_streams], {slot.number for slot, _ in culprits}
+        samples = [
+            f"{stream}: {name}" if update.further_streams else name
+            for stream in streams
+            for slot in self._feeds.batchings[stream].slots(update.step - 1, 1, False)
+            if slot.number in numbers or not numbers
+            for name in self._feeds.readers[stream].sample_names(slot)
+        ]
         cause = f"loss term {', '.join(sorted({name for _, name in culprits}))}" if culprits else "gradient"
         listed = ", ".join(samples[:16]) + (f" and {len(samples) - 16} more" if len(samples) > 16 else "")
         log.warning(f"Step {update.step}: skipped '{update.objective}' for a non-finite {cause}. Samples: {listed}.")

@@ -1,29 +1,40 @@
 """The model, optimizers and averages of a training run, prepared for its devices."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint
 
 from engines.config import Config
-from engines.errors import UserError, did_you_mean
-from engines.optimizers import freeze, start_momentum
+from engines.errors import UserError
+from engines.feeding.plan import Timeline
+from engines.hooks import Run
+from engines.optimizers import freeze, grows_with_model, start_momentum
 from engines.runtime.forward import Forward
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
 from engines.runtime.sharding import reshard, shard_on_cpu, shard_units
 from engines.task import Task
-from engines.train.averaging import WeightAverage
+from engines.train.averaging import OptimizerAverage, WeightAverage
+from engines.train.model_setup import checkpoint_activations, compile_in_place
+from engines.train.optimizer_state import GroupHistory
+from engines.train.parameters import Parameters
+from engines.train.rates import Rates
+from engines.train.switches import Switches, read_switches
 
 
 class Learner:
-    def __init__(self, task: Task, model: nn.Module, config: Config, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        config: Config,
+        ranks: Ranks,
+        timeline: Timeline = Timeline(1, 1),  # noqa: B008
+    ) -> None:
         train, device = config.train, ranks.device
         freeze(model, config.optimizer.frozen)
         self.sharded = train.sharded and ranks.count > 1
@@ -35,19 +46,36 @@ class Learner:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         # Whether each forward is a collective, so that all ranks must run the same number of them.
         self.lockstep = self.sharded or synchronised
-        _checkpoint_activations(model, train.activation_checkpointing)
+        checkpoint_activations(model, train.activation_checkpointing)
         if train.compile:
-            model.compile()  # in place, so parameter names stay as they are
+            compile_in_place(model)
 
-        self.model = model
+        self.task, self.model = task, model
         self.forward = Forward(model, config.precision, device)
-        shard_units(model, train.shard_modules)
-        if self.sharded and device.type == "cpu":
-            shard_on_cpu(self.forward, train.shard_modules, ranks.count)
+        self._prepare(config, ranks)
+        self.parameters = Parameters(model, self.optimizers, ranks)
+        if self.sharded and self.parameters.outside:
+            raise UserError("With train.sharded, every parameter that an optimizer holds must be part of the model.")
+        self.run = Run(0, timeline.steps_per_epoch, timeline.total_steps, self.optimizers, ranks.is_main)
+        self.rates = Rates(task, self.run, timeline)
+        self.scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
+        self.average = self._start_average(config)
+        # What a resumed run starts from again; checkpoints hold how it has changed since.
+        self.switches, self.groups = read_switches(model), GroupHistory(self.optimizers)
+        self.flipped_by_init: Switches = {}
+
+    def _prepare(self, config: Config, ranks: Ranks) -> None:
+        names, is_sharded_by_torch = config.train.shard_modules, self.sharded and ranks.device.type == "cpu"
+        shard_units(self.model, names)
+        if is_sharded_by_torch:
+            shard_on_cpu(self.forward, names, ranks.count)
         elif not self.sharded:
-            self.forward.to(device)
-        self.optimizers: Mapping[str, Optimizer] = dict(task.optimizers(model))
-        if self.sharded and device.type == "cpu":
+            if ranks.count > 1:
+                # DDP waits for a gradient on every rank. This empty parameter has one whatever the loss leaves unused.
+                self.forward.anchor = nn.Parameter(torch.zeros(0))
+            self.forward.to(ranks.device)
+        self.optimizers = _checked(self.task.optimizers(self.model))
+        if is_sharded_by_torch:
             self.wrapped: Any = self.forward
         else:
             # Accelerate's optimizer wrappers add only accumulation and scaling, which the engine does itself, at
@@ -55,20 +83,66 @@ class Learner:
             self.wrapped, *_ = ranks.prepare(self.forward, *self.optimizers.values())
         for optimizer in self.optimizers.values():
             start_momentum(optimizer)
-        self._initial_rates = [float(group["lr"]) for group in self._groups()]
-        self.scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
-        self.average = WeightAverage(model, train.ema_decay) if train.ema_decay else None
+
+    def _start_average(self, config: Config) -> WeightAverage | OptimizerAverage | None:
+        averaging: list[Any] = [
+            each for each in self.optimizers.values() if hasattr(each, "train") and hasattr(each, "eval")
+        ]
+        if not averaging:
+            return WeightAverage(self.model, config.train.ema_decay) if config.train.ema_decay else None
+        if config.train.ema_decay:
+            raise UserError(f"{type(averaging[0]).__name__} keeps its own average. Set train.ema_decay=null.")
+        if config.schedule.name != "constant":
+            log.warning(f"{type(averaging[0]).__name__} is meant to run with no schedule: set schedule.name=constant.")
+        for optimizer in averaging:
+            optimizer.train()
+        return OptimizerAverage(self.model, averaging)
 
     @property
     def learning_rate(self) -> float:
-        return float(self._groups()[0]["lr"])
+        return self.rates.last_used()["lr"]
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+    def anchor(self) -> Tensor:
+        """A zero to add to a loss, so that its backward takes part in the ranks' exchange of gradients."""
+        if self.sharded:
+            return (
+                next(parameter for parameter in self.model.parameters() if parameter.requires_grad).flatten()[:0].sum()
+            )
+        return self.forward.get_parameter("anchor").sum()
 
-    def scale_rates(self, factor: float) -> None:
-        for group, initial in zip(self._groups(), self._initial_rates, strict=True):
-            group["lr"] = initial * factor
+    def finish_gradients(self) -> None:
+        """Collective. After the last backward of an update: exchange what DDP did not, and take in what has thawed."""
+        if self.parameters.refresh():
+            for optimizer in self.optimizers.values():
+                start_momentum(optimizer)
+        if not self.sharded:
+            self.parameters.exchange_unwrapped()
+        if thawed := self.parameters.newly_trained():
+            self._take_in(thawed)
+
+    def _take_in(self, thawed: list[Tensor]) -> None:
+        if isinstance(self.average, WeightAverage):
+            self.average.follow_parameters(thawed)
+        homeless = set(thawed) - set(self.parameters.held())
+        growing = next((name for name, each in self.optimizers.items() if grows_with_model(each)), None)
+        if homeless and growing:
+            if not self.rates.follows_config(growing):
+                raise UserError(
+                    "Parameters were unfrozen, but a torch scheduler cannot take a new group. In optimizers(), give "
+                    "the optimizer every parameter from the start, frozen ones too: they rest until they thaw."
+                )
+            for group in self.task.parameter_groups(self.model):
+                members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+                if joining := [parameter for parameter in members if parameter in homeless]:
+                    self.rates.add_group(growing, group | {"params": joining})
+                    homeless -= set(joining)
+            start_momentum(self.optimizers[growing])
+        if homeless:
+            name = next(name for parameter, name in self.parameters.names().items() if parameter in homeless)
+            log.warning(
+                f"{len(homeless)} unfrozen parameter(s), such as {name}, are in no optimizer and will not change. "
+                "Give them to one in optimizers(), or with add_param_group."
+            )
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Hold back DDP's gradient exchange. FSDP2 keeps exchanging, or it would have to hold whole gradients."""
@@ -88,33 +162,14 @@ class Learner:
                     module.training = training
 
 
-def _checkpoint_activations(model: nn.Module, patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        depth = pattern.count(".")
-        chosen = [
-            module
-            for name, module in model.named_modules()
-            if type(module).__name__ == pattern or (name and fnmatchcase(name, pattern) and name.count(".") == depth)
-        ]
-        if not chosen:
-            known = {label for name, module in model.named_modules() for label in (name, type(module).__name__)}
-            raise UserError(
-                f"train.activation_checkpointing: '{pattern}' matches no module. {did_you_mean(pattern, known - {''})}"
-            )
-        for module in chosen:
-            contexts = partial(_recomputation_contexts, module)
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False, context_fn=contexts)
-
-
-def _recomputation_contexts(module: nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    @contextmanager
-    def buffers_kept() -> Iterator[None]:
-        """Recomputing would otherwise update batch-norm statistics a second time."""
-        saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
-        try:
-            yield
-        finally:
-            for buffer, values in saved:
-                buffer.data.copy_(values)  # through .data, or autograd would object to the changed version
-
-    return nullcontext(), buffers_kept()
+def _checked(optimizers: Any) -> dict[str, Optimizer]:
+    if (
+        not isinstance(optimizers, Mapping)
+        or not optimizers
+        or not all(hasattr(each, "param_groups") for each in optimizers.values())
+    ):
+        raise UserError(
+            "optimizers() must return a dict of optimizers by name, such as {'main': optimizer}. Return schedulers "
+            "from schedulers()."
+        )
+    return dict(optimizers)

@@ -19,7 +19,7 @@ from engines.saving.run_folder import RunFolder
 from engines.saving.scoreboard import scalars
 from engines.task import Task
 from engines.train.faults import Faults
-from engines.train.meter import Meter
+from engines.train.meter import Meter, means
 from engines.train.training_setup import Setup
 from engines.train.updates import Update
 from engines.use.evaluation import Results
@@ -63,7 +63,9 @@ class Logbook:
             if self._setup.updater.decide_on_device:
                 self._faults.review_updates(self.meter.updates)
             values = self.meter.read(self._ranks)
-        values |= {"lr": learner.learning_rate} | self.meter.read_seconds()
+            values |= {f"logged/{name}": mean for name, mean in means(learner.run.logged).items()}
+            learner.run.logged.clear()
+        values |= learner.rates.last_used() | self.meter.read_seconds()
         if learner.scaler:
             values["loss_scale"] = learner.scaler.get_scale()
         self._progress.note(f"loss {values.get('loss', float('nan')):.4g}, lr {values['lr']:.3g}")

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from engines.configuration.config_files import to_yaml
-from engines.errors import Interrupted, RunFailed, UserError, describe
+from engines.errors import Interrupted, RunFailed, UserError, describe, warn
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
@@ -53,9 +53,12 @@ class Training:
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
         self.faults = Faults(self.config.train, setup.feeds, folder, ranks, setup.loop_state.get("faults", {}))
         self.logbook = stack.enter_context(closing(Logbook(task, setup, folder, self.faults, ranks)))
-        self.saver = Saver(folder.path / CHECKPOINTS, self.config.checkpoint.keep, ranks)
+        self.saver = Saver(folder.path / CHECKPOINTS, self.config.checkpoint.keep, ranks, setup.frozen)
         stack.callback(self.saver.join)
+        setup.updater.wait_for_snapshot = self.saver.wait_for_snapshot
         self.stop = StopRequest()
+        self._stop_reason: str | None = setup.loop_state.get("stop_reason")  # the task's own
+        self._weight_names = set(setup.learner.model.state_dict())
 
     def _loop(self) -> str:
         """Train to the end, or until asked to stop. Returns the state that the run is left in."""
@@ -72,6 +75,7 @@ class Training:
             updates = self.setup.updater.step(self.step, loaded)
             feeds.finish_step(loaded)
             self.step += 1
+            self._agree_to_stop()
             logbook.add_step(updates, data_seconds=ready - started, compute_seconds=time.perf_counter() - ready)
 
             if self._evaluation_is_due():
@@ -84,11 +88,16 @@ class Training:
         return "finished"
 
     def run(self) -> TrainResult:
+        if not self._is_finished() and self.step in self.scoreboard.scores and self._is_evaluation_step():
+            self._act_on(self.scoreboard.scores[self.step])  # the checkpoint is older than that
         if self._is_finished() and not self._evaluation_is_due():
             log.info(
                 f"This run is finished ({self._ending()}), so there is nothing to train. {self._how_to_continue()}"
             )
             return self._conclude("finished")
+        if not self.step and self.evaluator.sets:
+            with self.setup.learner.evaluating() as forward:
+                self.evaluator.check_funcs(forward)
         self._announce()
         try:
             with self.stop:
@@ -115,15 +124,18 @@ class Training:
         """The one exchange before each step, in which anything that a rank has noticed takes effect on all."""
         items = [item for micro_batches in loaded.values() for item in micro_batches]
         budget, interval, now = self.config.train.max_minutes, self.config.checkpoint.every_minutes, time.monotonic()
-        save_failed, signalled, out_of_time, save_is_due, unreadable = self.ranks.sum([
+        save_failed, signalled, out_of_time, save_is_due, was_saved, unreadable = self.ranks.sum([
             self.saver.failure is not None,
             self.stop.signal_number,
             budget is not None and now - self._started >= 60 * budget and self.step > self.setup.step,
             interval is not None and now - self._saved_at >= 60 * interval,
+            self.saver.published is not None,
             any(item.failure or item.skipped for item in items),
         ])  # fmt: skip
         if save_failed:
             self.saver.wait()
+        if was_saved:
+            self._announce_save()
         if signalled:
             signal_number = max(self.ranks.gather(self.stop.signal_number))
             raise shared(Interrupted(signal_number, f"Run the same command again to continue from step {self.step}."))
@@ -132,11 +144,26 @@ class Training:
         if unreadable and not out_of_time:
             try:
                 self.faults.review_loading(self.step + 1, items)
-            except UserError:
-                self._save()  # nothing is lost while the user repairs the data
-                self.saver.wait()
+            except (UserError, RunFailed):
+                self._save()  # nothing is lost while the user puts it right
+                self._finish_save()
                 raise
         return bool(out_of_time)
+
+    def _agree_to_stop(self) -> None:
+        run = self.setup.learner.run
+        if self.setup.updater.hooks and self.ranks.sum([run.stop_reason is not None])[0]:
+            self._stop_reason = next(filter(None, self.ranks.gather(run.stop_reason)))
+
+    def _finish_save(self) -> None:
+        self.saver.wait()
+        if self.ranks.sum([self.saver.published is not None])[0]:
+            self._announce_save()
+
+    def _announce_save(self) -> None:
+        folder, self.saver.published = self.saver.published, None
+        if "after_save" in self.setup.updater.hooks:
+            self.ranks.on_main(partial(self.task.after_save, folder))  # type: ignore[arg-type]
 
     def _save(self) -> None:
         if self.step == self._saved_step:
@@ -152,18 +179,31 @@ class Training:
                 "processes": self.ranks.count,
                 "data": setup.fingerprints,
             }
-            loop_state = {"faults": self.faults.state_dict(), "streams": setup.feeds.resume_states}
+            loop_state: dict[str, object] = {"faults": self.faults.state_dict(), "streams": setup.feeds.resume_states}
+            loop_state |= {"stop_reason": self._stop_reason} if self._stop_reason else {}
+            self._finish_save()
             contents = training_state.capture(setup.learner, self.task, loop_state, manifest)
+            if added := contents.tensor_files[checkpoints.WEIGHTS].keys() - self._weight_names:
+                warn(
+                    f"The model has gained '{min(added)}' during the run, so its checkpoints will not fit what "
+                    "build_model returns. Add it there; for pruning, with torch.nn.utils.prune.identity."
+                )
             self.saver.save(self.timeline.checkpoint_name(self.step), contents, self._best_step())
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def _evaluation_is_due(self) -> bool:
-        if not self.evaluator.sets or not self.step or self.step in self.scoreboard.scores:
-            return False
+        return bool(self.evaluator.sets) and self._is_evaluation_step() and self.step not in self.scoreboard.scores
+
+    def _is_evaluation_step(self) -> bool:
         settings = self.config.eval
-        return self.step >= self.timeline.total_steps or (
-            self.timeline.is_due(self.step, settings.every_steps, settings.every_epochs)
-            and self.timeline.last_epoch(self.step) >= settings.first_epoch
+        return (
+            self.step >= self.timeline.total_steps
+            or self._stop_reason is not None
+            or (
+                self.timeline.is_due(self.step, settings.every_steps, settings.every_epochs)
+                and self.step > 0
+                and self.timeline.last_epoch(self.step) >= settings.first_epoch
+            )
         )
 
     def _evaluate(self) -> None:
@@ -175,20 +215,28 @@ class Training:
         with writing(folder):  # from here on the evaluation counts as made
             self.ranks.on_main(partial(staging_for(folder).rename, folder))
         self.ranks.on_main(partial(self.logbook.refresh_report, at_once=False))
+        self._act_on(scalars(results))
+
+    def _act_on(self, scores: Mapping[str, float | None]) -> None:
+        self.setup.learner.rates.end_evaluation(scores)
+        self.setup.updater.call_hook("after_evaluation", scores)
+        self._agree_to_stop()
 
     def _best_step(self) -> int | None:
         return next(iter(self.scoreboard.ranking()), None)
 
     def _is_finished(self) -> bool:
         patience = self.config.eval.patience
-        return self.step >= self.timeline.total_steps or bool(
-            patience and self.scoreboard.evaluations_since_best() >= patience
+        return (
+            self.step >= self.timeline.total_steps
+            or self._stop_reason is not None
+            or bool(patience and self.scoreboard.evaluations_since_best() >= patience)
         )
 
     def _conclude(self, state: str) -> TrainResult:
         self._save()
         with self.logbook.meter.timing("saving"):
-            self.saver.wait()
+            self._finish_save()
         parent = self.folder.path / CHECKPOINTS
 
         def tidy() -> Path | None:
@@ -226,9 +274,11 @@ class Training:
     def _ending(self) -> str:
         if self.step >= self.timeline.total_steps:
             return f"{self.step} steps"
+        if self._stop_reason:
+            return f"stopped by the task at step {self.step}: {self._stop_reason}"
         return f"stopped early at step {self.step}: {self.scoreboard.metric} was best at step {self._best_step()}"
 
     def _how_to_continue(self) -> str:
         key = "train.max_steps" if self.config.train.max_steps else "train.epochs"
-        key = key if self.step >= self.timeline.total_steps else "eval.patience"
+        key = key if self.step >= self.timeline.total_steps or self._stop_reason else "eval.patience"
         return f"Raise {key} to continue it, or pass --restart."

@@ -3,23 +3,28 @@
 import json
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from safetensors.torch import load_file
-from torch import nn
-
+from engines.errors import UserError
 from engines.feeding.feeds import Feeds
-from engines.runtime.ranks import Ranks
+from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.storage import jsonable
-from engines.saving.checkpoints import FACTS, WEIGHTS, Checkpoint
+from engines.saving.checkpoints import FACTS, Checkpoint
+from engines.saving.frozen_weights import FrozenWeights
+from engines.saving.locating import CHECKPOINTS
 from engines.saving.resume_check import changed_data, changed_settings, refuse_unless_accepted
-from engines.saving.weights import load_into, read_weights
 from engines.task import Task
 from engines.train import training_state
+from engines.train.initial_model import new_model, resumed_model
 from engines.train.learner import Learner
+from engines.train.rehearsal import largest_micro_batch
+from engines.train.routing import unpaired_streams
 from engines.train.updates import Updater
+
+_FROZEN_BYTES_WORTH_SHARING = 20e6
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Setup:
     micro_batch_size: int
     fingerprints: dict[str, str]
     loop_state: dict[str, Any]
+    frozen: FrozenWeights | None = None
 
 
 def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_changes: bool = False) -> Setup:
@@ -41,42 +47,55 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         seed_all(derive_seed(config.seed, purpose), ranks.device)
         return func()
 
+    changes = changed_settings(checkpoint, task) if checkpoint else []
     if checkpoint:
-        refuse_unless_accepted(checkpoint, changed_settings(checkpoint, task), accept_changes)
+        refuse_unless_accepted(checkpoint, changes, accept_changes)
         task.facts = checkpoint.read_json(FACTS)
     ranks.on_main(lambda: seeded("data", task.prepare_data))
     if not checkpoint:  # through JSON, so that a new run sees the very values that a resumed one will
         task.facts = ranks.on_main(lambda: json.loads(json.dumps(jsonable(seeded("data", task.derive_facts)))))
 
-    micro_batch_size = config.train.micro_batch_size or (
-        checkpoint.manifest["micro_batch_size"] if checkpoint else math.ceil(config.train.batch_size / ranks.count)
-    )
+    wanted, whole_share = config.train.micro_batch_size, math.ceil(config.train.batch_size / ranks.count)
+    searches = wanted == "auto" and (not checkpoint or any("batch_size" in change for change in changes))
+    unless_given = checkpoint.manifest["micro_batch_size"] if checkpoint else 2 if searches else whole_share
+    micro_batch_size = wanted if isinstance(wanted, int) else unless_given
     feeds = ranks.main_first(lambda: Feeds(seeded("data", task.streams), config, micro_batch_size))
-    fingerprints = ranks.on_main(feeds.fingerprints)
+    fingerprints, total_steps = ranks.on_main(feeds.fingerprints), feeds.timeline.total_steps
     if checkpoint:
-        refuse_unless_accepted(
-            checkpoint, changed_data(checkpoint, fingerprints, feeds.timeline.total_steps), accept_changes
+        refuse_unless_accepted(checkpoint, changed_data(checkpoint, fingerprints, total_steps), accept_changes)
+
+    build = partial(resumed_model, task, checkpoint) if checkpoint else partial(new_model, task, feeds)
+    model, flipped_by_init = ranks.main_first(partial(seeded, "init", build))
+    learner = seeded("optimizers", partial(Learner, task, model, config, ranks, feeds.timeline))
+    learner.flipped_by_init = flipped_by_init
+    step, loop_state = 0, {}
+    if checkpoint:
+        replanned = bool(changes) or total_steps != checkpoint.manifest["total_steps"]
+        step, loop_state = checkpoint.manifest["step"], training_state.restore(checkpoint, learner, task, replanned)
+        if replanned:  # the way to go on with a run that its task has stopped
+            loop_state.pop("stop_reason", None)
+    learner.run.step, feeds.resume_states = step, loop_state.get("streams", {})
+    objectives = task.objectives()
+    updater = Updater(learner, objectives, list(feeds.readers), feeds.timeline, config, ranks)
+    if checkpoint and "rates" not in training_state.read_state(checkpoint):
+        updater.point_out_idle_optimizers()
+    if searches:
+        micro_batch_size = largest_micro_batch(task, learner, feeds, ranks, whole_share)
+        feeds.split_into(micro_batch_size)
+    if fault := unpaired_streams(objectives, feeds):
+        raise shared(UserError(fault))
+    frozen = _frozen_weights(task, learner, checkpoint)
+    return Setup(feeds, learner, updater, step, micro_batch_size, fingerprints, loop_state, frozen)
+
+
+def _frozen_weights(task: Task, learner: Learner, checkpoint: Checkpoint | None) -> FrozenWeights | None:
+    if task.config.checkpoint.share_frozen:
+        return FrozenWeights(task.run_dir / CHECKPOINTS, checkpoint.manifest.get("frozen") if checkpoint else None)
+    sizes = [(each.numel() * each.element_size(), each.requires_grad) for each in learner.model.parameters()]
+    frozen, total = sum(size for size, is_trained in sizes if not is_trained), sum(size for size, _ in sizes)
+    if frozen > max(total / 2, _FROZEN_BYTES_WORTH_SHARING):
+        log.info(
+            f"{frozen / total:.1%} of the weights ({frozen / 1e6:,.0f} MB) are frozen, and in every checkpoint. "
+            "Set checkpoint.share_frozen=true to write them once."
         )
-
-    model = ranks.main_first(lambda: seeded("init", lambda: _initial_model(task, checkpoint)))
-    learner = Learner(task, model, config, ranks)
-    loop_state = training_state.restore(checkpoint, learner, task) if checkpoint else {}
-    feeds.resume_states = loop_state.get("streams", {})
-    updater = Updater(learner, task.objectives(), list(feeds.readers), feeds.timeline, config, ranks)
-    step = checkpoint.manifest["step"] if checkpoint else 0
-    return Setup(feeds, learner, updater, step, micro_batch_size, fingerprints, loop_state)
-
-
-def _initial_model(task: Task, checkpoint: Checkpoint | None) -> nn.Module:
-    model, train = task.build_model(), task.config.train
-    if checkpoint:
-        advice = "Pass --restart or a new --run_dir to train the changed model."
-        load_into(model, load_file(checkpoint.folder / WEIGHTS), checkpoint.folder, advice)
-        return model
-    if not (train.init_from and train.init_strict):
-        task.init_weights(model)
-    if train.init_from:
-        advice = "Set train.init_strict=false to take the tensors that fit."
-        load_into(model, read_weights(train.init_from), train.init_from, advice if train.init_strict else None)
-        log.info(f"Starting from the weights in {train.init_from}.")
-    return model
+    return None

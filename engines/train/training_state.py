@@ -6,63 +6,85 @@ from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.optim import Optimizer
 
 from engines.runtime.sharding import is_sharded, laid_out_like, read_shards
 from engines.saving import checkpoints
 from engines.saving.checkpoints import Checkpoint
 from engines.saving.saver import SHARDS, Contents
 from engines.saving.state_codec import pack, unpack
-from engines.saving.weights import describing_files
+from engines.saving.weights import describing_files, model_files, read_model_state
+from engines.train.averaging import WeightAverage
 from engines.train.learner import Learner
+from engines.train.optimizer_state import describe_optimizer, load_optimizer, regrow
+from engines.train.switches import flipped_since, set_switches
+from engines.train.updates import overrides
 
 MOMENTS = "optimizer.safetensors"  # parameter-shaped state, under "<optimizer>/<parameter>/<slot>"
 STATE, STATE_TENSORS = "state.json", "state.safetensors"  # everything else
 
-# These follow the config. Any other key of a parameter group is state that a custom optimizer keeps there.
-_SETTINGS = {"params", "lr", "weight_decay", "betas", "eps", "momentum", "nesterov", "fused", "foreach", "capturable"}
-
 
 def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest: dict[str, Any]) -> Contents:
     """Live tensors, not copies."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in learner.model.named_parameters()}
+    names, average = learner.parameters.names(), learner.average
     moments: dict[str, Tensor] = {}
-    optimizers = {}
-    for label, optimizer in learner.optimizers.items():
-        slots: dict[str, dict[str, Any]] = {}
-        for parameter, values in optimizer.state.items():
-            others = slots[names[parameter]] = {}
-            for slot, value in values.items():
-                if isinstance(value, Tensor) and value.shape == parameter.shape and slot != "step":
-                    moments[f"{label}/{names[parameter]}/{slot}"] = value
-                else:
-                    others[slot] = value
-        groups = [{key: group[key] for key in group.keys() - _SETTINGS} for group in optimizer.param_groups]
-        optimizers[label] = {
-            "kind": type(optimizer).__name__,
-            "slots": slots,
-            "groups": [dict(sorted(g.items())) for g in groups],
-        }
-
-    scaler = learner.scaler.state_dict() if learner.scaler else None
-    tensors: dict[str, Tensor] = {}
-    state = pack({"optimizers": optimizers, "scaler": scaler, "task": task.state_dict(), "loop": loop_state}, tensors)
-    files: dict[str, Mapping[str, Tensor]] = {
-        checkpoints.WEIGHTS: learner.model.state_dict(),
-        MOMENTS: {key: moment for key, moment in moments.items() if not is_sharded(moment)},
-        STATE_TENSORS: tensors,
+    state = {
+        "optimizers": {
+            label: describe_optimizer(label, optimizer, names, moments)
+            | {"changes": learner.groups.changes(label, optimizer, names)}
+            for label, optimizer in learner.optimizers.items()
+        },
+        "scaler": learner.scaler.state_dict() if learner.scaler else None,
+        "task": task.state_dict(),
+        "loop": loop_state,
+        "rates": learner.rates.state_dict(),
+        "outside": learner.parameters.outside,
+        "flipped_by_init": learner.flipped_by_init,
+        "flipped": flipped_since(learner.switches, learner.model),
+        "averaged": average.followed if isinstance(average, WeightAverage) else [],
     }
-    if learner.average:
-        files[checkpoints.AVERAGED_WEIGHTS] = learner.average.state_dict()
+    tensors: dict[str, Tensor] = {}
+    text_files = describing_files(task.config, task.facts) | {STATE: json.dumps(pack(state, tensors))}
+    live = learner.model.state_dict(keep_vars=True)
+    files = model_files(live, average.state_dict() if average else None) | {STATE_TENSORS: tensors}
+    files[MOMENTS] = {key: moment for key, moment in moments.items() if not is_sharded(moment)}
     shards = {key: moment for key, moment in moments.items() if is_sharded(moment)}
-    return Contents(files, shards, describing_files(task.config, task.facts) | {STATE: json.dumps(state)}, manifest)
+    frozen = [
+        name for name, tensor in files[checkpoints.WEIGHTS].items() if tensor in names and not tensor.requires_grad
+    ]
+    # A task that holds its optimizers could reach their state from inside its loss.
+    is_out_of_reach = not (overrides(task, "optimizers") or overrides(task, "schedulers"))
+    return Contents(files, shards, text_files, manifest, frozen, [MOMENTS] if is_out_of_reach else [])
 
 
-def restore(checkpoint: Checkpoint, learner: Learner, task: Any) -> dict[str, Any]:
-    """Load all but the weights, which go in before the model is prepared. Returns the loop's own state."""
-    folder = checkpoint.folder
-    state = unpack(checkpoint.read_json(STATE), load_file(folder / STATE_TENSORS))
-    parameters = dict(learner.model.named_parameters())
+def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    return unpack(checkpoint.read_json(STATE), load_file(checkpoint.folder / STATE_TENSORS))
+
+
+def restore(checkpoint: Checkpoint, learner: Learner, task: Any, replanned: bool = False) -> dict[str, Any]:
+    """Load all but the weights, which go in before the model is prepared. Returns the loop's own state.
+
+    A `replanned` run has another length or other settings than the checkpoint's. Older checkpoints lack some keys.
+    """
+    state = read_state(checkpoint)
+    set_switches(learner.model, state.get("flipped", {}))
+    for parameter, saved in zip(learner.parameters.outside, state.get("outside", ()), strict=False):
+        parameter.detach().copy_(saved)
+    rescheduled = replanned and learner.rates.run_through(checkpoint.manifest["step"])
+    _restore_optimizers(checkpoint, state["optimizers"], learner, rescheduled)
+    if "rates" in state:
+        learner.rates.load_state_dict(state["rates"], with_schedulers=not rescheduled)
+    if learner.scaler and state["scaler"]:
+        learner.scaler.load_state_dict(state["scaler"])
+    if isinstance(learner.average, WeightAverage):
+        learner.average.follow(set(state.get("averaged", ())))
+        learner.average.load_state_dict(read_model_state(checkpoint))
+    task.load_state_dict(state["task"])
+    return state["loop"]
+
+
+def _restore_optimizers(checkpoint: Checkpoint, stored: dict[str, Any], learner: Learner, rescheduled: bool) -> None:
+    folder, names = checkpoint.folder, learner.parameters.names()
+    parameters = {name: parameter for parameter, name in names.items()}
 
     def parameter_of(key: str) -> Tensor | None:
         return parameters.get(key.rsplit("/", 2)[1])
@@ -76,28 +98,10 @@ def restore(checkpoint: Checkpoint, learner: Learner, task: Any) -> dict[str, An
         moments |= read_shards(folder / SHARDS, parameter_of)
     for key, moment in moments.items():
         label, name, slot = key.rsplit("/", 2)
-        state["optimizers"][label]["slots"][name][slot] = moment
+        stored[label]["slots"][name][slot] = moment
 
-    names = {parameter: name for name, parameter in parameters.items()}
     for label, optimizer in learner.optimizers.items():
-        saved = state["optimizers"].get(label)
+        saved = stored.get(label)
         if saved and saved["kind"] == type(optimizer).__name__:  # otherwise an accepted change: it starts afresh
-            _load_optimizer(optimizer, saved, names)
-    if learner.scaler and state["scaler"]:
-        learner.scaler.load_state_dict(state["scaler"])
-    if learner.average:
-        learner.average.load_state_dict(load_file(checkpoint.weights_file))
-    task.load_state_dict(state["task"])
-    return state["loop"]
-
-
-def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], names: Mapping[Any, str]) -> None:
-    """By parameter name, so that the state survives an accepted change of groups."""
-    current = optimizer.state_dict()
-    for position, (group, numbered) in enumerate(zip(optimizer.param_groups, current["param_groups"], strict=True)):
-        if len(saved["groups"]) == len(optimizer.param_groups):
-            numbered.update(saved["groups"][position])
-        for parameter, number in zip(group["params"], numbered["params"], strict=True):
-            if names[parameter] in saved["slots"]:
-                current["state"][number] = saved["slots"][names[parameter]]
-    optimizer.load_state_dict(current)
+            regrow(optimizer, saved.get("changes", []), parameters)
+            load_optimizer(optimizer, saved, names, rescheduled and not learner.rates.follows_config(label))

@@ -1,39 +1,28 @@
-"""One training step: for each objective, accumulate true gradients, guard against non-finite values, and update."""
+"""One training step: the task's hooks, and for each objective true gradients and a guarded update."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.optim import Optimizer
-
 from engines.config import Config
-from engines.errors import UserError, did_you_mean
-from engines.feeding.plan import Slot, Timeline
-from engines.objective import Objective, Step, Summed
-from engines.runtime.batches import Loaded, to_device
-from engines.runtime.ranks import Ranks
+from engines.errors import RunFailed, UserError, is_out_of_memory
+from engines.feeding.plan import Timeline
+from engines.objective import Objective, Step
+from engines.runtime.batches import Loaded
+from engines.runtime.ranks import Ranks, shared
+from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
-from engines.runtime.sharding import whole
+from engines.task import Task
+from engines.train.accumulation import Accumulation, Update, Work
 from engines.train.buffers import Buffers
 from engines.train.learner import Learner
-from engines.train.schedules import build_schedule
+from engines.train.routing import Route, micro_batches, routes
+from engines.train.stepping import Stepper
+
+_HOOKS = ("before_step", "after_step", "after_evaluation", "after_save")
 
 
-@dataclass(slots=True)
-class Update:
-    """What one objective did in one step, on this rank. Values stay on the device until they are logged."""
-
-    step: int  # counts from 1
-    objective: str
-    stream: str
-    terms: list[tuple[Slot, str, Tensor]] = field(default_factory=list)  # this rank's part of each global term
-    gradient_norm: Any = None
-    faulty: bool | Tensor = False  # skipped for a non-finite value; the same on every rank
+def overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 
 
 class Updater:
@@ -46,13 +35,22 @@ class Updater:
         config: Config,
         ranks: Ranks,
     ) -> None:
-        _check(objectives, streams, learner.optimizers)
         self._learner, self._timeline, self._config, self._ranks = learner, timeline, config, ranks
-        self._objectives, self._first_stream = objectives, streams[0]
-        self._first_optimizer = next(iter(learner.optimizers))
-        self._schedule = build_schedule(config.schedule, timeline)
+        self._routes = routes(objectives, streams, learner.optimizers)
         self._buffers = Buffers(learner.model)
-        self._parameters = [parameter for parameter in learner.model.parameters() if parameter.requires_grad]
+        self._accumulations = [Accumulation(each, learner, self._buffers, config.seed, ranks) for each in objectives]
+        self._steppers = [
+            Stepper(
+                [learner.optimizers[name] for name in names],
+                objective.clip_norm or config.train.clip_norm,
+                learner,
+                ranks,
+            )
+            for objective, _, names in self._routes
+        ]
+        self.hooks = {name for name in _HOOKS if overrides(learner.task, name)}
+        # Called before anything may change the optimizers' state, which a save in flight may still be copying.
+        self.wait_for_snapshot: Callable[[], object] = lambda: None
         # On a GPU, looking at a value stalls the host. Fused optimizers can skip an update on the device instead.
         self.decide_on_device = (
             ranks.device.type != "cpu"
@@ -65,158 +63,98 @@ class Updater:
         self,
         number: int,
         loaded: Mapping[str, list[Loaded]],
-        before_update: Callable[[Objective, str, list[tuple[Loaded, Step]]], None] | None = None,
+        before_update: Callable[[Objective, str, Work], None] | None = None,
     ) -> list[Update]:
         """Run step `number` (the count of steps before it) on this rank's micro-batches."""
-        learner, timeline = self._learner, self._timeline
-        learner.scale_rates(self._schedule(number))
-        epoch = number // timeline.steps_per_epoch
-        work = {
-            stream: [
-                (item, Step(number, epoch, timeline.total_steps, {}))
-                for item in items
-                if item.request.stop > item.request.start
-            ]
-            for stream, items in loaded.items()
-        }
-        updates = []
-        for objective in self._objectives:
-            if number % objective.every == 0:
-                update = Update(number + 1, objective.name, objective.stream or self._first_stream)
+        learner = self._learner
+        learner.run.step = number
+        learner.rates.begin_step(number)
+        self.call_hook("before_step")
+        updates, notes = [], _Notes()
+        for route, accumulation, stepper in zip(self._routes, self._accumulations, self._steppers, strict=True):
+            if number % route.objective.every == 0:
+                work = self._work(route, number, loaded, notes)
                 if before_update:
-                    before_update(objective, update.stream, work[update.stream])
-                clean_buffers = self._buffers.snapshot()
-                loss = self._accumulate(objective, work[update.stream], update)
-                self._apply(objective, loss, clean_buffers, update)
+                    before_update(route.objective, route.streams[0], work)
+                update = Update(number + 1, route.objective.name, route.streams[0], further_streams=route.streams[1:])
+                self._update(accumulation, stepper, work, update)
                 updates.append(update)
+        if number == 0:
+            self._refuse_detached(updates)
         if self._ranks.count > 1:
             self._buffers.take_from_main()
+        learner.run.step = number + 1
+        learner.rates.end_step(number + 1)
+        self.call_hook("after_step")
         if learner.average:
             learner.average.update(number + 1)
         return updates
 
-    def _accumulate(self, objective: Objective, work: list[tuple[Loaded, Step]], update: Update) -> Tensor:
-        for parameter in self._parameters:
-            parameter.grad = None
-        counts = self._global_counts(objective, [item for item, _ in work]) if objective.counts else {}
-        total = None
-        for position, (item, step) in enumerate(work, start=1):
-            before_padding = None if item.request.share else self._buffers.snapshot()
-            weighted_loss = partial(self._weighted_loss, objective, item, step, counts, update)
-            if position < len(work):
-                with self._learner.accumulating():
-                    loss = self._forward_backward(weighted_loss)
-            else:
-                loss = self._forward_backward(weighted_loss)
-            total = loss if total is None else total + loss
-            if before_padding is not None:
-                self._buffers.restore(before_padding)
-        assert total is not None  # padding gives every rank at least one forward
-        return total
+    def call_hook(self, name: str, *arguments: Any) -> None:
+        """With the same seeds on every rank and on every launch."""
+        if name in self.hooks:
+            learner = self._learner
+            self.wait_for_snapshot()
+            seed_all(derive_seed(self._config.seed, name, learner.run.step), self._ranks.device)
+            getattr(learner.task, name)(learner.model, learner.run, *arguments)
 
-    def _forward_backward(self, weighted_loss: Any) -> Tensor:
-        loss = self._learner.wrapped(weighted_loss)
-        scaler = self._learner.scaler
-        (scaler.scale(loss) if scaler else loss).backward()
-        return loss.detach()
+    def point_out_idle_optimizers(self) -> None:
+        """For a run from when an objective that named no optimizer stepped the first alone."""
+        for name in {name for route in self._routes if not route.objective.optimizer for name in route.optimizers[1:]}:
+            log.warning(f"An earlier Stepkeel never stepped the optimizer '{name}' in this run. From here on it does.")
 
-    def _global_counts(self, objective: Objective, items: list[Loaded]) -> dict[str, float]:
-        assert objective.counts is not None
-        counts: dict[str, float] = {}
-        for item in items:
-            for name, count in objective.counts(item.batch).items():
-                counts[name] = counts.get(name, 0) + (float(count) if item.request.share else 0)
-        names = sorted(counts)
-        return dict(zip(names, self._ranks.sum([counts[name] for name in names]), strict=True))
+    def _work(self, route: Route, number: int, loaded: Mapping[str, list[Loaded]], notes: "_Notes") -> Work:
+        epoch, total = number // self._timeline.steps_per_epoch, self._timeline.total_steps
+        return [
+            (item, Step(number, epoch, total, notes.of(place, is_padding=not item.request.share)))
+            for place, item in enumerate(micro_batches(route.objective, route.streams, loaded))
+            if item.request.stop > item.request.start
+        ]
 
-    def _weighted_loss(
-        self, objective: Objective, item: Loaded, step: Step, counts: dict[str, float], update: Update, model: nn.Module
-    ) -> Tensor:
-        """This micro-batch's part of the global loss, times the rank count that the gradient exchange divides by."""
-        slot, device = item.request, self._ranks.device
-        seed_all(derive_seed(self._config.seed, "forward", step.number, objective.name, slot.number), device)
-        losses = objective.loss(model, to_device(item.batch, device), step)
-        total = None
-        for name, term in losses.items() if isinstance(losses, Mapping) else [("loss", losses)]:
-            if isinstance(term, Summed):
-                if term.per not in counts:
-                    raise UserError(f"The loss term '{name}' is summed per '{term.per}', which counts() does not give.")
-                value, weight = term.total, bool(slot.share) / max(counts[term.per], 1)
-            else:
-                value, weight = term, slot.share
-            if not isinstance(value, Tensor) or value.ndim:
-                raise UserError(f"The loss term '{name}' must be a scalar tensor: reduce it with .mean() or .sum().")
-            value = value if weight == 1 else value.float() * weight
-            total = value if total is None else total + value
-            if slot.share:
-                update.terms.append((slot, name, value.detach()))
-        if total is None or not total.requires_grad:  # nothing to learn here, but other ranks await this backward
-            nothing = self._parameters[0].flatten()[:0].sum()
-            total = nothing if total is None else total + nothing
-        return total if self._ranks.count == 1 else total * self._ranks.count
+    def _update(self, accumulation: Accumulation, stepper: Stepper, work: Work, update: Update) -> None:
+        try:
+            clean_buffers = self._buffers.snapshot()
+            loss = accumulation.run(work, update)
+            self.wait_for_snapshot()
+            if self.decide_on_device:
+                self._buffers.restore(clean_buffers, where=stepper.on_device(loss, update))
+            elif stepper.on_host(loss, update, lambda: accumulation.run(work, Update(0, "", ""))):
+                self._buffers.restore(clean_buffers)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            size = max(item.request.stop - item.request.start for item, _ in work)
+            raise RunFailed(
+                f"Ran out of memory in step {update.step}, on micro-batches of {size}. Run the command again with a "
+                "lower train.micro_batch_size and --accept_changes; train.batch_size can stay as it is."
+            ) from None
 
-    def _apply(self, objective: Objective, loss: Tensor, clean_buffers: list[Tensor], update: Update) -> None:
-        optimizer = self._learner.optimizers[objective.optimizer or self._first_optimizer]
-        scaler = self._learner.scaler
-        if scaler:
-            scaler.unscale_(optimizer)
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        update.gradient_norm = norm = self._norm(gradients, loss)
-        if self._ranks.count > 1:  # gradients are already shared, but a loss can be non-finite with finite gradients
-            loss = loss.float().clone()
-            dist.all_reduce(loss)
-        clip_norm = objective.clip_norm or self._config.train.clip_norm
-
-        if self.decide_on_device:
-            update.faulty = faulty = ~(norm + loss).isfinite()
-            if clip_norm and gradients:
-                torch._foreach_mul_(gradients, (clip_norm / (norm + 1e-6)).clamp(max=1))
-            _step_unless(optimizer, faulty)
-            self._buffers.restore(clean_buffers, where=faulty)
-            return
-
-        loss_is_finite, norm_value = math.isfinite(loss.item()), norm.item()
-        if loss_is_finite and math.isfinite(norm_value):
-            if clip_norm and norm_value > clip_norm:
-                torch._foreach_mul_(gradients, clip_norm / (norm_value + 1e-6))
-            optimizer.step()
-            if scaler:
-                scaler.update()
-            return
-        self._buffers.restore(clean_buffers)
-        # An fp16 overflow is the scaler finding its range, until it has no range left to give up.
-        update.faulty = not (scaler and loss_is_finite and scaler.get_scale() > 1)
-        if scaler:
-            scaler.update(scaler.get_scale() * (1 if update.faulty else scaler.get_backoff_factor()))
-
-    def _norm(self, gradients: list[Tensor], loss: Tensor) -> Tensor:
-        if not gradients:
-            return torch.zeros_like(loss)
-        if self._learner.sharded:
-            return whole(nn.utils.get_total_norm(gradients))
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-
-
-def _step_unless(optimizer: Any, skip: Tensor) -> None:
-    """The protocol by which GradScaler has a fused optimizer skip its update."""
-    optimizer.grad_scale, optimizer.found_inf = None, skip.float()
-    try:
-        optimizer.step()
-    finally:
-        del optimizer.grad_scale, optimizer.found_inf
-
-
-def _check(objectives: Sequence[Objective], streams: Sequence[str], optimizers: Mapping[str, Optimizer]) -> None:
-    if not objectives or len({objective.name for objective in objectives}) < len(objectives):
-        raise UserError("The task's objectives() must return at least one objective, each with its own name.")
-    for objective in objectives:
-        if objective.every < 1:
-            raise UserError(f"Objective '{objective.name}' has every={objective.every}; set it to 1 or more.")
-        for kind, name, known in [
-            ("stream", objective.stream, streams),
-            ("optimizer", objective.optimizer, optimizers),
-        ]:
-            if name is not None and name not in known:
-                raise UserError(
-                    f"Objective '{objective.name}' names an unknown {kind} '{name}'. {did_you_mean(name, known)}"
+    def _refuse_detached(self, updates: list[Update]) -> None:
+        """A constant zero is how a loss says that a batch has nothing to teach. Any other constant is a mistake."""
+        learning = self._ranks.sum([bool(update.differentiable) for update in updates])
+        served = {
+            name for route, learns in zip(self._routes, learning, strict=True) if learns for name in route.optimizers
+        }
+        for route, update in zip(self._routes, updates, strict=True):
+            if not served & set(route.optimizers) and self._ranks.sum([any(value for *_, value in update.terms)])[0]:
+                message = (
+                    f"The loss of objective '{update.objective}' does not require grad, so nothing would be learnt. "
+                    "Look for a .detach(), .item() or torch.no_grad() on its way, or for a model that is all frozen."
                 )
+                raise shared(UserError(message))
+
+
+class _Notes:
+    """`step.shared`: one dict for each of this rank's micro-batches in a step, whatever their stream."""
+
+    def __init__(self) -> None:
+        self._real: dict[int, dict[str, Any]] = {}
+        self._padding: dict[int, dict[str, Any]] = {}
+
+    def of(self, place: int, is_padding: bool) -> dict[str, Any]:
+        real = self._real.setdefault(place, {})
+        if not is_padding:
+            return real
+        # Padding may read what a real micro-batch of another stream has left, but never writes to it.
+        self._padding[place] = real | self._padding.get(place, {})
+        return self._padding[place]

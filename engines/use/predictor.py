@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from engines.config import Config
@@ -30,7 +29,7 @@ from engines.runtime.seeding import derive_seed, seed_host
 from engines.runtime.storage import jsonable
 from engines.saving.checkpoints import CONFIG, FACTS, MANIFEST, Checkpoint
 from engines.saving.locating import config_from, read_checkpoint
-from engines.saving.weights import load_into
+from engines.saving.weights import load_into, read_model_state
 from engines.task import Task
 from engines.use.inputs import list_inputs, warn_of
 from engines.use.predicting import Batcher, Reader, batches_of, discard_files, generators_kept, takes_batches
@@ -62,7 +61,7 @@ class Predictor:
         self.batch_size = self.config.infer.batch_size or known_to_fit
         if checkpoint:
             # Before the model is built, which takes long enough for a live run to prune this checkpoint.
-            task.facts, weights = checkpoint.read_json(FACTS), load_file(checkpoint.weights_file)
+            task.facts, weights = checkpoint.read_json(FACTS), read_model_state(checkpoint)
             seed_host(derive_seed(task.config.seed, "init"))
             self.model = task.build_model()
             advice = "Use the settings it was trained with: leave out --config and any override that shapes the model."

@@ -1,0 +1,165 @@
+"""One objective's gradient over a step's micro-batches: the whole global batch's, however it is split."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from engines.errors import UserError
+from engines.feeding.plan import Slot
+from engines.objective import Logged, Objective, Step, Summed
+from engines.runtime.batches import Loaded, to_device
+from engines.runtime.ranks import Ranks
+from engines.runtime.seeding import derive_seed, seed_all
+from engines.runtime.sharding import reshard
+from engines.train import whole_batch
+from engines.train.buffers import Buffers
+from engines.train.learner import Learner
+
+Work = list[tuple[Loaded, Step]]  # this rank's micro-batches
+
+
+@dataclass(slots=True)
+class Update:
+    """What one objective did in one step, on this rank. Values stay on the device until they are logged."""
+
+    step: int  # counts from 1
+    objective: str
+    stream: str
+    terms: list[tuple[Slot, str, Tensor]] = field(default_factory=list)  # this rank's part of each global term
+    gradient_norm: Any = None
+    faulty: bool | Tensor = False  # skipped for a non-finite value; the same on every rank
+    logged: list[tuple[str, Tensor]] = field(default_factory=list)  # as `terms`, but no part of the loss
+    differentiable: set[str] = field(default_factory=set)  # the terms that had a gradient
+    further_streams: tuple[str, ...] = ()
+
+
+def named_terms(losses: Any) -> Iterator[tuple[str, Any]]:
+    return iter(losses.items() if isinstance(losses, Mapping) else [("loss", losses)])
+
+
+def total_alone(objective: Objective, model: nn.Module, batch: Any, step: Step) -> Any:
+    """The unweighted loss of one micro-batch taken by itself, for a rehearsal or a diagnosis."""
+    losses = objective.loss(model, objective.encode(model, batch, step) if objective.encode else batch, step)
+    terms = [term for _, term in named_terms(losses) if not isinstance(term, Logged)]
+    return sum((term.total if isinstance(term, Summed) else term for term in terms), torch.zeros(()))
+
+
+class Accumulation:
+    def __init__(self, objective: Objective, learner: Learner, buffers: Buffers, seed: int, ranks: Ranks) -> None:
+        self._objective, self._learner, self._buffers = objective, learner, buffers
+        self._seed, self._ranks = seed, ranks
+        self._counts: dict[str, float] = {}
+        self._features: dict[int, whole_batch.Features] | None = None
+
+    def run(self, work: Work, update: Update) -> Tensor:
+        """Collective. Leaves the gradients in the parameters, and returns the rank count times this rank's loss."""
+        learner = self._learner
+        learner.parameters.clear_gradients()
+        if self._objective.counts:
+            self._counts = self._global_counts([item for item, _ in work])
+        if self._objective.encode:
+            self._features = self._encode_ahead(work) if len(work) > 1 else None
+        total = None
+        for position, (item, step) in enumerate(work, start=1):
+            before_padding = None if item.request.share else self._buffers.snapshot()
+            if position < len(work):
+                with learner.accumulating():
+                    loss = self._forward_backward(item, step, update)
+            else:
+                loss = self._forward_backward(item, step, update)
+            total = loss if total is None else total + loss
+            if before_padding is not None:
+                self._buffers.restore(before_padding)
+        self._features = None
+        learner.finish_gradients()
+        assert total is not None  # padding gives every rank at least one forward
+        return total
+
+    def _forward_backward(self, item: Loaded, step: Step, update: Update) -> Tensor:
+        loss = self._learner.wrapped(partial(self._weighted_loss, item, step, update))
+        if loss.requires_grad:
+            scaler = self._learner.scaler
+            (scaler.scale(loss) if scaler else loss).backward()
+        return loss.detach()
+
+    def _global_counts(self, items: list[Loaded]) -> dict[str, float]:
+        assert self._objective.counts is not None
+        counts: dict[str, float] = {}
+        for item in items:
+            for name, count in self._objective.counts(item.batch).items():
+                counts[name] = counts.get(name, 0) + (float(count) if item.request.share else 0)
+        names = sorted(counts)
+        return dict(zip(names, self._ranks.sum([counts[name] for name in names]), strict=True))
+
+    def _seeded(self, func: Any, item: Loaded, step: Step, model: nn.Module) -> Any:
+        device = self._ranks.device
+        seed_all(derive_seed(self._seed, "forward", step.number, self._objective.name, item.request.number), device)
+        return func(model, to_device(item.batch, device), step)
+
+    @torch.no_grad()
+    def _encode_ahead(self, work: Work) -> dict[int, whole_batch.Features]:
+        """The seeds are those of the forward that follows, so dropout falls the same way in both."""
+        own, clean_buffers = {}, self._buffers.snapshot()
+        for item, step in work:
+            features = tree_flatten(self._learner.forward(partial(self._seeded, self._objective.encode, item, step)))[0]
+            whole_batch.require_features(features, self._objective.name)
+            if item.request.share:
+                own[item.request.number] = features
+        reshard(self._learner.forward)
+        self._buffers.restore(clean_buffers)
+        return whole_batch.exchange(own, self._ranks)
+
+    def _losses(self, item: Loaded, step: Step, model: nn.Module) -> Any:
+        objective, slot = self._objective, item.request
+        if not objective.encode:
+            return self._seeded(objective.loss, item, step, model)
+        live, structure = tree_flatten(self._seeded(objective.encode, item, step, model))
+        whole_batch.require_features(live, objective.name)
+        everyone = self._features or whole_batch.exchange({slot.number: live} if slot.share else {}, self._ranks)
+        seed_all(derive_seed(self._seed, "whole batch", step.number, objective.name), self._ranks.device)
+        return objective.loss(model, tree_unflatten(whole_batch.joined(everyone, slot, live), structure), step)
+
+    def _weighted_loss(self, item: Loaded, step: Step, update: Update, model: nn.Module) -> Tensor:
+        """This micro-batch's part of the global loss, times the rank count that the gradient exchange divides by."""
+        slot, learner = item.request, self._learner
+        trained = learner.sharded and [parameter.requires_grad for parameter in model.parameters()]
+        losses = self._losses(item, step, model)
+        if learner.sharded and trained != [parameter.requires_grad for parameter in model.parameters()]:
+            raise UserError("A sharded model cannot thaw or freeze inside its loss. Do it in the task's before_step.")
+        total = None
+        for name, term in named_terms(losses):
+            if isinstance(term, Logged):
+                if slot.share:
+                    update.logged.append((name, self._weighted(name, term.value, slot).detach()))
+                continue
+            value = self._weighted(name, term, slot)
+            total = value if total is None else total + value
+            if slot.share:
+                update.terms.append((slot, name, value.detach()))
+            if value.requires_grad:
+                update.differentiable.add(name)
+        if total is None:
+            total = torch.zeros((), device=self._ranks.device)
+        if self._ranks.count == 1:
+            return total
+        if not (learner.sharded and total.requires_grad):  # other ranks await this backward, whatever it holds
+            total = total + learner.anchor()
+        return total * self._ranks.count
+
+    def _weighted(self, name: str, term: Any, slot: Slot) -> Tensor:
+        if isinstance(term, Summed):
+            if self._objective.encode:
+                raise UserError(f"The term '{name}' is over the whole batch already: return its mean, not a Summed.")
+            if term.per not in self._counts:
+                raise UserError(f"The loss term '{name}' is summed per '{term.per}', which counts() does not give.")
+            value, weight = term.total, bool(slot.share) / max(self._counts[term.per], 1)
+        else:
+            value, weight = term, slot.share
+        if not isinstance(value, Tensor) or value.ndim:
+            raise UserError(f"The loss term '{name}' must be a scalar tensor: reduce it with .mean() or .sum().")
+        return value if weight == 1 else value.float() * weight

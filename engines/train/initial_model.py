@@ -1,0 +1,47 @@
+"""The model that a launch starts with: a new run's, or a checkpoint's."""
+
+from torch import nn
+
+from engines.feeding.feeds import Feeds
+from engines.runtime.run_log import log
+from engines.saving.checkpoints import Checkpoint
+from engines.saving.hugging_face import load_adapter, pretrained_kind, pretrained_weights
+from engines.saving.weights import load_into, read_model_state, read_weights
+from engines.task import Task
+from engines.train.model_setup import enter_training_mode, point_out_idle_dropout
+from engines.train.rehearsal import materialise
+from engines.train.switches import Switches, flipped_since, read_switches, set_switches
+from engines.train.training_state import read_state
+
+
+def new_model(task: Task, feeds: Feeds) -> tuple[nn.Module, Switches]:
+    """With the switches that `init_weights` flipped, since a resumed run does not call it."""
+    model, source, is_strict = task.build_model(), task.config.train.init_from, task.config.train.init_strict
+    materialise(task, model, feeds)
+    built, kind = read_switches(model), pretrained_kind(source) if source else None
+    if not (source and is_strict) or kind == "adapter":
+        task.init_weights(model)
+    if source:
+        if kind == "adapter":
+            load_adapter(model, source)
+        else:
+            advice = "Set train.init_strict=false to take the tensors that fit." if is_strict else None
+            load_into(model, pretrained_weights(model, source) if kind else read_weights(source), source, advice)
+        log.info(f"Starting from the weights in {source}.")
+    flipped = flipped_since(built, model)
+    enter_training_mode(model)
+    point_out_idle_dropout(model)
+    return model, flipped
+
+
+def resumed_model(task: Task, checkpoint: Checkpoint) -> tuple[nn.Module, Switches]:
+    model, advice = task.build_model(), "Pass --restart or a new --run_dir to train the changed model."
+    load_into(model, read_model_state(checkpoint, averaged=False), checkpoint.folder, advice)
+    flipped = read_state(checkpoint).get("flipped_by_init")
+    set_switches(model, flipped or {})
+    if enter_training_mode(model) and flipped is None:
+        log.warning(
+            "An earlier Stepkeel trained this run in eval mode, as build_model returns it, with dropout and batch "
+            "statistics off. From here on it trains in training mode. Pass --restart to train all of it so."
+        )
+    return model, flipped or {}

@@ -1,0 +1,134 @@
+"""From gradients to new weights: clip, guard against non-finite values, and step an objective's optimizers."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from engines.errors import UserError
+from engines.runtime.ranks import Ranks
+from engines.runtime.sharding import whole
+from engines.train.accumulation import Update
+from engines.train.learner import Learner
+
+
+class Stepper:
+    """Every method is collective, and decides alike on all ranks."""
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], clip_norm: float | None, learner: Learner, ranks: Ranks
+    ) -> None:
+        self._optimizers, self._clip_norm, self._learner, self._ranks = optimizers, clip_norm, learner, ranks
+        self.needs_closure = any(map(_needs_closure, optimizers))
+        if self.needs_closure and (len(optimizers) > 1 or learner.scaler or learner.sharded):
+            raise UserError(
+                "An optimizer that evaluates the loss itself, such as LBFGS, must be its objective's only one, and "
+                "cannot run with precision=fp16 or train.sharded. Use bf16 or full precision, unsharded."
+            )
+
+    def on_device(self, loss: Tensor, update: Update) -> Tensor:
+        """Leaves it to fused optimizers to skip, so that the host need not wait. Returns whether they did."""
+        gradients = self._gradients(self._optimizers)
+        update.gradient_norm = norm = self._norm(gradients, loss)
+        update.faulty = faulty = ~(norm + self._global(loss)).isfinite()
+        if self._clip_norm and gradients:
+            torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1))
+        for optimizer in self._optimizers:
+            _step_unless(optimizer, faulty)
+        return faulty
+
+    def on_host(self, loss: Tensor, update: Update, accumulate_again: Callable[[], Tensor]) -> bool:
+        """Returns whether the update was skipped."""
+        scaler, optimizers = self._learner.scaler, self._optimizers
+        if scaler:
+            optimizers = [optimizer for optimizer in optimizers if self._gradients([optimizer])]
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+        loss_value, update.gradient_norm = self._measure_and_clip(loss)
+        if math.isfinite(loss_value) and math.isfinite(update.gradient_norm):
+            if self.needs_closure:
+                update.faulty = not self._search(loss_value, accumulate_again)
+                return update.faulty
+            for optimizer in optimizers:
+                optimizer.step()
+            if scaler and optimizers:
+                scaler.update()
+            return False
+        # An fp16 overflow is the scaler finding its range, until it has no range left to give up.
+        update.faulty = not (scaler and math.isfinite(loss_value) and scaler.get_scale() > 1)
+        if scaler and optimizers:
+            scaler.update(scaler.get_scale() * (1 if update.faulty else scaler.get_backoff_factor()))
+        return True
+
+    def _search(self, first_loss: float, accumulate_again: Callable[[], Tensor]) -> bool:
+        """Step an optimizer that evaluates the loss itself. If it leaves finite ground, go back and forget its path."""
+        (optimizer,) = self._optimizers
+        parameters = self._learner.parameters.held([optimizer])
+        before, known = [parameter.detach().clone() for parameter in parameters], [first_loss]
+
+        def closure() -> Any:
+            return torch.tensor(known.pop() if known else self._measure_and_clip(accumulate_again())[0])
+
+        optimizer.step(closure)
+        if all(parameter.isfinite().all() for parameter in parameters):
+            return True
+        with torch.no_grad():
+            torch._foreach_copy_(parameters, before)
+        optimizer.state.clear()
+        return False
+
+    def _measure_and_clip(self, loss: Tensor) -> tuple[float, float]:
+        gradients = self._gradients(self._optimizers)
+        norm, loss = self._norm(gradients, loss), self._global(loss)
+        loss_value, norm_value = (loss.item(), norm.item()) if norm.is_cpu else torch.stack([loss, norm]).tolist()
+        if self._clip_norm and self._clip_norm < norm_value < math.inf:
+            torch._foreach_mul_(gradients, self._clip_norm / (norm_value + 1e-6))
+        return loss_value, norm_value
+
+    def _gradients(self, optimizers: Sequence[Optimizer]) -> list[Tensor]:
+        """Dense tensors that scale the gradients when scaled in place."""
+        if len(optimizers) > 1:
+            held = self._learner.parameters.held(optimizers)
+        else:
+            held = [parameter for group in optimizers[0].param_groups for parameter in group["params"]]
+        found = []
+        for parameter in held:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:  # an index may be listed several times, which would understate the norm
+                    parameter.grad = gradient.coalesce()
+                    gradient = parameter.grad._values()
+                found.append(gradient)
+        return found
+
+    def _global(self, loss: Tensor) -> Tensor:
+        """Gradients are already shared, but a loss can be non-finite with finite gradients."""
+        if self._ranks.count > 1:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) / self._ranks.count
+            dist.all_reduce(loss)
+        return loss
+
+    def _norm(self, gradients: list[Tensor], loss: Tensor) -> Tensor:
+        if not gradients:
+            return torch.zeros_like(loss)
+        if self._learner.sharded:
+            return whole(nn.utils.get_total_norm(gradients))
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _step_unless(optimizer: Any, skip: Tensor) -> None:
+    """The protocol by which GradScaler has a fused optimizer skip its update."""
+    optimizer.grad_scale, optimizer.found_inf = None, skip.float()
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf

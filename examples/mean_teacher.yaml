@@ -1,0 +1,3 @@
+base: moons.yaml
+task_class: examples.mean_teacher.MeanTeacher
+train: {epochs: 10}

@@ -1,0 +1,198 @@
+"""Hooks, logged values and schedulers, and the habits that are refused or warned of."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import prune
+from torch.optim import lr_scheduler
+
+from engines import Engine, Logged, Objective, Stream, Summed, UserError, errors
+from engines.runtime.storage import read_json_lines
+from engines.saving import checkpoints
+from tests.support import habits
+from tests.support.habits import CONFIG, Net, error, table
+from tests.support.processes import Job, die_in_step, run, saved_steps
+
+
+def task_with(base=habits.Habit, **members):
+    return type("Custom", (base,), members)()
+
+
+@pytest.fixture
+def train(tmp_path):
+    errors._log_once.cache_clear()
+
+    def call(task, *overrides):
+        result = Engine(CONFIG, task=task, run_dir=tmp_path, overrides=["log.every_steps=1", *overrides]).train()
+        return result, read_json_lines(tmp_path / "metrics.jsonl")
+
+    return call
+
+
+def test_a_logged_value_is_the_global_batchs_mean_and_no_part_of_the_loss(train):
+    def loss(self, model, batch, step):
+        positive = batch[1][batch[1] > 0]
+        values = {"target": Logged(batch[1].mean()), "positive": Logged(Summed(positive.sum(), per="positive"))}
+        return {"error": error(model, batch), **values}
+
+    task = task_with(loss=loss, counts=lambda self, batch: {"positive": (batch[1] > 0).sum()})
+    _, lines = train(task, "train.batch_size=21", "train.micro_batch_size=4", "train.max_steps=1")
+    targets = table(21, seed=0).tensors[1]
+    assert lines[0]["logged/target"] == pytest.approx(targets.mean().item(), abs=1e-6)
+    assert lines[0]["logged/positive"] == pytest.approx(targets[targets > 0].mean().item())
+    assert lines[0]["loss"] == lines[0]["loss/error"]
+
+
+def test_a_term_with_no_gradient_is_pointed_out(train, caplog):
+    train(task_with(loss=lambda self, model, batch, step: {"error": error(model, batch), "accuracy": torch.ones(())}))
+    assert caplog.text.count("'accuracy' has no gradient") == 1 and "'error'" not in caplog.text
+
+
+def test_every_groups_rate_is_logged_as_the_step_used_it(train):
+    _, lines = train(habits.SchedulerByEpochOnOneOptimizer())
+    assert [line["lr/head/0"] for line in lines] == [0.01 / 2 ** (step // 3) for step in range(12)]
+    assert {line["lr/backbone/0"] for line in lines} == {0.1}
+
+
+def test_a_scheduler_follows_the_new_length_of_a_run_that_grows(train):
+    def cosine(self, run):
+        return [lr_scheduler.CosineAnnealingLR(run.optimizers["main"], run.total_steps)]
+
+    train(task_with(schedulers=cosine), "train.max_steps=4")
+    _, lines = train(task_with(schedulers=cosine))
+    expected = 0.05 * (1 + torch.cos(torch.pi * torch.arange(4, 12, dtype=torch.float64) / 12))
+    assert [line["lr"] for line in lines[4:]] == pytest.approx(expected.tolist())
+
+
+class StopsOnOneRank(habits.Plateau):
+    def after_step(self, model, run):
+        if run.step == 5 and os.environ.get("RANK") == "1":
+            run.stop("good enough")
+
+
+def test_a_stop_on_one_rank_saves_evaluates_and_holds_until_the_run_is_extended(tmp_path):
+    arguments = ("--mode", "train", "--config", CONFIG, "--run_dir", tmp_path, f"task_class={__name__}.StopsOnOneRank")
+    assert "stopped by the task at step 5: good enough" in run(*arguments, ranks=2).output
+    assert saved_steps(tmp_path)[-1] == 5 and "val/mse" in read_json_lines(tmp_path / "metrics.jsonl")[-1]
+    assert "nothing to train" in run(*arguments).output
+    run(*arguments, "train.max_steps=13")
+    assert saved_steps(tmp_path)[-1] == 13
+
+
+def test_a_stop_after_an_evaluation_holds_on_the_next_launch(train):
+    def stop(self, model, run, scores):
+        if run.epoch == 2 and scores["val/mse"] > 0:
+            run.stop("two epochs")
+
+    assert [train(task_with(habits.Plateau, after_evaluation=stop))[0].step for _ in range(2)] == [6, 6]
+
+
+def test_after_save_sees_each_checkpoint_whole(train):
+    seen = []
+    train(task_with(after_save=lambda self, folder: seen.append(checkpoints.verify(folder))), "checkpoint.keep=1")
+    assert [checkpoint.manifest["step"] for checkpoint in seen] == [3, 6, 9, 12]
+
+
+class Noisy(habits.Habit):
+    @torch.no_grad()
+    def after_step(self, model, run):
+        model.head.bias += torch.randn(1)
+
+
+def test_a_hooks_draws_are_the_same_on_every_rank_and_launch(tmp_path):
+    def arguments(name):
+        return "--mode", "train", "--config", CONFIG, "--run_dir", tmp_path / name, f"task_class={__name__}.Noisy"
+
+    run(*arguments("whole"))
+    assert -signal.SIGKILL in Job(*arguments("cut"), ranks=2, before=partial(die_in_step, 8)).wait().codes
+    run(*arguments("cut"), ranks=2)
+    whole, cut = (load_file(tmp_path / name / "ckpts/epoch_3_step_12/model.safetensors") for name in ("whole", "cut"))
+    torch.testing.assert_close(cut, whole, rtol=0, atol=1e-5)
+
+
+def hidden_scheduler(self, model):
+    optimizer = habits.sgd(model.parameters())
+    self.scheduler = lr_scheduler.ReduceLROnPlateau(optimizer)
+    return {"main": optimizer}
+
+
+def two_streams(self):
+    return {"a": Stream(table(21, seed=0)), "b": Stream(table(21, seed=1))}
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"loss": lambda self, model, batch, step: error(model, batch).detach()}, "does not require grad"),
+        ({"optimizers": hidden_scheduler}, r"Return it from the task's schedulers\(run\)"),
+        ({"optimizers": lambda self, model: habits.sgd(model.parameters())}, "dict of optimizers"),
+        ({"schedulers": lambda self, run: [lr_scheduler.ReduceLROnPlateau(run.optimizers["main"])]}, "needs a metric"),
+        ({"network": lambda self: nn.Embedding(3, 2, sparse=True)}, "SparseAdam"),
+        (
+            {"network": lambda self: nn.ModuleList([nn.LazyLinear(1)]), "loss": lambda *_: torch.ones(())},
+            "lazy '0.weight'",
+        ),
+        (
+            {"streams": two_streams, "objectives": lambda self: [Objective("x", self.loss, stream=["a", "b"])]},
+            "drop_last",
+        ),
+    ],
+)
+def test_refusals_come_before_any_checkpoint_and_say_what_to_write(train, tmp_path, members, message):
+    with pytest.raises(UserError, match=message):
+        train(task_with(**members), "optimizer.name=adam", "train.micro_batch_size=4")
+    assert saved_steps(tmp_path) == []
+
+
+def test_a_thawed_parameter_in_no_optimizer_is_pointed_out(train, caplog):
+    train(task_with(habits.Thaw, optimizers=lambda self, model: {"main": habits.sgd(model.head.parameters())}))
+    assert "such as backbone.weight, are in no optimizer" in caplog.text
+
+
+def test_weights_added_during_the_run_are_pointed_out(train, caplog):
+    train(
+        task_with(after_step=lambda self, model, run: run.step == 1 and prune.l1_unstructured(model.head, "weight", 2))
+    )
+    assert "gained 'head.weight_mask'" in caplog.text
+
+
+def test_the_average_of_bfloat16_weights_keeps_moving(train):
+    def loss(self, model, batch, step):
+        model.weight.data.fill_(1.0 if step.number < 150 else 1.0625)  # a step of 1/20 of this is lost in bfloat16
+        return model.weight.sum() * 0
+
+    task = task_with(network=lambda self: nn.Linear(1, 1, bias=False).bfloat16(), loss=loss)
+    long = ("train.max_steps=300", "checkpoint.every_steps=300", "log.every_steps=300", "train.ema_decay=0.99")
+    assert load_file(train(task, *long)[0].checkpoint / "ema.safetensors")["weight"].item() == pytest.approx(
+        1.0625, abs=1e-3
+    )
+
+
+def test_the_parts_of_a_module_dict_are_compiled(train, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    task = task_with(
+        network=lambda self: nn.ModuleDict({"net": Net()}), loss=lambda self, m, batch, step: error(m.net, batch)
+    )
+    train(task, "train.compile=true", "train.max_steps=1")
+    assert graphs
+
+
+def test_an_older_run_that_trained_in_eval_mode_is_told(train, caplog, monkeypatch):
+    from engines.train import training_state
+
+    new_keys = {"rates", "outside", "flipped_by_init", "flipped", "averaged"}
+    with monkeypatch.context() as patch:
+        pack = training_state.pack
+        patch.setattr(training_state, "pack", lambda state, t: pack({k: state[k] for k in state.keys() - new_keys}, t))
+        train(habits.ReturnedInEvalMode(), "train.max_steps=3")
+    train(habits.ReturnedInEvalMode(), "train.max_steps=6")
+    train(habits.ReturnedInEvalMode())
+    assert caplog.text.count("trained this run in eval mode") == 1
