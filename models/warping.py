@@ -12,7 +12,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
+
+from models.devices import sent
 
 Padding = Literal["zeros", "border"]
 
@@ -27,13 +30,19 @@ def voxel_coordinates(shape: Sequence[int], device: torch.device | None = None) 
 
 def transform_coordinates(matrix: Any, coordinates: Tensor) -> Tensor:
     """Apply a (D+1, D+1) affine matrix, array or tensor, to (D, ...) coordinates."""
-    matrix = torch.as_tensor(matrix, dtype=torch.float32, device=coordinates.device)
+    matrix = sent(matrix, coordinates.device, torch.float32)
     with torch.autocast(coordinates.device.type, enabled=False):
         return torch.addmm(matrix[:-1, -1:], matrix[:-1, :-1], coordinates.flatten(1)).view(coordinates.shape)
 
 
 def sample(images: Tensor, coordinates: Tensor, padding: Padding = "zeros") -> Tensor:
     """Linear interpolation of (B, C, *S) at (B, D, *T), giving (B, C, *T). Differentiable in both."""
+    if images.is_mps or (images.is_cuda and torch.are_deterministic_algorithms_enabled()):
+        return _PortableSample.apply(images.float(), coordinates.float(), padding)  # type: ignore[no-any-return]
+    return _grid_sample(images, coordinates, padding)
+
+
+def _grid_sample(images: Tensor, coordinates: Tensor, padding: Padding) -> Tensor:
     # align_corners=False gives the same result as True here, and stays defined for a side of one voxel.
     axes = zip(coordinates.float().unbind(1), images.shape[2:], strict=True)
     grid = torch.stack([position * (2 / side) + (1 / side - 1) for position, side in axes][::-1], dim=-1)
@@ -41,6 +50,48 @@ def sample(images: Tensor, coordinates: Tensor, padding: Padding = "zeros") -> T
         grid = grid.nan_to_num(0.0)  # on a NaN, PyTorch's 2D CPU kernel writes out of bounds in backward
     with torch.autocast(images.device.type, enabled=False):
         return functional.grid_sample(images.float(), grid, "bilinear", padding, align_corners=False)
+
+
+class _PortableSample(torch.autograd.Function):
+    """`grid_sample` without its backward kernel, which is not deterministic on CUDA and is missing on MPS."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, coordinates: Tensor, padding: Padding) -> Tensor:
+        ctx.save_for_backward(images, coordinates)
+        ctx.padding = padding
+        return _grid_sample(images, _kept_inside(coordinates, images) if padding == "border" else coordinates, "zeros")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[:2]
+        images, coordinates = (
+            x.detach().requires_grad_(need) for x, need in zip(ctx.saved_tensors, needs, strict=True)
+        )
+        # A corner at a time, so that only one corner's indices and weights are ever in memory.
+        for corner in itertools.product((0, 1), repeat=coordinates.shape[1]):
+            with torch.enable_grad():
+                points = _kept_inside(coordinates, images) if ctx.padding == "border" else coordinates
+                _corner_share(images, points, corner).backward(gradient.flatten(2))
+        return images.grad, coordinates.grad, None
+
+
+def _kept_inside(coordinates: Tensor, images: Tensor) -> Tensor:
+    """As in `grid_sample`, a point exactly on a face has no gradient across it."""
+    axes = zip(coordinates.unbind(1), images.shape[2:], strict=True)
+    return torch.stack([x.where((x > 0) & (x < side - 1), x.detach().clamp(0, side - 1)) for x, side in axes], dim=1)
+
+
+def _corner_share(images: Tensor, coordinates: Tensor, corner: Sequence[int]) -> Tensor:
+    """(B, C, N): what one of each point's 2^D neighbours adds to its linear interpolation."""
+    positions = coordinates.flatten(2).unbind(1)
+    index, weight = torch.zeros_like(positions[0], dtype=torch.long), torch.ones_like(positions[0])
+    for position, offset, side in zip(positions, corner, images.shape[2:], strict=True):
+        low = position.detach().floor()
+        voxel = low.long() + offset
+        weight = weight * (position - low if offset else low + 1 - position) * ((voxel >= 0) & (voxel < side))
+        index = index * side + voxel.clamp(0, side - 1)
+    return images.flatten(2).gather(2, index[:, None].expand(-1, images.shape[1], -1)) * weight[:, None]
 
 
 def sample_nearest(labels: Tensor, coordinates: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.deform.fields import axis_lengths, determinant, forward_gradient, pull, region, window_mean
+from models.deform.fields import axis_lengths, determinant, forward_gradient, pooled, pull, region, window_mean
 
 GRADIENT_ALLOWANCE = 0.0128  # voxels per voxel that cost nothing
 MAX_CENTRE_SHIFT = 0.7
@@ -70,11 +70,10 @@ class LocalCorrelation:
 
 def multiscale_lncc(moved: Tensor, fixed: Tensor, weights: Tensor, window: int) -> Tensor:
     """Best -1. Averages over pooling by 1, 2 and 4, without the pooled scales that are smaller than the window."""
-    pool = F.avg_pool2d if moved.ndim == 4 else F.avg_pool3d
     scores = []
     for factor in (1, 2, 4):
         if factor == 1 or min(moved.shape[2:]) // factor >= window:
-            a, b, w = (pool(x, factor) if factor > 1 else x for x in (moved, fixed, weights))
+            a, b, w = (pooled(x, factor) if factor > 1 else x for x in (moved, fixed, weights))
             scores.append(weighted_mean(LocalCorrelation(b, window)(a), w))
     return -torch.stack(scores).mean(0)
 
@@ -83,11 +82,17 @@ def cosine_distance(embeddings: Tensor, texts: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(embeddings.float(), texts)
 
 
-def info_nce(embeddings: Tensor, texts: Tensor, temperature: float) -> Tensor:
-    """Symmetric InfoNCE (van den Oord et al., 2018). Samples with the same text count as each other's positives."""
+def info_nce(embeddings: Tensor, texts: Tensor, temperature: float, present: Tensor | None = None) -> Tensor:
+    """Symmetric InfoNCE (van den Oord et al., 2018). Samples with the same text count as each other's positives.
+
+    A sample that is not `present` is compared with itself alone, so it costs nothing and is no other's negative.
+    """
     with torch.autocast(embeddings.device.type, enabled=False):
         logits = F.normalize(embeddings.float()) @ F.normalize(texts).T / temperature
     same = (texts[:, None] == texts[None]).all(2).float()
+    if present is not None:
+        compared = (present[:, None] & present) | torch.eye(len(present), dtype=torch.bool, device=present.device)
+        logits, same = logits.masked_fill(~compared, -1e9), same * compared
     targets = same / same.sum(1, keepdim=True)
     return (
         F.cross_entropy(logits, targets, reduction="none") + F.cross_entropy(logits.T, targets, reduction="none")

@@ -13,6 +13,7 @@ from models.deform.conditions import Condition, draw_blind_masks, draw_condition
 from models.deform.diffusion import ForwardProcess, recover
 from models.deform.fields import pull
 from models.deform.network import TIME_STEPS, DeformationNet, Text
+from models.devices import sent
 
 Batch = dict[str, Tensor]
 
@@ -46,7 +47,7 @@ class Objectives:
         t = torch.randint(1, TIME_STEPS, (len(images),))  # at time 0 there is nothing to undo
         deformation = ForwardProcess(settings.control_grid).draw(t.tolist(), images.shape[2:], images.device)
         deformed = visible * pull(images, deformation.total)
-        prediction = network(deformed, condition.image, t.to(images.device), self._text(batch))
+        prediction = network(deformed, condition.image, sent(t, images.device), self._text(batch))
         angle, distance = inverse_errors(prediction, deformation.step, visible, settings.softening)
         terms = {
             "angle": 2 * angle,
@@ -58,16 +59,16 @@ class Objectives:
     def contrastive(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
         settings, images, described = self.settings.contrastive, batch["image"], batch["has_text"]
         condition, visible = self._view(images, step)
-        t = torch.randint(1, TIME_STEPS, (len(images),)).to(images.device)
-        embeddings, texts = network.embed(visible * images, condition.image, t)[described], batch["text"][described]
+        t = sent(torch.randint(1, TIME_STEPS, (len(images),)), images.device)
+        embeddings, texts = network.embed(visible * images, condition.image, t), batch["text"]
         if settings.loss == "cosine":
-            return {"cosine": Summed(cosine_distance(embeddings, texts).sum(), "texts")}
-        return {"info_nce": Summed(info_nce(embeddings, texts, settings.temperature).sum(), "texts")}
+            return {"cosine": Summed((described * cosine_distance(embeddings, texts)).sum(), "texts")}
+        return {"info_nce": Summed(info_nce(embeddings, texts, settings.temperature, described).sum(), "texts")}
 
     def registration(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
         settings, fixed, moving = self.settings.registration, batch["fixed"], batch["moving"]
         condition = draw_conditions(fixed, settings.conditions)
-        times = torch.tensor([draw_recovery_times(settings.steps) for _ in fixed], device=fixed.device).T
+        times = sent([draw_recovery_times(settings.steps) for _ in fixed], fixed.device).T
         field = recover(
             network,
             moving,
@@ -95,7 +96,7 @@ class Objectives:
 
     def _text(self, batch: Batch) -> Text:
         shown = torch.rand(len(batch["text"])) < self.settings.text.probability
-        return Text(batch["text"], batch["has_text"] & shown.to(batch["text"].device))
+        return Text(batch["text"], batch["has_text"] & sent(shown, batch["text"].device))
 
 
 def draw_recovery_times(count: int) -> list[int]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from models.deform.diffusion import ForwardProcess
-from models.deform.fields import pull, region, resize
+from models.deform.fields import area_mean, pull, region, resize
 from models.deform.network import TIME_STEPS
+from models.devices import sent
 
 DEGRADATIONS = ("none", "adding", "downsample", "slice", "slice1", "uncon")
 # An outline needs no fine noise, and this grid costs a sixtieth of the full one.
@@ -30,23 +30,23 @@ def degrade(image: Tensor, name: str) -> Condition:
     valid, kept = torch.ones_like(image), 1.0
     if name == "adding":
         kept = random.random()
-        image = kept * image + (1 - kept) * torch.rand(image.shape).to(image)
+        image = kept * image + (1 - kept) * sent(torch.rand(image.shape), image.device, image.dtype)
     elif name == "downsample":
         factors = [random.uniform(1 / 8, 1) for _ in shape]
         small = [max(1, round(factor * side)) for factor, side in zip(factors, shape, strict=True)]
-        image = resize(F.interpolate(image, small, mode="area"), shape, align_corners=False)
+        image = resize(area_mean(image, small), shape, align_corners=False)
         kept = math.prod(factors) ** (1 / len(shape))
     elif name in ("slice", "slice1"):
         axis = random.randrange(len(shape))
         every = random.randint(2, 8) if name == "slice" else shape[axis]
         slices = range(random.randrange(min(every, shape[axis])), shape[axis], every)
-        valid.zero_().movedim(2 + axis, 0)[slices.start :: every] = 1
+        valid.zero_().movedim(2 + axis, 0)[slices.start :: every].fill_(1)
         image, kept = image * valid, len(slices) / shape[axis]
     elif name == "uncon":
         image, valid, kept = torch.zeros_like(image), valid.zero_(), 0.0
     elif name != "none":
         raise ValueError(f"Unknown degradation '{name}'; choose from {', '.join(DEGRADATIONS)}.")
-    return Condition(image, valid, torch.tensor([kept], device=image.device))
+    return Condition(image, valid, torch.full((1,), kept, device=image.device))
 
 
 def draw_conditions(images: Tensor, odds: Mapping[str, float]) -> Condition:

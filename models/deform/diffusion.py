@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from models.deform.fields import compose, pull, region, resize
-from models.deform.network import TIME_STEPS, DeformationNet, Text
+from models.deform.network import TIME_STEPS, Text
+from models.devices import sent
 
 SIGMA = 4e-5  # of the finest noise, in fractions of the control grid's side
 NOISE_GRIDS = (8, 16, 32, 64)
@@ -59,7 +60,7 @@ class ForwardProcess:
         grid = [self.control_grid] * dims
         velocity = torch.zeros(1, dims, *grid, device=device)
         for side in (side for side in NOISE_GRIDS if side <= self.control_grid):
-            noise = torch.randn(1, dims, *[side] * dims).to(device)  # from the CPU's generator on every device
+            noise = sent(torch.randn(1, dims, *[side] * dims), velocity.device)  # the same draw on every device
             velocity += resize(SIGMA * NOISE_GRIDS[-1] / side * noise, grid, align_corners=False)
         return velocity
 
@@ -70,7 +71,7 @@ def evenly_spaced_times(count: int) -> list[int]:
 
 
 def recover(
-    network: DeformationNet,
+    network: nn.Module,
     image: Tensor,
     condition: Tensor,
     times: Tensor,

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.devices import constant
 from models.warping import warp
 
 
 def axis_lengths(field: Tensor) -> Tensor:
     """The factor that turns a field's fractions into voxels."""
     shape = field.shape[2:]
-    return torch.tensor(shape, dtype=torch.float32, device=field.device).view(1, -1, *[1] * len(shape))
+    return constant(tuple(shape), field.device, torch.float32).view(1, -1, *[1] * len(shape))
 
 
 def pull(values: Tensor, field: Tensor, padding: Literal["zeros", "border"] = "zeros") -> Tensor:
@@ -80,6 +81,26 @@ def _window_matrix(length: int, window: int, device: torch.device) -> Tensor:
     index = torch.arange(length, device=device)
     inside = ((index[:, None] - index).abs() <= window // 2).float()
     return inside / inside.sum(0)
+
+
+@lru_cache(maxsize=1024)
+def _area_matrix(old: int, new: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        index, cell = torch.arange(old, device=device)[:, None], torch.arange(new, device=device)
+        inside = (((index + 1) * new > cell * old) & (index * new < (cell + 1) * old)).float()
+        return inside / inside.sum(0)
+
+
+def area_mean(values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Adaptive average pooling, in float32. PyTorch's has no deterministic backward on CUDA, and none in 3D on MPS."""
+    matrices = [_area_matrix(old, new, values.device) for old, new in zip(values.shape[2:], shape, strict=True)]
+    return filter_axes(values.float(), matrices)
+
+
+def pooled(values: Tensor, factor: int) -> Tensor:
+    """Average pooling, which leaves out the voxels past the last whole cell."""
+    shape = [side // factor for side in values.shape[2:]]
+    return area_mean(region(values, (slice(side * factor) for side in shape)), shape)
 
 
 def window_mean(values: Tensor, window: int) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.deform.fields import axis_lengths, central_gradient, compose, pull, region, resize
+from models.deform.fields import area_mean, axis_lengths, central_gradient, compose, pull, region, resize
+from models.norms import InstanceNorm
 
 TIME_CODE_WIDTH = 100
 ATTENTION_HEADS = 4
@@ -75,7 +76,7 @@ class Block(nn.Module):
     def __init__(self, dims: int, in_width: int, width: int, normalise: bool) -> None:
         super().__init__()
         self.entry = _conv(dims)(in_width, width, 3, padding=1)
-        self.norm = nn.GroupNorm(width, width) if normalise else nn.Identity()  # instance norm, in 2D and 3D alike
+        self.norm = InstanceNorm(width) if normalise else nn.Identity()
         self.near = _conv(dims)(width, width, 3, padding=1)
         self.far = _conv(dims)(width, width, 3, padding=3, dilation=3)
 
@@ -124,7 +125,7 @@ class MutualAttention(nn.Module):
     def forward(self, both: Tensor) -> Tensor:
         width, *shape = both.shape[1:]
         coarse = [min(side, MAX_TOKENS_PER_AXIS) for side in shape]
-        pooled = both if coarse == shape else F.interpolate(both, coarse, mode="area")
+        pooled = both if coarse == shape else area_mean(both, coarse)
         axes = torch.meshgrid([torch.linspace(0, 32, side, device=both.device) for side in coarse], indexing="ij")
         codes = [sinusoids(axis.flatten(), math.ceil(width / len(axes))) for axis in axes]
         tokens = self.norm(pooled.flatten(2).transpose(1, 2)) + torch.cat(codes, dim=1)[:, :width]
@@ -211,7 +212,7 @@ class DeformationNet(nn.Module):
         step = None
         for up, stage, head, skip in reversed(list(zip(self.up, self.decoder, self.heads, skips, strict=True))):
             shape = skip.shape[2:]
-            forces = has_condition * matching_force(*skip.chunk(2)), F.interpolate(intensity_force, shape, mode="area")
+            forces = has_condition * matching_force(*skip.chunk(2)), area_mean(intensity_force, shape)
             x = stage(self._join(up(x), *skip.chunk(2), *forces), code)
             # Every level adds to the field, so smooth motion need not be learnt through the finer ones.
             detail = head(self._join(x, *forces), code)
