@@ -16,9 +16,9 @@ from data.deform.augmentation import Augmentation
 from data.deform.grids import WorkingGrid, carry_image
 from data.deform.landmarks import SLICER_SUFFIXES
 from data.deform.pairs import Alignment, Pair, PairFiles, read_pair
-from data.deform.scans import ScanFiles, ScanReader
+from data.deform.scans import Scan, ScanFiles, ScanReader
 from data.file_lists import fingerprint_files
-from data.scans import scan_files
+from data.scans import Grid, scan_files
 
 
 @dataclass(frozen=True)
@@ -125,5 +125,12 @@ class EvalPairs:
 def place_pair(pair: Pair, working: WorkingGrid) -> Tensor:
     """(2, *working.shape): the fixed image and the aligned moving image on the fixed image's working grid."""
     grid = working.around(pair.fixed.grid)
-    fixed = carry_image(pair.fixed.scaled, pair.fixed.grid, grid)
-    return torch.cat([fixed, carry_image(pair.moving.scaled, pair.aligned_grid, grid)])
+    return torch.cat([_shown(pair.fixed, pair.fixed.grid, grid), _shown(pair.moving, pair.aligned_grid, grid)])
+
+
+def _shown(scan: Scan, placed: Grid, grid: Grid) -> Tensor:
+    """Blank outside the scan's mask, as the parts are that training hides."""
+    if scan.mask is None:
+        return carry_image(scan.scaled, placed, grid)
+    share = carry_image(scan.mask.astype(np.float32), placed, grid)
+    return torch.where(share > 0.4, carry_image(scan.scaled * scan.mask, placed, grid) / share, 0)

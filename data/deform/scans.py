@@ -121,8 +121,9 @@ def _with_itk_placing(grid: Grid, path: Path, notes: list[str]) -> Grid:
     if theirs.shape != grid.shape or (gap := largest_gap(grid, theirs)) < 0.01 * grid.spacing.min():
         return grid
     notes.append(
-        f"ITK puts {path} up to {gap:.3g} mm from where its sform does, since its sform and qform differ or are unset. "
-        "The transforms are written for ITK's placing; give labels the same header before applying them there."
+        f"ITK puts {path} up to {gap:.3g} mm from where its sform does, as happens when sform and qform differ, are "
+        "unset or hold a shear. The transforms are written for ITK's placing, so give labels the image's header before "
+        "applying them there."
     )
     return DisputedGrid(**vars(grid), itk_affine=theirs.affine)
 

@@ -14,7 +14,7 @@ from funcs.deform.stages.pose import SIDE, find_pose
 
 # A field can make unrelated images agree a little, and an affine map cannot.
 LEAST_QUALITY, LEAST_AFFINE_QUALITY = 0.25, 0.12
-CLOSE_RIVAL = 0.9
+LEAST_POSE_QUALITY, CLOSE_RIVAL = 0.27, 0.9
 LEAST_OVERLAP = 0.3
 MOST_TURN, MOST_TURN_UNALIGNED = 75, 15  # degrees
 MOST_STRETCH = 1.6
@@ -33,7 +33,8 @@ class Diagnosis(NamedTuple):
 def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = True) -> Diagnosis:
     """`searches` allows a search for the pose, a second or two, where the stages had none."""
     pair, field = result.pair, result.stages["final"].field
-    agreement = Judge(pair, TYPICAL_SIDE)(pair, field)
+    judge = Judge(pair, TYPICAL_SIDE)
+    agreement = judge(pair, field)
     warnings = []
     if causes := list(_signs_of_failure(result, agreement)):
         warnings.append(f"{FAILED} {'; '.join(causes)}. Check that both images show the same part, or give masks.")
@@ -42,7 +43,8 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
             f"{FAILED} the images start too far apart for these stages. Begin task.inference.stages with rigid and "
             "affine, or use --config deform/pair."
         )
-    if agreement.opposed > MOST_OPPOSED and (wanted.uses_network or (wanted.has("refine") and wanted.refine.steps)):
+    needs_one_contrast = wanted.uses_network or (wanted.has("refine") and wanted.refine.steps)
+    if needs_one_contrast and min(agreement.opposed, judge(pair).opposed) > MOST_OPPOSED:
         warnings.append(
             "The images seem to differ in contrast, and the network and refinement then invent motion. Use --config "
             "deform/pair."
@@ -61,8 +63,11 @@ def _signs_of_failure(result: Registration, agreement: Agreement) -> Iterator[st
         yield f"few edges agree (quality {agreement.quality:.2f})"
     if agreement.overlap < LEAST_OVERLAP:
         yield f"only {agreement.overlap:.0%} of the smaller image is covered by the other"
-    if pose is not None and not pose.is_convincing and (pose.rival or 0) > CLOSE_RIVAL:
-        yield "a quite different pose fits about as well"
+    if pose is not None and not pose.is_convincing:
+        if (pose.rival or 0) > CLOSE_RIVAL:
+            yield "a quite different pose fits about as well"
+        elif pose.agreement.quality < LEAST_POSE_QUALITY:
+            yield "no pose makes the images' shapes agree"
     stretches = np.linalg.svd(result.pair.linear, compute_uv=False)
     if max(stretches[0], 1) / min(stretches[-1], 1) > MOST_STRETCH:
         yield f"the affine stage scales by {stretches[-1]:.2f} to {stretches[0]:.2f}"
