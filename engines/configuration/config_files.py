@@ -45,12 +45,12 @@ def load_layers(
     assignments = [_split(override) for override in overrides]
     if task is None:
         named = dict(assignments).get("task_class", reduce(merged, layers).get("task_class"))
-        settings_type, task_class = import_task_class(named).Settings, current_task_path(named)
+        settings_type, task_class = import_task_class(named).Settings, current_task_path(str(named))
         assignments = [(key, task_class if key == "task_class" else text) for key, text in assignments]
     else:
         settings_type, task_class = type(task.settings), f"{type(task).__module__}.{type(task).__qualname__}"
     layers = [with_current_keys(layer, settings_type, origin) for layer in layers]
-    values = reduce(merged, layers, {})
+    values: dict[str, Any] = reduce(merged, layers, {})
     values["task_class"] = task_class
     assignments = [(current_key(key, settings_type), text) for key, text in assignments]
     if not dataclasses.is_dataclass(settings_type):

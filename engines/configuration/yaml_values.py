@@ -52,7 +52,7 @@ def _with_spelling(construct: Callable[[Any, Any], Any]) -> Callable[[Any, Any],
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), None)
 for _kind in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _kind, _with_spelling(getattr(_Loader, f"construct_yaml_{_kind}")))
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
 _Loader.add_multi_constructor(  # what yaml.dump writes for a Path
     f"{_TAG}python/object/apply:pathlib.",
     lambda loader, _, node: str(PurePath(*loader.construct_sequence(node))),

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engines.errors import describe
+from engines.errors import describe, is_out_of_memory
+from engines.feeding.bulk_reading import bulk_reader
 from engines.runtime.batches import Loaded
 from engines.runtime.seeding import derive_seed, seed_host
 from engines.streams import sample_name
@@ -44,13 +46,47 @@ class Rounds:
         return [turn * self.size // self.scored for turn in turns]
 
 
-def read_batch(name: str, eval_set: EvalSet, seed: int, request: Request) -> Loaded:
-    samples = []
-    for index in request.indices:
+class SetReader:
+    """Answers a request, in a loader worker or in the main process."""
+
+    def __init__(self, name: str, eval_set: EvalSet, seed: int) -> None:
+        self._name, self._set, self._seed = name, eval_set, seed
+        self._bulk = bulk_reader(eval_set.dataset)
+
+    def __call__(self, request: Request) -> Loaded:
+        if not request.indices:
+            return Loaded(request)
         try:
-            seed_host(derive_seed(seed, "eval sample", name, index))
-            samples.append(eval_set.dataset[index])
+            return self._at_once(request) or self._one_by_one(request)
         except Exception as error:
-            sample = sample_name(eval_set.dataset, index)
-            return Loaded(request, failure=f"Cannot read {sample} of the evaluation set '{name}': {describe(error)}")
-    return Loaded(request, eval_set.collate(samples) if samples else None)
+            if not is_out_of_memory(error):
+                raise
+            first = sample_name(self._set.dataset, request.indices[0])
+            failure = (
+                f"Ran out of memory while reading the batch that starts with {first} of the evaluation set "
+                f"'{self._name}'. Lower eval.batch_size or eval.num_workers, and run the same command again."
+            )
+            return Loaded(request, failure=failure, is_data_at_fault=False)
+
+    def _at_once(self, request: Request) -> Loaded | None:
+        if self._bulk:
+            self._seed_for(request.indices[-1])  # what a collate function finds after samples that were read singly
+            with suppress(Exception):  # reading singly names the sample at fault
+                return Loaded(request, self._bulk.batch(request.indices, self._set.collate))
+        return None
+
+    def _one_by_one(self, request: Request) -> Loaded:
+        samples = []
+        for index in request.indices:
+            try:
+                self._seed_for(index)
+                samples.append(self._set.dataset[index])
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                place = f"{sample_name(self._set.dataset, index)} of the evaluation set '{self._name}'"
+                return Loaded(request, failure=f"Cannot read {place}: {describe(error)}")
+        return Loaded(request, self._set.collate(samples))
+
+    def _seed_for(self, index: int) -> None:
+        seed_host(derive_seed(self._seed, "eval sample", self._name, index))

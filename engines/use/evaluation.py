@@ -24,7 +24,7 @@ from engines.runtime.storage import jsonable, remove_folder, staging_for, write_
 from engines.saving.scoreboard import METRICS, scalars, write_scores
 from engines.task import EvalSet, Task
 from engines.use import sum_check, totals
-from engines.use.eval_batches import Request, Rounds, read_batch
+from engines.use.eval_batches import Request, Rounds, SetReader
 from engines.use.predicting import generator_states
 
 Results = dict[str, dict[str, Any]]  # set name -> the content of its metrics.json
@@ -75,7 +75,7 @@ class Evaluator:
                 working_ranks=ranks.count if config.distributed else 1,
                 lockstep=learner is not None and learner.sharded,
             )
-            self._readers[name] = read = partial(read_batch, name, eval_set, task.config.seed)
+            self._readers[name] = read = SetReader(name, eval_set, task.config.seed)
             self._loaders[name] = Loader.prepared(ranks, read, rounds, workers, task.config.train.prefetch)
 
     def _route(self, name: str, eval_set: EvalSet) -> Any:
@@ -114,7 +114,7 @@ class Evaluator:
         """Refuse batch means now, where a first batch shows them, rather than after hours of training."""
         for name, func in self._funcs.items():
             indices = self._rounds[name].batch(0)
-            if len(indices) > 1 and (not isinstance(func, type) or func.summarise is EvalFunc.summarise):
+            if len(indices) > 1 and getattr(func, "summarise", EvalFunc.summarise) is EvalFunc.summarise:
                 found, _ = self._probe(name, forward, indices, 0)
                 self._require_sums(name, forward, dict.fromkeys(found, 0))
 
@@ -133,10 +133,12 @@ class Evaluator:
             for item in self._loaders[name]:
                 # Agreeing before each forward lets a sharded model's ranks all stay out of it.
                 if any(ranks.sum([stop.signal_number, item.failure is not None])):
-                    signals, failures = zip(*ranks.gather((stop.signal_number, item.failure)), strict=True)
+                    kind = UserError if item.is_data_at_fault else RunFailed
+                    own_failure = kind(item.failure) if item.failure else None
+                    signals, failures = zip(*ranks.gather((stop.signal_number, own_failure)), strict=True)
                     if any(signals):
                         raise shared(Interrupted(max(signals), "Run the same command again to continue."))
-                    raise shared(UserError(next(filter(None, failures))))
+                    raise shared(next(filter(None, failures)))
                 if item.request.counted:
                     self._seed(name, item)
                     scored = self._forward(func, forward, item)

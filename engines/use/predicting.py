@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from engines.runtime.seeding import derive_seed, seed_all, seed_host
 from engines.runtime.storage import jsonable
 from engines.task import Task
 
+OutputsT = TypeVar("OutputsT", bound=Outputs)
 Line = dict[str, Any]
 # An input's `error` text. It raises instead when the error is no fault of the input.
 Blame = Callable[[Exception], str]
@@ -119,7 +120,7 @@ class Reader:
             input_warnings.reset(token)
 
 
-class Batcher:
+class Batcher(Generic[OutputsT]):
     """Runs the infer func on inputs that have been read. `outputs_for` makes an input's `Outputs`; `discard` takes
     back what a failed attempt has written to them.
     """
@@ -129,16 +130,16 @@ class Batcher:
         task: Task,
         forward: Forward,
         reader: Reader,
-        outputs_for: Callable[[InferInput], Outputs],
-        discard: Callable[[Outputs], object],
+        outputs_for: Callable[[InferInput], OutputsT],
+        discard: Callable[[OutputsT], object],
     ) -> None:
         self._task, self._forward, self._reader = task, forward, reader
         self._outputs_for, self._discard = outputs_for, discard
         self._draws = self._has_explained = False
 
-    def __call__(self, items: Sequence[InferInput], reads: Sequence[Read]) -> list[tuple[Outputs, Line]]:
+    def __call__(self, items: Sequence[InferInput], reads: Sequence[Read]) -> list[tuple[OutputsT, Line]]:
         sound = [number for number, read in enumerate(reads) if read.failure is None]
-        results: dict[int, tuple[Outputs, Line]] = {}
+        results: dict[int, tuple[OutputsT, Line]] = {}
         if len(sound) > 1 and not self._draws:
             together = self._together([items[n] for n in sound], [reads[n] for n in sound])
             # Read again, since the attempt may have changed what was loaded in place.
@@ -146,12 +147,12 @@ class Batcher:
             results = dict(zip(sound, together or apart, strict=True))
         return [results.get(n) or self._alone(item, reads[n]) for n, item in enumerate(items)]
 
-    def _start(self, item: InferInput, read: Read) -> Outputs:
+    def _start(self, item: InferInput, read: Read) -> OutputsT:
         outputs = self._outputs_for(item)
         outputs.warnings += read.warnings
         return outputs
 
-    def _alone(self, item: InferInput, read: Read) -> tuple[Outputs, Line]:
+    def _alone(self, item: InferInput, read: Read) -> tuple[OutputsT, Line]:
         outputs, failure = self._start(item, read), read.failure
         try:
             if failure is None:
@@ -165,7 +166,7 @@ class Batcher:
                 self._discard(outputs)
         return outputs, failed_line(outputs, failure)
 
-    def _together(self, items: list[InferInput], reads: list[Read]) -> list[tuple[Outputs, Line]] | None:
+    def _together(self, items: list[InferInput], reads: list[Read]) -> list[tuple[OutputsT, Line]] | None:
         """None when the inputs must go one at a time."""
         task, outputs = self._task, list(map(self._start, items, reads))
         unclaimed: list[str] = []
@@ -215,7 +216,7 @@ def generators_kept(device: torch.device) -> Iterator[None]:
             module.set_rng_state(on_device, device)
 
 
-def _infer(task: Task, forward: Forward, loaded: list[Any], outputs: list[Outputs]) -> list[Mapping[str, Any]]:
+def _infer(task: Task, forward: Forward, loaded: list[Any], outputs: Sequence[Outputs]) -> list[Mapping[str, Any]]:
     with torch.no_grad():
         if not takes_batches(task):
             return [forward(lambda model: task.infer(model, loaded[0], outputs[0]))]

@@ -84,6 +84,7 @@ class Predictor:
         for number, value in enumerate(given):
             items += self._found_in(Path(value).expanduser()) if is_folder[number] else [_as_input(number, value)]
         with generators_kept(self.task.device), ExitStack() as stack:
+            outputs_for: Callable[[InferInput], Outputs]
             if output_dir:
                 _require_own_names(items)
                 outputs_for = partial(Outputs, Path(output_dir).expanduser())

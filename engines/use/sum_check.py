@@ -50,15 +50,16 @@ def _verdicts(probe: Probe, indices: list[int], keys: Collection[str]) -> dict[s
             continue
         open_keys = [key for key in keys if key not in verdicts and any(single for single, _ in pairs[key])]
         for key in open_keys:
-            if (verdict := _is_mean(*np.array(pairs[key]).T, is_noisy=is_noisy)) is not None:
+            if (verdict := _is_mean(pairs[key], is_noisy)) is not None:
                 verdicts[key] = verdict
         if all(key in verdicts for key in open_keys):
             break
     return verdicts
 
 
-def _is_mean(single: np.ndarray, double: np.ndarray, is_noisy: bool) -> bool | None:
+def _is_mean(pairs: Sequence[tuple[float, float]], is_noisy: bool) -> bool | None:
     """None while noise leaves it open."""
+    single, double = np.array(pairs).T
     growth = float(double.sum() / single.sum())
     if not is_noisy:
         return 0.9 < growth < 1.5

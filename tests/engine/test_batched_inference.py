@@ -311,6 +311,11 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path):
     assert values(lines) == [1, 1, None, 1] and lines[2]["error"].startswith("Ran out of memory")
 
 
+def test_running_out_of_memory_in_a_read_is_not_blamed_on_the_file_either(tmp_path):
+    greedy = type("Greedy", (Batched,), {"read_input": lambda self, item: bytearray(2**60)})
+    assert infer(greedy(), fill(tmp_path / "in", [1]))[0]["error"].startswith("Ran out of memory")
+
+
 def test_load_keeps_to_the_cpu_when_asked(tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_text(f"task_class: {__name__}.Batched")
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("meta"))

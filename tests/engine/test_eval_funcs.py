@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from engines import Engine, EvalFunc, EvalSet, Stream, Task, UserError
 from engines.config import CheckpointConfig
 from engines.errors import RunFailed
 from engines.runtime.storage import read_json_lines
+from engines.use.eval_batches import Request, SetReader
 from engines.use.sum_check import batch_means
 from tests.support.processes import run
 
@@ -79,6 +80,7 @@ def test_a_batch_mean_is_refused(tmp_path, name):
     with pytest.raises(UserError, match="as a mean over the batch"):
         engine_for(MEANS[name], tmp_path).train()
     assert not list(tmp_path.glob("eval_history/epoch*"))
+    assert bool(list(tmp_path.glob("ckpts/*"))) == (name in ("zero at first", "own summary"))  # or before training
 
 
 def test_every_rank_refuses_it(tmp_path):
@@ -137,6 +139,27 @@ def test_a_func_registered_later_reaches_subclasses_that_exist():
     base.eval_func("late")(max), base.eval_func("own")(max), grandchild.eval_func("last")(sum)
     assert grandchild.eval_func_maps == {"late": max, "own": min, "last": sum}
     assert base.eval_func_maps == {"late": max, "own": max} and not Task.eval_func_maps
+
+
+def test_tensors_are_read_in_one_call_with_the_same_batches_and_draws(monkeypatch):
+    def masking(samples):
+        return [F.dropout(column) for column in default_collate(samples)]
+
+    subset, request = Subset(TensorDataset(INPUTS, TARGETS), range(40, 0, -3)), Request(0, [0, 5, 6], True)
+    for collate in (masking, default_collate):
+        singly = SetReader("val", EvalSet([subset[index] for index in range(len(subset))], collate), 0)(request)
+        if collate is default_collate:
+            monkeypatch.delattr(TensorDataset, "__getitem__")
+        torch.testing.assert_close(SetReader("val", EvalSet(subset, collate), 0)(request).batch, singly.batch)
+
+
+def test_running_out_of_memory_in_a_read_is_not_blamed_on_the_sample(tmp_path):
+    engine = engine_for(squares, tmp_path)
+    engine.train()
+    greedy = type("Greedy", (list,), {"__getitem__": lambda self, index: bytearray(2**60)})
+    engine.task.eval_sets = lambda: {"val": EvalSet(greedy(range(3)))}
+    with pytest.raises(RunFailed, match="Ran out of memory while reading"):
+        engine.eval()
 
 
 def test_running_out_of_memory_in_a_forward_names_the_key(tmp_path):
