@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # A config without this key was stored when inputs went one at a time, and its predictions stay the same to the bit.
 BEFORE_BATCHING = {"infer": {"batch_size": 1}}
 _BOOKKEEPING = ("task_class", "name", "overridden", "origin")
+_THE_MACHINES = ("train.sharded", "infer.num_workers")  # they change no result
 
 
 def keep_stored_values(config: Config, saved: Mapping[str, Any], task: "Task | None") -> Config:
@@ -37,7 +38,7 @@ def keep_stored_values(config: Config, saved: Mapping[str, Any], task: "Task | N
     now, then, present = _by_key(config), _by_key(stored), flatten(with_current_keys(saved, type(config.task)))
     presets = _by_key(own) if (own := _own_preset(stored, config, task)) else None
     chosen = [*_BOOKKEEPING, *config.overridden, *config.origin.edited, *stored.overridden, *stored.origin.edited]
-    chosen += _filled_in_by_the_engine(config, stored)
+    chosen += [*_THE_MACHINES, *_filled_in_by_the_engine(config, stored)]
     kept = {
         key: then[key]
         for key in _leaves(config, stored)
@@ -70,7 +71,6 @@ def _own_preset(stored: Config, config: Config, task: "Task | None") -> Config |
 
 def _filled_in_by_the_engine(config: Config, stored: Config) -> Iterator[str]:
     """Keys whose stored value is the launcher's, or only spells out the preset's."""
-    yield "train.sharded"
     if config.precision is None:
         yield "precision"
     if f"/{stored.checkpoint.best_metric}".endswith(f"/{config.checkpoint.best_metric}"):

@@ -1,10 +1,14 @@
 """A run keeps its values when a built-in preset changes under it, and still sees what its user changes."""
 
+import tarfile
+
 import pytest
 import yaml
 
 import engines
 from engines import Engine, UserError, load_config
+from engines.configuration.config_files import differences, to_values
+from tests.compatibility.test_released import RUNS
 from tests.support import toy
 from tests.support.processes import assert_same_weights
 
@@ -100,3 +104,14 @@ def test_a_task_objects_settings_are_the_users(write):
     Engine("toy/small", task=toy.ToyTask(toy.ToySettings(dropout=0.4)), overrides=PAUSE, run_dir="run").train()
     with pytest.raises(UserError, match=r"task\.dropout: 0\.4 -> 0\.2"):
         Engine("toy/small", task=toy.ToyTask(), run_dir="run").train()
+
+
+@pytest.mark.parametrize(("release", "preset"), RUNS, ids=[preset for _, preset in RUNS])
+def test_todays_preset_gives_a_released_run_its_own_config(release, preset, tmp_path):
+    with tarfile.open(release / f"{preset.replace('/', '_')}.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    own = Engine(run_dir=tmp_path).config
+    named = Engine(preset, "eval", run_dir=tmp_path).config
+    spelt_out = {"origin.preset", "precision", "infer.num_workers", "checkpoint.best_metric", "checkpoint.best_mode"}
+    assert differences(to_values(own), to_values(named)).keys() <= spelt_out | {"overridden", "origin.edited"}
+    assert named.checkpoint.mode == own.checkpoint.mode
