@@ -24,7 +24,7 @@ class MeanTeacher(Moons):
         return StudentAndTeacher(super().build_model())
 
     def streams(self):
-        return {"unlabelled": Stream(moons(1000, seed=0)), "labelled": Stream(moons(20, seed=2), batch_share=0.4)}
+        return {"unlabelled": Stream(moons(1000, seed=0)), "labelled": Stream(moons(20, seed=3), batch_share=0.4)}
 
     def objectives(self):
         return [Objective("train", self.loss, stream=["labelled", "unlabelled"])]
@@ -35,7 +35,7 @@ class MeanTeacher(Moons):
         noisy = model.student(others + 0.1 * torch.randn_like(others))
         return {
             "labels": F.cross_entropy(logits, labels),
-            "agreement": (step.number / step.total) ** 2 * F.mse_loss(noisy.softmax(1), model(others).softmax(1)),
+            "agreement": 10 * (step.number / step.total) ** 2 * F.mse_loss(noisy.softmax(1), model(others).softmax(1)),
             "accuracy": Logged((logits.argmax(1) == labels).float().mean()),
         }
 

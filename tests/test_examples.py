@@ -31,7 +31,7 @@ def test_unfreezing_thaws_a_layer_each_epoch(tmp_path):
 
 def test_the_mean_teacher_learns_from_twenty_labels(tmp_path):
     metrics, lines = train("mean_teacher", tmp_path)
-    assert metrics["val/accuracy"] > 0.9 and lines[-1]["logged/accuracy"] > 0.9
+    assert metrics["val/accuracy"] > 0.97 and lines[-1]["logged/accuracy"] > 0.9
     assert lines[-1]["loss"] == pytest.approx(lines[-1]["loss/labels"] + lines[-1]["loss/agreement"])
 
 

@@ -29,7 +29,7 @@ def bulk_reader(dataset: Any) -> BulkReader | None:
     """None for a dataset that has to be read one seeded sample at a time."""
     kind, one_by_one = type(dataset), partial(_one_by_one, dataset)
     if kind is Subset and (inner := bulk_reader(dataset.dataset)):
-        return BulkReader(*(partial(_through, dataset.indices, read) for read in inner))
+        return BulkReader(*(partial(_through, dataset.indices, len(dataset.dataset), read) for read in inner))
     if kind is TensorDataset and all(map(_is_dense, dataset.tensors)):
         return BulkReader(one_by_one, partial(_rows_of_each, dataset.tensors))
     if _is_dense(dataset):
@@ -49,8 +49,9 @@ def _one_by_one(dataset: Any, indices: Sequence[int]) -> list[Any]:
     return [dataset[index] for index in indices]
 
 
-def _through(subset_indices: Sequence[int], read: Read, indices: Sequence[int]) -> Any:
-    return read([int(subset_indices[index]) for index in indices])
+def _through(subset_indices: Sequence[int], size: int, read: Read, indices: Sequence[int]) -> Any:
+    chosen = [int(subset_indices[index]) for index in indices]
+    return read([index + size if -size <= index < 0 else index for index in chosen])
 
 
 def _rows(tensor: Tensor, indices: Sequence[int]) -> Tensor:
@@ -59,7 +60,7 @@ def _rows(tensor: Tensor, indices: Sequence[int]) -> Tensor:
 
 def _rows_of_each(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[Tensor]:
     chosen = torch.from_numpy(np.array(indices, np.int64))  # several times quicker than torch.tensor
-    return [tensor[chosen].contiguous() for tensor in tensors]
+    return [tensor.index_select(0, chosen) if tensor.is_cpu else tensor[chosen].contiguous() for tensor in tensors]
 
 
 def _array_rows(array: np.ndarray, indices: Sequence[int]) -> Tensor:

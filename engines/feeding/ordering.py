@@ -39,12 +39,13 @@ def shuffled(key: int, size: int, positions: Words, per_pass: int) -> Words:
     # it to a permutation of 0..size-1 (cycle walking; Black and Rogaway, 2002).
     half = np.uint64(((size - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
-    keys, indices = _hash(key, passes), offsets
-    pending = np.arange(len(indices))
+    distinct, row = np.unique(passes, return_inverse=True)
+    keys = _hash(_hash(key, distinct), np.arange(_FEISTEL_ROUNDS, dtype=np.uint64)[:, None])  # (round, pass)
+    indices, pending = offsets, np.arange(len(offsets))
     while pending.size:
         left, right = indices[pending] >> half, indices[pending] & mask
-        for round_number in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (_hash(_hash(keys[pending], round_number), right) & mask)
+        for round_keys in keys[:, row[pending]] if len(distinct) > 1 else keys:
+            left, right = right, left ^ (_hash(round_keys, right) & mask)
         indices[pending] = (left << half) | right
         pending = pending[indices[pending] >= size]
     return indices

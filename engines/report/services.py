@@ -1,4 +1,4 @@
-"""What Weights & Biases and MLflow need in order to show a resumed run as one run."""
+"""What each tracker needs beyond Accelerate's wrapper, above all to show a resumed run as one run."""
 
 import os
 import re
@@ -22,6 +22,16 @@ class Service:
 
     def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
         tracker.log(dict(values), step=step)
+
+
+class _TensorBoard(Service):
+    def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        """As one event. One for each value would cost a tiny model a tenth of its training time."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        tracker.writer.file_writer.add_summary(Summary(value=scalars), step)
+        tracker.writer.flush()
 
 
 class _WeightsAndBiases(Service):
@@ -82,4 +92,4 @@ class _MLflow(Service):
 
 
 def service_for(name: str) -> Service:
-    return {"wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()
+    return {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from engines.config import Config
-from engines.configuration.config_files import to_yaml
+from engines.configuration.config_files import to_values, to_yaml
 from engines.errors import UserError
 from engines.runtime.run_log import log
 from engines.runtime.storage import jsonable, staging_for, writing
@@ -24,6 +24,7 @@ from engines.saving.locating import read_checkpoint
 from engines.saving.state_codec import pack, unpack
 
 _PACKED = "json"  # the key, among the extra state's tensors, of the bytes that give its structure
+_last_config: dict[str, str] = {}
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
@@ -35,7 +36,10 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def describing_files(config: Config, facts: Mapping[str, Any]) -> dict[str, str]:
-    return {checkpoints.CONFIG: to_yaml(config), checkpoints.FACTS: json.dumps(jsonable(facts), indent=1)}
+    values = repr(to_values(config))
+    if _last_config.get("values") != values:  # dumping YAML takes longer than the rest of a small model's save
+        _last_config.update(values=values, text=to_yaml(config))
+    return {checkpoints.CONFIG: _last_config["text"], checkpoints.FACTS: json.dumps(jsonable(facts), indent=1)}
 
 
 def model_files(state: Mapping[str, Any], averaged: Mapping[str, Any] | None = None) -> dict[str, Mapping[str, Tensor]]:

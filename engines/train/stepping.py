@@ -8,13 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from engines.errors import UserError
 from engines.runtime.ranks import Ranks
 from engines.runtime.sharding import whole
 from engines.train.accumulation import Update
 from engines.train.learner import Learner
+
+_WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Stepper:
@@ -55,7 +58,7 @@ class Stepper:
                 update.faulty = not self._search(loss_value, accumulate_again)
                 return update.faulty
             for optimizer in optimizers:
-                optimizer.step()
+                _step(optimizer)
             if scaler and optimizers:
                 scaler.update()
             return False
@@ -84,6 +87,8 @@ class Stepper:
 
     def _measure_and_clip(self, loss: Tensor) -> tuple[float, float]:
         gradients = self._gradients(self._optimizers)
+        if loss.is_cpu and gradients and not (self._clip_norm or self._learner.sharded):  # it is only looked at
+            return self._global(loss).item(), math.hypot(*[norm.item() for norm in torch._foreach_norm(gradients)])
         norm, loss = self._norm(gradients, loss), self._global(loss)
         loss_value, norm_value = (loss.item(), norm.item()) if norm.is_cpu else torch.stack([loss, norm]).tolist()
         if self._clip_norm and self._clip_norm < norm_value < math.inf:
@@ -125,10 +130,28 @@ def _needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+def _step(optimizer: Any) -> None:
+    """torch wraps `step` for hooks and the profiler, at a tenth of a tiny model's time. Go round it when none is on."""
+    step = type(optimizer).step
+    is_watched = (
+        type(optimizer) not in (SGD, Adam, AdamW)
+        or "step" in vars(optimizer)  # a scheduler's own wrapper
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
+    if is_watched or step.__code__ is not _WRAPPER_CODE:
+        optimizer.step()
+    else:
+        step.__wrapped__(optimizer)
+
+
 def _step_unless(optimizer: Any, skip: Tensor) -> None:
     """The protocol by which GradScaler has a fused optimizer skip its update."""
     optimizer.grad_scale, optimizer.found_inf = None, skip.float()
     try:
-        optimizer.step()
+        _step(optimizer)
     finally:
         del optimizer.grad_scale, optimizer.found_inf

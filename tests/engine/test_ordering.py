@@ -1,5 +1,6 @@
 """Seeded properties of the sample order and of the plan of steps."""
 
+import hashlib
 import random
 import tracemalloc
 from collections import Counter
@@ -107,3 +108,18 @@ def test_the_three_generators_are_seeded_and_independent():
     table = np.array([draws(number) for number in range(500)])
     assert draws(7) == tuple(table[7])
     assert np.abs(np.corrcoef(table.T) - np.eye(3)).max() < 0.15
+
+
+@pytest.mark.parametrize(
+    ("sizes", "weights", "epoch_size", "released"),
+    [
+        ([1025], [1], None, "94ceeed1b2ec"),
+        ([8192], [1], None, "fa7dbcdf3a21"),
+        ([100000000], [1], None, "043d497ccb50"),
+        ([5000], [1], 700, "ca0a3accfe66"),
+        ([3000, 40], [3, 1], None, "4d5f507ce1a0"),
+    ],
+)
+def test_samples_and_seeds_are_those_of_the_first_release(sizes, weights, epoch_size, released):
+    draws = Order(7, "train", sizes, weights, epoch_size).draws(4000, 13000)
+    assert hashlib.sha256(repr([list(draw) for draw in draws]).encode()).hexdigest()[:12] == released

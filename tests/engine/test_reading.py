@@ -46,7 +46,7 @@ PLAIN = {
     "tensors": lambda: TensorDataset(torch.randn(4, 30).T, torch.arange(30)),
     "tensor": lambda: torch.randn(30, 2),
     "array": lambda: RNG.normal(size=(30, 2)),
-    "subset": lambda: Subset(Subset(TensorDataset(torch.arange(90)), range(10, 80)), torch.arange(60).flip(0)[::2]),
+    "subset": lambda: Subset(Subset(TensorDataset(torch.arange(90)), range(-20, 50)), torch.arange(60).flip(0)[::2]),
     "table": table,
     "torch table": lambda: table().with_format("torch"),
     "with text": lambda: table(name=list(map(str, range(30)))).with_format("torch"),

@@ -318,6 +318,15 @@ class Plateau(Habit):
                 assert number != 6 or optimizer.param_groups[0]["lr"] < LR  # at the checkpoint that is resumed
 
 
+class TorchStepHook(Habit):
+    def optimizers(self, model):
+        optimizer = sgd(model.parameters())
+        optimizer.register_step_post_hook(lambda *_: model.head.weight.data.clamp_(-0.2, 0.2))
+        return {"main": optimizer}
+
+    plain = OwnOptimizers.plain
+
+
 class SettingsWrittenByHand(Habit):
     def after_step(self, model, run):
         if run.step in (2, 8):
