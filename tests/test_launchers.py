@@ -5,14 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import toy
-from tests.support.processes import assert_same_weights, free_port, last_checkpoint, run, wait_until
+from tests.support.processes import assert_same_weights, free_port, is_alive, last_checkpoint, run, wait_until
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = [Path(sys.executable).with_name("accelerate"), "launch"]
@@ -55,17 +54,14 @@ def test_launch_script_runs_two_real_ranks_that_die_with_their_launcher(tmp_path
 
 
 @pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")
-@pytest.mark.parametrize("threads", ["1", "2"])
-def test_a_lone_process_says_when_it_leaves_cores_idle(tmp_path, threads):
+@pytest.mark.parametrize(("threads", "flags"), [("1", []), ("2", ["--cpu", "--num_processes", 2])])
+def test_a_lone_process_says_when_it_leaves_cores_idle_or_was_to_be_two(tmp_path, threads, flags):
     arguments = toy.train(tmp_path, "train.max_steps=1")
-    output = finish(start(*ACCELERATE, "-m", "engines.main", *arguments, OMP_NUM_THREADS=threads))
+    output = finish(
+        start(*ACCELERATE, *flags, "-m", "engines.main", *arguments, OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
+    )
     assert ("set OMP_NUM_THREADS" in output) == (threads == "1")
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+    assert ("Only one process is running" in output) == bool(flags)
 
 
 @pytest.fixture

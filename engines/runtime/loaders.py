@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from engines.errors import RunFailed
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks
-from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back
+from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back, worker_start_method
 
 
 class WorkerDied(RunFailed):
@@ -48,6 +48,7 @@ def loader_options(device: torch.device, num_workers: int, prefetch: int) -> dic
         "persistent_workers": num_workers > 0,
         "pin_memory": device.type == "cuda",
         "worker_init_fn": _start_worker,
+        "multiprocessing_context": worker_start_method() if num_workers else None,
         "generator": torch.Generator(),  # or starting the loader would draw from the global one
     }
 

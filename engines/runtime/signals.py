@@ -1,11 +1,13 @@
 """Stop signals, and dying with one's parent."""
 
+import multiprocessing
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from types import FrameType
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
@@ -35,12 +37,21 @@ class StopRequest:
             raise KeyboardInterrupt
 
 
+def worker_start_method() -> str:
+    """Python's, but not a fork server: it would inherit `signals_held_back`, and pass that on to every process that the
+    user's program starts later. Spawning asks the same of a dataset, that it can be pickled."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return "spawn" if method == "forkserver" else method
+
+
 @contextmanager
 def signals_held_back() -> Iterator[None]:
     """Processes started inside inherit the block, so a signal cannot kill them before they get to ignore it."""
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
         return
+    if worker_start_method() == "spawn":
+        resource_tracker.ensure_running()  # which lifts the block, in some versions of Python, if it starts inside
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -51,9 +62,11 @@ def signals_held_back() -> Iterator[None]:
 def exit_with_parent() -> None:
     """A killed launcher leaves its ranks running, and a killed rank its workers; orphans would hold the run's lock."""
     parent = os.getppid()
+    # The parent's id says nothing on Windows, under a fork server, or if the parent died while this process started.
+    starter = multiprocessing.parent_process()
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent and (starter is None or starter.is_alive()):
             time.sleep(0.2)
         os._exit(1)
 

@@ -16,6 +16,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -123,6 +124,12 @@ def wait_until(condition, timeout=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def die_in_step(number):
