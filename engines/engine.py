@@ -22,7 +22,6 @@ from engines.report.trackers import check_trackers
 from engines.runtime.ranks import Ranks, launcher_flag, shared
 from engines.runtime.run_log import log
 from engines.runtime.seeding import use_deterministic_kernels
-from engines.runtime.sharding import fsdp_plugin
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked
 from engines.saving.checkpoints import CONFIG, Checkpoint, by_step
@@ -198,7 +197,6 @@ class Engine:
         return self.start(
             log_with=config.log.trackers or None,
             project_dir=self.run_dir / "logs",
-            fsdp_plugin=fsdp_plugin(config.train.shard_modules) if config.train.sharded else None,
         )
 
     def _load(self, ranks: Ranks, task: Task) -> Predictor:

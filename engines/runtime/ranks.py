@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
+from accelerate.utils import patch_environment
 
 from engines.errors import RunFailed, UserError, describe, warn
 from engines.runtime.devices import default_device, launcher_flag
@@ -56,16 +57,18 @@ def _start_accelerator(launched: int, on_cpu: bool, **options: Any) -> Accelerat
             raise UserError(f"{back_end} {_BACK_END_ADVICE}")
     if launcher_flag("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") != "2":
         raise UserError(f"FSDP1 {_BACK_END_ADVICE}")
-    accelerator = Accelerator(
-        cpu=on_cpu,  # without this, several processes on a machine with no GPU would each be rank 0 of 1
-        mixed_precision="no",  # the engine autocasts by itself, alike on every device and in every mode
-        gradient_accumulation_steps=1,
-        dataloader_config=DataLoaderConfiguration(even_batches=False),
-        # find_unused_parameters also stops DDP from rebuilding its buckets after the first step, which would change
-        # the order of its sums, and so the bits, after each resume.
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
-        **options,
-    )
+    # One process has nothing to shard, but Accelerate would wrap its model all the same.
+    with patch_environment(ACCELERATE_USE_FSDP=launcher_flag("ACCELERATE_USE_FSDP") and launched > 1):
+        accelerator = Accelerator(
+            cpu=on_cpu,  # without this, several processes on a machine with no GPU would each be rank 0 of 1
+            mixed_precision="no",  # the engine autocasts by itself, alike on every device and in every mode
+            gradient_accumulation_steps=1,
+            dataloader_config=DataLoaderConfiguration(even_batches=False),
+            # find_unused_parameters also stops DDP from rebuilding its buckets after the first step, which would change
+            # the order of its sums, and so the bits, after each resume.
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
+            **options,
+        )
     accelerator.rng_types = []  # seeds are derived, so starting a loader need not be a collective
     if accelerator.distributed_type.value == "XLA":
         raise UserError(f"XLA {_BACK_END_ADVICE}")

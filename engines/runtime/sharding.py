@@ -2,15 +2,19 @@
 
 import pickle
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from torch import Tensor, nn
 
 from engines.errors import UserError, did_you_mean
+from engines.runtime.ranks import Ranks
+from engines.runtime.uneven_use import EvenUse
 
 # What a checkpoint's `.metadata` pickle may refer to. torch's own reader would unpickle anything.
 _METADATA_CLASSES = {
@@ -60,6 +64,41 @@ def shard_units(model: nn.Module, class_names: Sequence[str]) -> list[nn.Module]
     return [module for module in reversed(list(model.modules())) if type(module).__name__ in class_names]
 
 
+def shard(root: nn.Module, class_names: Sequence[str], ranks: Ranks) -> nn.Module:
+    """Collective. Replaces the parameters, so build optimizers afterwards. Returns the module to call."""
+    for name, parameter in root.named_parameters():
+        if parameter.ndim == 0:
+            raise UserError(
+                f"train.sharded: the parameter '{name.removeprefix('model.')}' is a scalar, which FSDP2 cannot shard. "
+                "Give it the shape (1,), or train unsharded."
+            )
+        parameter.data = parameter.data.contiguous()  # FSDP2 refuses a channels-last one
+    wrapped = root
+    if _is_left_to_accelerate(ranks.device):
+        with _in_fsdp_mode(ranks.accelerator.state, fsdp_plugin(class_names)):
+            wrapped = ranks.prepare(root)
+    else:
+        shard_on_cpu(root, class_names, ranks.count)
+    EvenUse(root, ranks.sum)
+    return wrapped
+
+
+def _is_left_to_accelerate(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+@contextmanager
+def _in_fsdp_mode(state: Any, plugin: Any) -> Iterator[None]:
+    """An Accelerator that is given a plugin changes the process for good, and a later one ignores its own. So ours is
+    always plain, and a process may train sharded, evaluate, and train unsharded in any order."""
+    before = state.distributed_type, getattr(state, "fsdp_plugin", None)
+    state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
+    try:
+        yield
+    finally:
+        state.distributed_type, state.fsdp_plugin = before
+
+
 def shard_on_cpu(root: nn.Module, class_names: Sequence[str], ranks: int) -> None:
     """Accelerate silently falls back to DDP on CPUs, so there we shard with torch itself, over gloo."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -71,8 +110,6 @@ def shard_on_cpu(root: nn.Module, class_names: Sequence[str], ranks: int) -> Non
 
 
 def fsdp_plugin(class_names: Sequence[str]) -> Any:
-    from accelerate import FullyShardedDataParallelPlugin
-
     return FullyShardedDataParallelPlugin(
         fsdp_version=2,
         auto_wrap_policy="transformer_based_wrap" if class_names else None,

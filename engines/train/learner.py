@@ -16,7 +16,7 @@ from engines.optimizers import freeze, grows_with_model, start_momentum
 from engines.runtime.forward import Forward
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
-from engines.runtime.sharding import reshard, shard_on_cpu, shard_units
+from engines.runtime.sharding import reshard, shard, shard_units
 from engines.task import Task
 from engines.train.averaging import OptimizerAverage, WeightAverage
 from engines.train.model_setup import checkpoint_activations, compile_in_place
@@ -65,19 +65,16 @@ class Learner:
         self.flipped_by_init: Switches = {}
 
     def _prepare(self, config: Config, ranks: Ranks) -> None:
-        names, is_sharded_by_torch = config.train.shard_modules, self.sharded and ranks.device.type == "cpu"
-        shard_units(self.model, names)
-        if is_sharded_by_torch:
-            shard_on_cpu(self.forward, names, ranks.count)
-        elif not self.sharded:
+        shard_units(self.model, config.train.shard_modules)  # a misspelt name is refused on one process too
+        if self.sharded:
+            self.wrapped: Any = shard(self.forward, config.train.shard_modules, ranks)
+            self.optimizers = _checked(self.task.optimizers(self.model))
+        else:
             if ranks.count > 1:
                 # DDP waits for a gradient on every rank. This empty parameter has one whatever the loss leaves unused.
                 self.forward.anchor = nn.Parameter(torch.zeros(0))
             self.forward.to(ranks.device)
-        self.optimizers = _checked(self.task.optimizers(self.model))
-        if is_sharded_by_torch:
-            self.wrapped: Any = self.forward
-        else:
+            self.optimizers = _checked(self.task.optimizers(self.model))
             # Accelerate's optimizer wrappers add only accumulation and scaling, which the engine does itself, at
             # 200 µs a step; the prepared optimizers are stepped directly.
             self.wrapped, *_ = ranks.prepare(self.forward, *self.optimizers.values())

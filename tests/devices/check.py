@@ -33,7 +33,7 @@ MODES = {
     "mps-fp16": ("mps", ["precision=fp16"]),
 }
 USUAL_MODES = ["cuda", "bf16-deterministic", "fp16", "mps"]
-_RESULTS = ("ckpts", "logs", "eval", "eval_history", "infer", "config.yaml", "metrics.jsonl", "status.json")
+RESULTS = ("ckpts", "logs", "eval", "eval_history", "infer", "config.yaml", "metrics.jsonl", "status.json")
 
 
 @dataclass
@@ -95,7 +95,7 @@ def check_modes(config, modes, overrides=()):
     with tempfile.TemporaryDirectory() as folder:
         for mode in modes:
             run_dir = Path(folder, MODES[mode][0])
-            for path in (run_dir / name for name in _RESULTS):
+            for path in (run_dir / name for name in RESULTS):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             yield mode, check(config, mode, run_dir, overrides)
 

@@ -3,6 +3,7 @@
 import getpass
 import re
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -30,7 +31,8 @@ def on_cpu(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
 
 
-def test_this_machine_passes_and_nothing_is_left_behind(tmp_path, capsys):
+def test_this_machine_passes_and_nothing_is_left_behind(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("engines.commands.doctor.Lab", partial(Lab, start_method="forkserver"))
     code, printed = main(["doctor", "--folder", str(tmp_path)]), capsys.readouterr().out
     assert code == 0 and {name: state for name, (state, _) in verdicts(printed).items()} == dict.fromkeys(CHECKS, "ok")
     assert "resumed from 6: the same bits" in printed and "2 ranks on cpu" in printed
