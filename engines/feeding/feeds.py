@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from engines.config import Config
 from engines.errors import UserError, describe, is_out_of_memory
@@ -58,6 +58,13 @@ class SampleReader:
         for source, dataset in zip(self._names, self._datasets, strict=True):
             if isinstance(dataset, IterableDataset):
                 raise UserError(f"A Mix cannot hold the streamed '{source}'; use datasets.interleave_datasets.")
+            if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+                advice = (
+                    "Pass its dataset and collate_fn; the engine shuffles and batches."
+                    if isinstance(dataset, DataLoader)
+                    else "Give it __len__ and __getitem__, or make it a torch IterableDataset."
+                )
+                raise UserError(f"The training data '{source or name}' is a {type(dataset).__name__}. {advice}")
             if len(dataset) == 0:
                 raise UserError(f"The training data '{source or name}' is empty. Check the task's paths and filters.")
         sizes = [len(dataset) for dataset in self._datasets]

@@ -19,6 +19,7 @@ from engines.runtime.run_log import log
 from engines.runtime.sharding import reshard, shard, shard_units
 from engines.task import Task
 from engines.train.averaging import OptimizerAverage, WeightAverage
+from engines.train.held_modules import HeldModules
 from engines.train.model_setup import checkpoint_activations, compile_in_place
 from engines.train.optimizer_state import GroupHistory
 from engines.train.parameters import Parameters
@@ -62,6 +63,7 @@ class Learner:
         self.average = self._start_average(config)
         # What a resumed run starts from again; checkpoints hold how it has changed since.
         self.switches, self.groups = read_switches(model), GroupHistory(self.optimizers)
+        self.held_modules = HeldModules(task, model)
         self.flipped_by_init: Switches = {}
 
     def _prepare(self, config: Config, ranks: Ranks) -> None:

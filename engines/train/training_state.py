@@ -38,6 +38,7 @@ def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest
         "loop": loop_state,
         "rates": learner.rates.state_dict(),
         "outside": learner.parameters.outside,
+        "held": learner.held_modules.state_dict(),
         "flipped_by_init": learner.flipped_by_init,
         "flipped": flipped_since(learner.switches, learner.model),
         "averaged": average.followed if isinstance(average, WeightAverage) else [],
@@ -79,6 +80,7 @@ def restore(checkpoint: Checkpoint, learner: Learner, task: Any, replanned: bool
         learner.average.follow(set(state.get("averaged", ())))
         learner.average.load_state_dict(read_model_state(checkpoint))
     task.load_state_dict(state["task"])
+    learner.held_modules.load_state_dict(state.get("held", {}))
     return state["loop"]
 
 

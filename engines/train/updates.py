@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from engines.config import Config
-from engines.errors import RunFailed, UserError, is_out_of_memory
+from engines.errors import RunFailed, UserError, is_out_of_memory, warn
 from engines.feeding.plan import Timeline
 from engines.objective import Objective, Step
 from engines.runtime.batches import Loaded
@@ -114,7 +116,9 @@ class Updater:
     def _update(self, accumulation: Accumulation, stepper: Stepper, work: Work, update: Update) -> None:
         try:
             clean_buffers = self._buffers.snapshot()
-            loss = accumulation.run(work, update)
+            loss = (self._watched if len(work) > 1 and update.step < 3 else Accumulation.run)(
+                accumulation, work, update
+            )
             self.wait_for_snapshot()
             if self.decide_on_device:
                 self._buffers.restore(clean_buffers, where=stepper.on_device(loss, update))
@@ -128,6 +132,18 @@ class Updater:
                 f"Ran out of memory in step {update.step}, on micro-batches of {size}. Run the command again with a "
                 "lower train.micro_batch_size and --accept_changes; train.batch_size can stay as it is."
             ) from None
+
+    def _watched(self, accumulation: Accumulation, work: Work, update: Update) -> Tensor:
+        versions = {name: parameter._version for name, parameter in self._learner.model.named_parameters()}
+        loss = accumulation.run(work, update)
+        for name, parameter in () if self._learner.sharded else self._learner.model.named_parameters():
+            if parameter._version != versions.get(name):
+                warn(
+                    f"The loss changes the weights ({name}), which it does once per micro-batch, so the result depends "
+                    "on train.micro_batch_size. To change them once per step, use the task's after_step."
+                )
+                break
+        return loss
 
     def _refuse_detached(self, updates: list[Update]) -> None:
         """A constant zero is how a loss says that a batch has nothing to teach. Any other constant is a mistake."""

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+from transformers import get_cosine_schedule_with_warmup
 
 from engines import Engine, Logged, Objective, Stream, Summed, UserError, errors
 from engines.runtime.storage import read_json_lines
@@ -67,6 +69,31 @@ def test_a_scheduler_follows_the_new_length_of_a_run_that_grows(train):
     _, lines = train(task_with(schedulers=cosine))
     expected = 0.05 * (1 + torch.cos(torch.pi * torch.arange(4, 12, dtype=torch.float64) / 12))
     assert [line["lr"] for line in lines[4:]] == pytest.approx(expected.tolist())
+
+
+SCHEDULERS = {
+    "step": partial(lr_scheduler.StepLR, step_size=2),
+    "multiplicative": partial(lr_scheduler.MultiplicativeLR, lr_lambda=lambda _: 0.9),
+    "polynomial": lr_scheduler.PolynomialLR,
+    "restarts": partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=2, T_mult=2),
+    "cyclic": partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1, step_size_up=2, mode="triangular2"),
+    "chained": lambda opt: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(opt), lr_scheduler.ConstantLR(opt)]),
+    "swa": partial(torch.optim.swa_utils.SWALR, swa_lr=0.01, anneal_epochs=4),
+    "transformers": partial(get_cosine_schedule_with_warmup, num_warmup_steps=2, num_training_steps=5),
+}
+
+
+@pytest.mark.parametrize("make", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_a_scheduler_resumed_after_every_step_gives_its_own_rates(train, make):
+    optimizer, expected = habits.sgd(Net().parameters()), []
+    scheduler = make(optimizer)
+    for _ in range(5):
+        expected.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+        task = task_with(schedulers=lambda self, run: [make(run.optimizers["main"])])
+        _, lines = train(task, "train.max_steps=5", "train.max_minutes=0")
+    assert [line["lr"] for line in lines] == expected
 
 
 class StopsOnOneRank(habits.Plateau):
@@ -129,6 +156,7 @@ def two_streams(self):
     ("members", "message"),
     [
         ({"loss": lambda self, model, batch, step: error(model, batch).detach()}, "does not require grad"),
+        ({"streams": lambda self: {"train": Stream(DataLoader(table(21, seed=0)))}}, "Pass its dataset"),
         ({"optimizers": hidden_scheduler}, r"Return it from the task's schedulers\(run\)"),
         ({"optimizers": lambda self, model: habits.sgd(model.parameters())}, "dict of optimizers"),
         ({"schedulers": lambda self, run: [lr_scheduler.ReduceLROnPlateau(run.optimizers["main"])]}, "needs a metric"),
@@ -152,6 +180,15 @@ def test_refusals_come_before_any_checkpoint_and_say_what_to_write(train, tmp_pa
 def test_a_thawed_parameter_in_no_optimizer_is_pointed_out(train, caplog):
     train(task_with(habits.Thaw, optimizers=lambda self, model: {"main": habits.sgd(model.head.parameters())}))
     assert "such as backbone.weight, are in no optimizer" in caplog.text
+
+
+def test_a_loss_that_moves_weights_under_accumulation_is_pointed_out(train, caplog):
+    def loss(self, model, batch, step):
+        model.head.bias.detach().mul_(0.9)
+        return error(model, batch)
+
+    train(task_with(loss=loss), "train.micro_batch_size=4")
+    assert "changes the weights (head.bias)" in caplog.text
 
 
 def test_weights_added_during_the_run_are_pointed_out(train, caplog):
@@ -188,7 +225,7 @@ def test_the_parts_of_a_module_dict_are_compiled(train, monkeypatch):
 def test_an_older_run_that_trained_in_eval_mode_is_told(train, caplog, monkeypatch):
     from engines.train import training_state
 
-    new_keys = {"rates", "outside", "flipped_by_init", "flipped", "averaged"}
+    new_keys = {"rates", "outside", "held", "flipped_by_init", "flipped", "averaged"}
     with monkeypatch.context() as patch:
         pack = training_state.pack
         patch.setattr(training_state, "pack", lambda state, t: pack({k: state[k] for k in state.keys() - new_keys}, t))

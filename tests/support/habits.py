@@ -374,6 +374,25 @@ class MeanTeacherOnTwoStreams(Habit):
             self.after_step(model, None)
 
 
+class TeacherKeptOnTheTask(Habit):
+    def network(self):
+        model = Net()
+        self.teacher = torch.optim.swa_utils.AveragedModel(model)
+        return model
+
+    def loss(self, model, batch, step):
+        return error(model, batch) + F.mse_loss(model(batch[0]), self.teacher(batch[0]).detach())
+
+    def after_step(self, model, run):
+        self.teacher.update_parameters(model)
+
+    def plain(self, model, batches):
+        optimizer, self.teacher = sgd(model.parameters()), torch.optim.swa_utils.AveragedModel(model)
+        for batch in batches["train"]:
+            descend(self.loss(model, batch, None), optimizer)
+            self.teacher.update_parameters(model)
+
+
 class NotesAcrossStreams(Habit):
     def streams(self):
         return {"train": Stream(table(24, seed=0)), "extra": Stream(table(50, seed=2))}
