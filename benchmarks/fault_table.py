@@ -118,7 +118,7 @@ def observe(library, root):
     launch(library, root / "term").expect(0)
     repeated = int((root / "term/forwards").read_text()) - (STEPS - FAULT_AT)
     cells[f"SIGTERM in step {FAULT_AT}"] = (
-        f"{repeated} steps lost, {'dies of the signal' if code < 0 else f'exit {code}'}"
+        f"{repeated} step{'s' * (repeated != 1)} lost, {'dies of the signal' if code < 0 else f'exit {code}'}"
     )
 
     launch(library, root / "other", "SIGKILL")
