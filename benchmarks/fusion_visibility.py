@@ -2,7 +2,7 @@
 
 Surface models are made from real aerial LiDAR, and seen by a drone camera 30° off the vertical. The truth is a march
 along each ray through the model. Synthetic villages, which have walls, crowns and poles, are checked by exact ray
-casting. About a CPU-minute.
+casting. It takes seconds.
 """
 
 import argparse
@@ -23,11 +23,16 @@ MARCHED_POINTS = 4000  # for each camera
 
 
 def surface_model(xyz, cell):
-    """The highest point of each cell, with empty cells taken from the nearest."""
+    """The highest point of each cell, with empty cells taken from the nearest, and single spikes removed."""
     index = ((xyz[:, :2] - xyz[:, :2].min(0)) / cell).astype(int)
     heights = np.full(index.max(0) + 1, -np.inf)
     np.maximum.at(heights, tuple(index.T), xyz[:, 2] - xyz[:, 2].min())
-    return heights[tuple(ndimage.distance_transform_edt(np.isinf(heights), return_indices=True)[1])]
+    nearest = ndimage.distance_transform_edt(np.isinf(heights), return_indices=True)[1]
+    return ndimage.median_filter(heights[tuple(nearest)], 3)
+
+
+def height_at(heights, cell, xy):
+    return ndimage.map_coordinates(heights, xy.T / cell - 0.5, order=1, mode="nearest")
 
 
 def march(heights, cell, points, centre, clearance):
@@ -36,16 +41,17 @@ def march(heights, cell, points, centre, clearance):
     hidden = np.zeros(len(points), bool)
     for distance in np.arange(cell, np.ptp(heights) / rays[:, 2].min(), cell / 3):
         at = points + distance * rays
-        under = ndimage.map_coordinates(heights, at[:, :2].T / cell - 0.5, order=0, cval=-1e9)
-        hidden |= under > at[:, 2] + clearance
+        inside = ((at[:, :2] > 0) & (at[:, :2] < cell * np.array(heights.shape))).all(1)
+        hidden |= inside & (height_at(heights, cell, at[:, :2]) > at[:, 2] + clearance)
     return hidden
 
 
-def survey(path, cell, on_grid, clearance):
-    """A cloud on the model, at its cells' centres or anywhere in them, and (camera, rows, hidden) for four cameras."""
-    rng, heights = np.random.default_rng(0), surface_model(read_cloud(path).xyz, cell)
-    xy = np.argwhere(np.isfinite(heights)) + 0.5 if on_grid else rng.uniform(0, heights.shape, (2 * heights.size, 2))
-    xyz = np.column_stack([xy * cell, ndimage.map_coordinates(heights, xy.T - 0.5, order=0, mode="nearest")])
+def survey(heights, cell, spacing, on_grid, clearance):
+    """A cloud on the model, in rows or scattered, and (camera, rows, hidden) for four cameras."""
+    rng, size = np.random.default_rng(1), cell * np.array(heights.shape)
+    xy = spacing * (np.argwhere(np.ones(np.rint(size / spacing).astype(int))) + 0.5)
+    xy = xy if on_grid else rng.uniform(0, size, xy.shape)
+    xyz = np.column_stack([xy, height_at(heights, cell, xy)])
     views = []
     for heading in rng.uniform(0, np.pi / 2) + np.pi / 2 * np.arange(4):
         centre = xyz.mean(0) + np.array([58 * np.cos(heading), 58 * np.sin(heading), 100])
@@ -84,10 +90,11 @@ def main():
     parser.add_argument("--cell", type=float, default=0.8, help="of the surface model, in metres")
     parser.add_argument("--clearance", type=float, default=0.5, help="how deep under the model a ray may pass")
     args = parser.parse_args()
+    models = {path.name: surface_model(read_cloud(path).xyz, args.cell) for path in args.clouds}
     cases = {
-        f"{path.name}, {'grid' if on_grid else 'scattered'}": survey(path, args.cell, on_grid, args.clearance)
-        for path in args.clouds
-        for on_grid in (True, False)
+        f"{name}, {spacing} m, {kind}": survey(heights, args.cell, spacing, kind == "grid", args.clearance)
+        for name, heights in models.items()
+        for spacing, kind in ((0.4, "grid"), (0.4, "scattered"), (0.8, "grid"))
     } | {f"village {seed}": village(seed) for seed in (201, 202)}
     print(f"{'Hidden that pass, visible dropped':40}{'points':>14}{'with splats':>16}{'surface':>16}")
     for name, case in cases.items():

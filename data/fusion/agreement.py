@@ -90,7 +90,8 @@ def measure_agreement(found: NDArray[np.void], distance: float) -> Agreement:
 def _peak(curve: Floats, best: int) -> float:
     """The step at the top of a parabola through the best three."""
     before, top, after = np.pad(curve, 1, constant_values=np.nan)[best : best + 3]
-    shift = (after - before) / (4 * top - 2 * before - 2 * after) if before < top > after else 0
+    bend = 2 * top - before - after
+    shift = np.clip((after - before) / (2 * bend), -1, 1) if bend > 0 else 0
     return float(np.interp(best + shift, np.arange(len(_STEPS)), _STEPS))
 
 

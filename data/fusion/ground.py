@@ -47,9 +47,20 @@ class SolidGround:
         lowest[np.isinf(lowest)] = -np.inf
         # A cell above all of its neighbours may hold a wire or a bird, and no ground only by chance.
         ring = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], bool)
-        self._heights = np.pad(
-            np.minimum(lowest, ndimage.maximum_filter(lowest, footprint=ring)), 1, constant_values=-np.inf
-        )
+        lowest = np.minimum(lowest, ndimage.maximum_filter(lowest, footprint=ring))
+        self._grain = self.cell
+        if len(xyz) > 2 * (~empty).sum() and 4 * lowest.size <= _MAX_CELLS:
+            self._grain, lowest = self.cell / 2, self._with_edges(xyz, lowest)
+        self._heights = np.pad(lowest, 1, constant_values=-np.inf)
+
+    def _with_edges(self, xyz: Floats, coarse: NDArray[np.float32]) -> NDArray[np.float32]:
+        """In cells of half the size. A cell at a roof's edge holds ground too, so the solid ends short of that edge:
+        each quarter rises to its own lowest point, as far as a solid cell beside it does.
+        """
+        fine = self._lowest(xyz, self.cell / 2)
+        rows, columns = (((np.arange(fine.shape[axis]) + 1) // 2).clip(max=coarse.shape[axis] - 1) for axis in (0, 1))
+        solid, beside = (grid[np.ix_(rows, columns)] for grid in (coarse, ndimage.maximum_filter(coarse, 3)))
+        return np.where(np.isinf(fine), solid, np.maximum(solid, np.minimum(fine, beside)))
 
     def _cells(self, x: Floats, y: Floats, cell: float, shape: Sequence[int]) -> NDArray[np.intp]:
         """Flat indices into a grid of `shape` whose border takes everything outside."""
@@ -68,14 +79,15 @@ class SolidGround:
 
     def heights(self, x: Floats, y: Floats) -> Floats:
         """Minus infinity where nothing was measured."""
-        return self._heights.take(self._cells(x, y, self.cell, self._heights.shape)) + np.float64(self._base)
+        return self._heights.take(self._cells(x, y, self._grain, self._heights.shape)) + np.float64(self._base)
 
     def hides(self, centre: Floats, xyz: Floats, tolerance: float) -> NDArray[np.bool_]:
-        """For each point, whether its ray to `centre` passes over `tolerance` under the surface.
+        """For each point, whether its ray to `centre` passes over `tolerance`, and over a cell, under the surface.
 
         The surface is sampled in polar cells around the camera. Along each bearing, the steepest sight line to the
         surface so far is the horizon that a farther point must clear.
         """
+        tolerance = max(tolerance, self._grain)  # a slope is a staircase of cells
         x, y, z = (xyz - centre).T
         reach = np.hypot(x, y)
         heading = math.atan2(y.sum(), x.sum())

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pyproj import Transformer
+from pyproj import CRS, Transformer
 from scipy.spatial.transform import Rotation
 
-from data.fusion.cameras import Camera, Lens
+from data.fusion.cameras import Camera, Floats, Lens
 from data.fusion.georeference import EARTH_CENTRED, Poses, east_north_up, utm_zone
 from data.input_errors import InputError
 from data.text_files import read_json
@@ -43,18 +43,26 @@ def read_reconstruction(path: Path) -> Poses:
         raise _malformed(path, error) from error
     if not any(place):
         return Poses(list(cameras.values()))
-    zone, shift = utm_zone(*place[:2]), np.eye(4)
-    shift[:3, 3] = *Transformer.from_crs(4326, zone).transform(*place[:2]), place[2]
-    if _is_opendronemap(path, shift[:2, 3]):
-        return Poses(list(cameras.values()), zone, shift)
-    return Poses(list(cameras.values()), EARTH_CENTRED, east_north_up(*place))
+    return Poses(list(cameras.values()), *_frame(path, *place))
 
 
-def _is_opendronemap(path: Path, origin: Any) -> bool:
+def _frame(path: Path, latitude: float, longitude: float, altitude: float) -> tuple[CRS, Floats]:
     """OpenSfM's axes point to true east and north. OpenDroneMap turns them to UTM's, which are up to 3° off, puts the
-    origin on a whole metre, and keeps the first file as `reconstruction.topocentric.json`."""
-    on_whole_metres = np.abs(origin - np.rint(origin)).max() < 1e-3
-    return "topocentric" not in path.name and (path.resolve().parent.name == "opensfm" or on_whole_metres)
+    origin on a whole metre, and keeps the first file as `reconstruction.topocentric.json`. Its early versions left
+    the axes alone, and wrote `geocoords_transformation.txt`.
+    """
+    origins = {}
+    for offset in (0, -0.5, 0.5):  # the zone is that of the first photo, so a site on a border may use the next one
+        zone = utm_zone(latitude, longitude + offset)
+        origins[zone] = np.array(Transformer.from_crs(4326, zone).transform(latitude, longitude))
+    whole = [zone for zone, origin in origins.items() if np.abs(origin - np.rint(origin)).max() < 1e-3]
+    folder = path.resolve().parent
+    is_early = (folder / "geocoords_transformation.txt").exists() and not any(folder.glob("*.topocentric.json"))
+    if "topocentric" in path.name or is_early or not (whole or "opensfm" in (folder.name, path.parent.name)):
+        return EARTH_CENTRED, east_north_up(latitude, longitude, altitude)
+    zone, shift = next(iter(whole or origins)), np.eye(4)
+    shift[:3, 3] = *origins[zone], altitude
+    return zone, shift
 
 
 def read_lenses(path: Path) -> dict[str, Lens]:

@@ -1,6 +1,7 @@
 """Finding a scene's poses and lenses, in whichever program's format they are."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -90,4 +91,4 @@ def _lenses(files: Sequence[Path]) -> Mapping[str, Callable[[], Lens]]:
 
 def _plain(name: str) -> str:
     """OpenDroneMap's `cameras.json` leaves off the `v2 ` that OpenSfM puts before a name."""
-    return re.sub(r"[\W_]+", "", name.casefold().removeprefix("v2 ").removesuffix(".xml"))
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold().removeprefix("v2 ").removesuffix(".xml"))

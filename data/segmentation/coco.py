@@ -104,7 +104,8 @@ def _read(path: Path) -> CocoFile | None:
     if not (isinstance(stated, dict) and {"images", "annotations", "categories"} <= stated.keys()):
         return None
     try:
-        names = {entry["id"]: str(entry["name"]) for entry in sorted(stated["categories"], key=lambda c: c["id"])}
+        by_id = sorted(stated["categories"], key=lambda entry: entry["id"])
+        names = {entry["id"]: unicodedata.normalize("NFC", str(entry["name"]).strip()) for entry in by_id}
         photos = {
             entry["id"]: Outlines(path, str(entry["file_name"]), int(entry["width"]), int(entry["height"]))
             for entry in stated["images"]

@@ -113,6 +113,10 @@ PROJECTS = {
     "OpenDroneMap": lambda site: write_reconstruction(site / "opensfm/reconstruction.json"),
     "OpenDroneMap's file, copied out": lambda site: write_reconstruction(site / "reconstruction.json"),
     "topocentric": lambda site: write_reconstruction(site / "reconstruction.topocentric.json", to_topocentric),
+    "early OpenDroneMap": lambda site: [
+        write_reconstruction(site / "opensfm/reconstruction.json", to_topocentric),
+        (site / "opensfm/geocoords_transformation.txt").touch(),
+    ],
     "Metashape": lambda site: write_metashape(site / "cameras.xml"),
     "Metashape, projected, by component": lambda site: write_metashape(site / "a.xml", crs=ZONE, holder=""),
 }
@@ -129,6 +133,17 @@ def test_a_point_lands_on_its_pixel_whatever_the_systems(site, project, crs):
     named = "reconstruction.topocentric.json" if project == "topocentric" else None
     for photo, camera in zip(open_scene(site, PrepareOptions(cameras=named)).photos, CAMERAS, strict=True):
         np.testing.assert_allclose(photo.camera.pixels(xyz), camera.pixels(POINTS), atol=0.03)
+
+
+def test_a_project_just_outside_its_zone_keeps_that_zone(site):
+    origin = np.array([195_000.0, 2_733_000.0, 0])
+    latitude, longitude = Transformer.from_crs(ZONE, 4326).transform(*origin[:2])
+    assert 119.9 < longitude < 120  # where zone 51 begins
+    write_cloud(site / "cloud.las", POINTS - ORIGIN + origin)
+    write_reconstruction(path := site / "opensfm/reconstruction.json")
+    path.write_text(path.read_text().replace(str(LATITUDE), str(latitude)).replace(str(LONGITUDE), str(longitude)))
+    found = open_scene(site, PrepareOptions()).photos[0].camera
+    np.testing.assert_allclose(found.pixels(POINTS - ORIGIN + origin), CAMERAS[0].pixels(POINTS), atol=1e-3)
 
 
 @pytest.mark.parametrize("project", ["OpenDroneMap", "Metashape"])
