@@ -97,11 +97,11 @@ def main():
                 saved.write_text(json.dumps(measure(saved.parent, seed, photos == "degraded"), indent=1))
             results.append(json.loads(saved.read_text()))
         table = {name: 100 * np.array([result[name] for result in results]) for name in results[0]}
-        for baseline in ("mean", "log-mean"):
+        for baseline in ("log-mean, fitted bias and temperature", "log-mean", "mean"):
             table[f"gain over the {baseline}"] = table["learned, cues + scores"] - table[baseline]
         print(f"\nTest mIoU, synthetic, {photos} photos: mean (seeds {args.seeds})")
         for name, values in table.items():
-            print(f"  {name:40}{values.mean():6.1f}  ({', '.join(f'{value:.1f}' for value in values)})", flush=True)
+            print(f"  {name:54}{values.mean():6.1f}  ({', '.join(f'{value:.1f}' for value in values)})", flush=True)
 
 
 if __name__ == "__main__":
