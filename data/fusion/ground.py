@@ -49,16 +49,17 @@ class SolidGround:
         ring = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], bool)
         lowest = np.minimum(lowest, ndimage.maximum_filter(lowest, footprint=ring))
         self._grain = self.cell
-        if len(xyz) > 2 * (~empty).sum() and 4 * lowest.size <= _MAX_CELLS:
-            self._grain, lowest = self.cell / 2, self._with_edges(xyz, lowest)
+        if len(xyz) > 2 * (~empty).sum() and 9 * lowest.size <= _MAX_CELLS:
+            self._grain, lowest = self.cell / 3, self._with_edges(xyz, lowest)
         self._heights = np.pad(lowest, 1, constant_values=-np.inf)
 
     def _with_edges(self, xyz: Floats, coarse: NDArray[np.float32]) -> NDArray[np.float32]:
-        """In cells of half the size. A cell at a roof's edge holds ground too, so the solid ends short of that edge:
-        each quarter rises to its own lowest point, as far as a solid cell beside it does.
+        """In cells of a third the size. A cell at a roof's edge holds ground too, so the solid ends short of that
+        edge: each ninth rises to the lowest point in it, or else around it, as far as a solid cell beside it does.
         """
-        fine = self._lowest(xyz, self.cell / 2)
-        rows, columns = (((np.arange(fine.shape[axis]) + 1) // 2).clip(max=coarse.shape[axis] - 1) for axis in (0, 1))
+        fine = self._lowest(xyz, self.cell / 3)
+        fine = np.where(np.isinf(fine), ndimage.minimum_filter(fine, 3), fine)
+        rows, columns = (((np.arange(fine.shape[axis]) + 1) // 3).clip(max=coarse.shape[axis] - 1) for axis in (0, 1))
         solid, beside = (grid[np.ix_(rows, columns)] for grid in (coarse, ndimage.maximum_filter(coarse, 3)))
         return np.where(np.isinf(fine), solid, np.maximum(solid, np.minimum(fine, beside)))
 
@@ -95,12 +96,12 @@ class SolidGround:
         first, fan = bearing.min(), np.ptp(bearing)
         beyond_the_grid = float(np.linalg.norm(centre[:2] - self._corner) + np.linalg.norm(self._size))
         far = min(reach.max(), beyond_the_grid) + self.cell
-        step = max(self.cell / 2, far * math.sqrt(fan / _MAX_SAMPLES), far / 2**16)
+        step = max(min(self.cell / 2, 0.7 * self._grain), far * math.sqrt(fan / _MAX_SAMPLES), far / 2**16)
         radii = step * np.arange(1, far / step + 1)
         angles = heading + first + step / far * np.arange(round(fan * far / step) + 1)[:, None]
         surface = self.heights(centre[0] + radii * np.cos(angles), centre[1] + radii * np.sin(angles))
         horizon = np.maximum.accumulate((surface - tolerance - centre[2]) / radii, axis=1)
-        before = np.floor((reach - self.cell / 2) / step).astype(np.intp) - 1  # a point's own cell does not hide it
+        before = np.floor((reach - self._grain / 2) / step).astype(np.intp) - 1  # a point's own cell does not hide it
         limit = horizon[np.rint((bearing - first) * far / step).astype(np.intp), before.clip(0, len(radii) - 1)]
         return (before >= 0) & (z < limit * np.maximum(reach, step))
 

@@ -10,8 +10,9 @@ from PIL import ExifTags, Image, ImageOps
 from pyproj import CRS, Transformer
 from scipy.spatial.transform import Rotation
 
-from data.fusion import synthetic
+from data.fusion import colmap, synthetic
 from data.fusion.cameras import Lens
+from data.fusion.georeference import moved
 from data.fusion.metashape import write_calibration
 from data.fusion.omega_phi_kappa import write_poses
 from data.fusion.options import PrepareOptions
@@ -235,6 +236,26 @@ def test_a_cloud_at_the_wrong_height_is_noticed_and_the_advice_mends_it(tmp_path
     (line,), (mended,) = infer(site, tmp_path / "mended", f"task.prepare.height_offset={offset}")
     assert "warnings" not in line and np.array_equal(mended.z, cloud.z)
     assert (wrong.pred_class == right.pred_class).mean() < 0.8 < 0.9 < (mended.pred_class == right.pred_class).mean()
+
+
+def test_real_aerial_photos_give_the_offset_without_any_classes(shared_data, tmp_path):
+    source, site = shared_data / "fusion/maupertuis", tmp_path / "site"
+    cameras = [image.camera for image in colmap.read_images(source / "reconstruction")]
+    xyz = colmap.read_points(source / "reconstruction/points3D.txt").xyz
+    normal, towards = np.linalg.svd(xyz - xyz.mean(0), full_matrices=False)[2][2], cameras[0].centre - xyz.mean(0)
+    level = np.eye(4)  # the ground's plane becomes level, 100 m from the first camera
+    level[:3, :3] = Rotation.align_vectors([0, 0, 1], normal * (normal @ towards))[0].as_matrix()
+    level[:3, :3] *= 100 / np.linalg.norm(towards)
+    (site / "scores").mkdir(parents=True)
+    for camera in cameras:
+        Image.new("L", (16, 9), 1).save(site / f"scores/{camera.name}.png")
+    shutil.copytree(source / "images", site / "images")
+    write_poses(site / "poses.txt", [moved(camera, level) for camera in cameras])
+    write_calibration(site / "lens.xml", cameras[0].lens)
+    for offset, advice in ((0, None), (-20, pytest.approx(20, abs=1))):
+        write_cloud(site / "cloud.las", xyz @ level[:3, :3].T + [0, 0, offset], None)
+        (line,), _ = infer(site, tmp_path / str(offset))
+        assert line["suggested_height_offset"] == advice and (line["texture_agreement"] > 0.7) == (not offset)
 
 
 EAST = np.tile(np.arange(64) >= 32, (48, 1)).astype(np.uint8)

@@ -67,6 +67,13 @@ def test_a_roof_without_walls_casts_its_shadow_and_a_wire_does_not():
     assert plain[shadow].mean() > 0.5 and not solid[shadow].any() and solid[lit].all()
 
 
+def test_the_solid_under_a_scattered_roof_reaches_near_its_edge_and_not_past_it():
+    xy = np.random.default_rng(0).uniform(-20, 20, (10_000, 2))  # 0.4 apart
+    inward = 12 - np.linalg.norm(xy, axis=1)
+    solid = SolidGround(np.column_stack([xy, 10.0 * (inward > 0)])).heights(*xy.T) > 5
+    assert solid[(inward > 0.2) & (inward < 0.6)].mean() > 0.8 and not solid[inward < 0].any()
+
+
 @pytest.mark.parametrize("xyz", [[[0, 0, 0]], [[0, 0, 0], [0, 0, 0]], [[0, 0, 0], [3, 0, 0]], [[0, 0, 0], [1e6, 1, 0]]])
 def test_a_cloud_with_no_area_hides_nothing(xyz):
     xyz = np.array(xyz, float)
