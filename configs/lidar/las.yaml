@@ -18,9 +18,11 @@ task:
     polarmix: 0
     scale: [0.8, 1.3]
     shift: 0.01
-    survey: {thinning: 0.03, relief: 0.08, tilt: 0.25, jitter: 0.03, strays: 0.005, brightness: 0.2, blank: 0.15}
+    survey:
+      {thinning: 0.03, relief: 0.08, tilt: 0.25, stretch: 0.5, jitter: 0.05, strays: 0.005, brightness: 0.25, blank: 0.15}
+  class_weights: {unclassified: 0.4} # it is whatever a survey's makers left over, and differs most between surveys
 # Enough for a few hectares. Raise epochs with more data.
-train: {epochs: 4, steps_per_epoch: 100, batch_size: 4, clip_norm: 10, num_workers: 1}
+train: {epochs: 6, steps_per_epoch: 200, batch_size: 4, clip_norm: 10, num_workers: 1}
 optimizer: {name: adamw, lr: 0.006, weight_decay: 0.05}
 schedule: {name: cosine, warmup_fraction: 0.05}
 checkpoint: {best_metric: val/miou}

@@ -1,8 +1,10 @@
 """What differs from one survey to the next: density, errors in the terrain, noise, brightness and missing fields."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from data.lidar.scan import BRIGHTNESS_FIELDS, Scan, join
 
@@ -14,10 +16,11 @@ class SurveyAugmentation:
     thinning: float = 1.0  # half the windows keep a share of their points, down to this
     relief: float = 0.0  # metres of smooth error in the heights; more in thinned windows
     tilt: float = 0.0  # slope given to what stands on the ground, as levelling a hillside gives it to roofs
+    stretch: float = 0.0  # share by which what stands on the ground is made taller or lower
     jitter: float = 0.0  # standard deviation, in metres
     strays: float = 0.0  # share of unlabelled points added above and below
-    brightness: float = 0.0  # standard deviation of the log of a gain
-    blank: float = 0.0  # probability that an attribute reads 0 throughout, and again that all do
+    brightness: float = 0.0  # standard deviation of the log of a gain, which also drifts across the window
+    blank: float = 0.0  # probability that an attribute has one value throughout, and again that all do
 
     def __post_init__(self) -> None:
         if not 0 < self.thinning <= 1 or not all(0 <= value <= 1 for value in vars(self).values()):
@@ -31,18 +34,27 @@ def augment_survey(scan: Scan, settings: SurveyAugmentation, rng: np.random.Gene
     scan = scan.select(rng.permutation(len(scan))[: max(round(share * len(scan)), 1)]) if share < 1 else scan
 
     xyz = scan.xyz + rng.normal(0, settings.jitter * rng.random(), scan.xyz.shape)
-    waves = np.sin(xyz[:, :2] @ rng.normal(0, 0.4, (2, 3)) + rng.uniform(0, 2 * np.pi, 3)).mean(axis=1)
-    xyz[:, 2] += waves * settings.relief * rng.random() / share**0.5
+    xyz[:, 2] += _waves(xyz, rng) * settings.relief * rng.random() / share**0.5
     # Nothing below a metre moves, and nothing sinks to less than half its height above that.
     raised = np.maximum(xyz[:, 2] - 1, 0)
-    xyz[:, 2] += np.clip(xyz[:, :2] @ rng.uniform(-settings.tilt, settings.tilt, 2), -raised / 2, raised)
+    lift = raised * settings.stretch * rng.uniform(-1, 1) + xyz[:, :2] @ rng.uniform(-settings.tilt, settings.tilt, 2)
+    xyz[:, 2] += np.clip(lift, -raised / 2, raised)
 
-    all_blank, attributes = rng.random() < settings.blank, {}
+    all_blank, attributes = rng.random() < settings.blank, dict(scan.attributes)
     for name, values in scan.attributes.items():
-        gain = np.exp(rng.normal(0, settings.brightness)) if name in BRIGHTNESS_FIELDS else 1
-        attributes[name] = values * np.float32(0 if all_blank or rng.random() < settings.blank else gain)
+        if all_blank or rng.random() < settings.blank:
+            # A file's mean brightness is scaled to tanh(0.5), and so is a constant other than 0.
+            attributes[name] = np.full_like(values, rng.choice([0, np.tanh(0.5)]) if name in BRIGHTNESS_FIELDS else 0)
+        elif name in BRIGHTNESS_FIELDS:
+            gain = np.exp(settings.brightness * (rng.normal() + 2 * _waves(xyz, rng)))
+            attributes[name] = (values * gain).astype(np.float32)
     scan = replace(scan, xyz=xyz.astype(np.float32), attributes=attributes)
 
     strays = scan.select(rng.integers(len(scan), size=int(settings.strays * rng.random() ** 2 * len(scan))))
     strays.xyz[:, 2] += rng.normal(0, 10, len(strays))
     return join([scan, replace(strays, labels=np.zeros_like(strays.labels))])
+
+
+def _waves(xyz: NDArray[Any], rng: np.random.Generator) -> NDArray[np.float64]:
+    """(N,) within ±1, changing over some metres."""
+    return np.sin(xyz[:, :2] @ rng.normal(0, 0.4, (2, 3)) + rng.uniform(0, 2 * np.pi, 3)).mean(axis=1)

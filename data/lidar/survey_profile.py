@@ -24,7 +24,7 @@ def profile_of(survey: Survey, attributes: Sequence[str]) -> Profile:
 
 
 def differences(profile: Profile, trained: Sequence[Profile]) -> Iterator[str]:
-    """Each way in which `profile` is far from all of `trained`, in words that follow a file's name."""
+    """Each way in which `profile` is far from all of `trained`, in words that follow "The survey"."""
     density, known = profile["density"], [other["density"] for other in trained]
     if not min(known) / _DENSITY_FACTOR <= density <= max(known) * _DENSITY_FACTOR:
         span = " to ".join(dict.fromkeys(f"{value:.3g}" for value in (min(known), max(known))))

@@ -145,7 +145,8 @@ class LidarSettings:
         written = [ids[0] for ids in self.label_map.classes.values()]
         if (self.inference.heights or self.inference.terrain_cell) and GROUND not in written:
             raise ValueError(f"task.inference.heights and terrain_cell need a model with a ground class, id {GROUND}.")
-        if not all(name in names and weight > 0 for name, weight in self.class_weights.items()):
+        weighable = {*names, *_LABEL_MAPS[self.dataset].names}  # task.classes may drop a class that a preset weighs
+        if not all(name in weighable and weight > 0 for name, weight in self.class_weights.items()):
             raise ValueError(f"task.class_weights is {self.class_weights}; give weights above 0 to some of {names}.")
 
     @property

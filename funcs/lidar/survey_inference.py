@@ -31,7 +31,7 @@ def classify_survey(task: Labeller, model: nn.Module, path: Path, outputs: Outpu
         survey = tile_survey(file, settings.survey, settings.attributes)
         if len(survey.keys) and (trained := task.facts.get("surveys")):
             for difference in differences(profile_of(survey, settings.attributes), trained):
-                outputs.warn(f"{path.name} {difference}. Check the result, or train on surveys like it.")
+                outputs.warn(f"The survey {difference}. Check the result, or train on surveys like it.")
         labels = _predict_tiles(task, model, survey, outputs)
 
         noise = _low_noise(settings, survey, outputs)
@@ -108,7 +108,7 @@ def _ground_products(
     is_used[survey.file_rows] = True
     is_ground = is_used & (codes == GROUND)
     if not is_ground.any():
-        outputs.warn(f"{file.path.name} has no ground points, so it gets no heights and no terrain raster.")
+        outputs.warn("The survey has no ground points, so it gets no heights and no terrain raster.")
         return {}
     ground = GroundModel(file, is_ground, is_used, survey.density())
     if cell := settings.inference.terrain_cell:
