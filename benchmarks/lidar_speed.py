@@ -4,8 +4,8 @@
     python -m benchmarks.lidar_speed .../sequences/08/velodyne/000000.bin
 
 Both libraries get the same weights, and their outputs are compared. Runs alternate, and the best time of each counts.
-The floor is one dense matmul per layer with as many multiplications as the layer needs. With one thread the clock is
-CPU time, which other programs disturb less. spconv cannot run a backward pass on a CPU.
+The floor is the layer's matrix products alone, as large dense ones on buffers that stay in cache. With one thread the
+clock is CPU time, which other programs disturb less. spconv cannot run a backward pass on a CPU.
 """
 
 import argparse
@@ -98,6 +98,18 @@ def matmul_floor(rows, matrix, chunk=8192):
     return lambda: [torch.mm(inputs[:size], matrix.detach(), out=outputs[:size]) for size in sizes]
 
 
+def training_floor(rows, matrix, chunk=8192):
+    """The products of a forward and a backward pass: for the output, the input's gradient and the weight's."""
+    inputs, outputs, total = (
+        torch.randn(chunk, matrix.shape[0]),
+        torch.randn(chunk, matrix.shape[1]),
+        0 * matrix.detach(),
+    )
+    sizes = [min(chunk, rows - start) for start in range(0, rows, chunk)]
+    forward, backward = matmul_floor(rows, matrix), matmul_floor(rows, matrix.T.contiguous())
+    return lambda: [forward(), backward(), [total.addmm_(inputs[:size].T, outputs[:size]) for size in sizes]]
+
+
 def best_milliseconds(runs, repeats):
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     best = [float("inf")] * len(runs)
@@ -132,12 +144,12 @@ def compare_layer(level, channels, grid, repeats):
         torch.no_grad()(lambda: layer(features, grid)),
         lambda: torch.autograd.grad(layer(features, grid), (features, layer.weight), gradient),
         torch.no_grad()(lambda: twin(tensor)),
-        matmul_floor(grid.submanifold_map(layer.kernel).num_pairs, layer.weight[0]),
+        training_floor(grid.submanifold_map(layer.kernel).num_pairs, layer.weight[0]),
     ]
     forward, both, theirs, floor = best_milliseconds(runs, repeats)
     print(
-        f"{level:5} {channels:8} {forward:8.1f} {both:8.1f} {theirs:8.1f} {floor:8.1f}"
-        f" {both / theirs:12.2f} {both / forward:13.2f}"
+        f"{level:5} {channels:8} {forward:8.1f} {theirs:8.1f} {forward / theirs:15.2f}"
+        f" {both:8.1f} {floor:8.1f} {both / floor:11.2f}"
     )
 
 
@@ -160,10 +172,10 @@ def main():
     print("\nStack, forward with map building\nwidth     ours   spconv    floor  ours/spconv  difference")
     for width in arguments.widths:
         compare_stack(width, grids, arguments.repeats)
-    print("\nOne 3³ layer, map already built; 'both' is our forward and backward")
-    print("level channels  forward     both   spconv    floor  both/spconv  both/forward")
+    print("\nOne 3³ layer, map already built; 'both' and its floor are forward and backward")
+    print("level channels  forward   spconv  forward/spconv     both    floor  both/floor")
     for level, channels in LAYERS:
-        compare_layer(level, channels, grids[level], 2 * arguments.repeats)
+        compare_layer(level, channels, grids[level], arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Peak memory and time of `--mode infer` on large LAS files, with the `lidar/las` preset's network.
 
-    python -m benchmarks.lidar_survey [--millions 1 10]
+    python -m benchmarks.lidar_survey [--millions 1 10] [--beside OTHER_CHECKOUT]
 
 The surveys are synthetic, at 25 points per square metre: rolling ground, flat roofs and tree crowns. The weights are
 random, which changes neither figure. Each size runs in a fresh process, and an empty file gives the start-up time.
+Another checkout runs its own preset on the same files, in turn.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import laspy
@@ -44,14 +46,15 @@ def save_random_weights(folder):
     save_weights(folder, config, task.derive_facts(), task.build_model().state_dict())
 
 
-def measure(work, count):
+def measure(work, count, tree, weights):
     """(CPU seconds, peak resident bytes)."""
-    inputs, outputs = work / f"in{count}", work / f"out{count}"
-    inputs.mkdir()
-    write_survey(inputs / "survey.las", count)
-    command = ["--mode", "infer", "--checkpoint", work / "weights", "--input_dir", inputs, "--output_dir", outputs]
+    inputs, outputs = work / f"in{count}", work / f"out{count}{weights.name}"
+    if not inputs.exists():
+        inputs.mkdir()
+        write_survey(inputs / "survey.las", count)
+    command = ["--mode", "infer", "--checkpoint", weights, "--input_dir", inputs, "--output_dir", outputs]
     with (work / "log").open("w") as log:
-        process = subprocess.Popen([sys.executable, "-m", "engines.main", *command], stdout=log, stderr=log)
+        process = subprocess.Popen([sys.executable, "-m", "engines.main", *command], stdout=log, stderr=log, cwd=tree)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit((work / "log").read_text())
@@ -65,16 +68,20 @@ def measure(work, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--millions", type=float, nargs="+", default=[1, 10])
+    parser.add_argument("--beside", type=Path, nargs="*", default=[])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        save_random_weights(work / "weights")
-        start_up, _ = measure(work, 0)
-        print(f"Start-up: {start_up:.1f} CPU seconds\nmillions  peak GB  CPU seconds  per million", flush=True)
-        for millions in arguments.millions:
-            seconds, peak = measure(work, int(millions * 1e6))
-            seconds -= start_up
-            print(f"{millions:8g} {peak / 1e9:8.2f} {seconds:12.1f} {seconds / millions:12.1f}", flush=True)
+        work, trees = Path(folder), [*arguments.beside, Path(__file__).resolve().parent.parent]
+        weights, start_up = {tree: work / f"weights{number}" for number, tree in enumerate(trees)}, {}
+        for tree in trees:
+            save = f"save_random_weights(Path({str(weights[tree])!r}))"
+            code = f"from benchmarks.lidar_survey import *; {save}"
+            subprocess.run([sys.executable, "-c", code], cwd=tree, check=True)
+            start_up[tree], _ = measure(work, 0, tree, weights[tree])
+        print("millions  peak GB  CPU seconds  of which start-up  checkout", flush=True)
+        for millions, tree in product(arguments.millions, trees):
+            seconds, peak = measure(work, int(millions * 1e6), tree, weights[tree])
+            print(f"{millions:8g} {peak / 1e9:8.2f} {seconds:12.1f} {start_up[tree]:18.1f}  {tree}", flush=True)
 
 
 if __name__ == "__main__":

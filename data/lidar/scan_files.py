@@ -91,10 +91,11 @@ def check_sizes(files: ScanFiles, layout: BinLayout) -> None:
             )
 
 
-def read_scan(path: Path, layout: BinLayout, label_map: LabelMap | None = None) -> Scan:
+def read_scan(path: Path, layout: BinLayout, label_map: LabelMap | None = None, find_rings: bool = True) -> Scan:
     """The name gives the format: `.pcd.bin` is nuScenes, another `.bin` follows `layout`, `.npy` is converted Waymo.
 
-    Only Waymo's files hold labels, which are read if there is a `label_map`.
+    Only Waymo's files hold labels, which are read if there is a `label_map`. Finding the rings of a file that does not
+    state them takes as long as reading it.
     """
     if _is_waymo(path):
         return _read_waymo(path, label_map)
@@ -112,7 +113,7 @@ def read_scan(path: Path, layout: BinLayout, label_map: LabelMap | None = None) 
             f"{path} does not look like rows of {layout.columns} float32 values with intensity in 0.."
             f"{layout.intensity_scale:g}. Set task.bin.columns and task.bin.intensity_scale to match it."
         )
-    return replace(scan, rings=rings_from_order(scan))
+    return replace(scan, rings=rings_from_order(scan)) if find_rings else scan
 
 
 def rings_from_order(scan: Scan) -> NDArray[np.int64]:
@@ -145,11 +146,19 @@ def _read_waymo(path: Path, label_map: LabelMap | None) -> Scan:
 class ScanDataset:
     """Scans on disk. Without a `label_map` (a test split), every label is 0."""
 
-    def __init__(self, root: Path, files: Sequence[ScanFiles], layout: BinLayout, label_map: LabelMap | None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        files: Sequence[ScanFiles],
+        layout: BinLayout,
+        label_map: LabelMap | None,
+        find_rings: bool = True,
+    ) -> None:
         self.root = root
         self.files = files
         self.layout = layout
         self.label_map = label_map
+        self.find_rings = find_rings
 
     def __len__(self) -> int:
         return len(self.files)
@@ -160,7 +169,8 @@ class ScanDataset:
     def draw(self, index: int, rng: np.random.Generator | None) -> Scan:
         files = self.files[index]
         check_sizes(files, self.layout)
-        scan = join([read_scan(path, self.layout, self.label_map) for path in files.scans])
+        scans = [read_scan(path, self.layout, self.label_map, self.find_rings) for path in files.scans]
+        scan = join(scans) if len(scans) > 1 else scans[0]
         if files.labels is None or self.label_map is None:
             return scan
         raw = np.fromfile(files.labels, _label_dtype(files.labels)).astype(np.uint16)  # the high half is an instance

@@ -82,7 +82,8 @@ class Splits:
             raise UserError(f"task.root: {root.absolute()} has no {splits[0]} scans. Unpack the whole dataset there.")
         for scan in files if self.check_files else ():
             check_sizes(scan, settings.bin)
-        return ScanDataset(root, files, settings.bin, None if "test" in splits else self.label_map), left_out
+        label_map = None if "test" in splits else self.label_map
+        return ScanDataset(root, files, settings.bin, label_map, settings.model.name == "rpvnet"), left_out
 
     def _list_scans(self, root: Path, split: str, left_out: LeftOut) -> Sequence[ScanFiles]:
         settings = self.settings

@@ -41,7 +41,7 @@ def encode_labels(train_ids: NDArray[np.uint8], dataset: str, label_map: LabelMa
 def load_scan(path: Path, settings: LidarSettings) -> LoadedScan:
     """A Waymo file is read together with its frame's other return, as in training."""
     paths = waymo.both_returns(path) if path.suffix.lower() == ".npy" else (path,)
-    scans = [read_scan(file, settings.bin) for file in paths]
+    scans = [read_scan(file, settings.bin, find_rings=settings.model.name == "rpvnet") for file in paths]
     missing = set(settings.attributes) - set(scans[0].attributes)
     if missing:
         raise UserError(f"{path} has no {', '.join(sorted(missing))}, which this model was trained on (task.features).")

@@ -1,11 +1,10 @@
 """Sparse convolutions (Graham and van der Maaten's submanifold kind, strided and transposed) in plain PyTorch.
 
-A block of pairs takes one gather, one matmul per kernel offset, and one segment sum. The sum is `embedding_bag`: on a
+A block of pairs takes a gather, one matmul per kernel offset, and one segment sum. The sum is `embedding_bag`: on a
 CPU it is several times faster than `index_add_`, and it needs no atomics, so results repeat on any device.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.lidar.kernel_map import KernelMap, PairBlock
+from models.lidar.pair_products import add_product, pair_products
 from models.lidar.sparse_grid import SparseGrid, Triple
 
 
@@ -36,13 +36,10 @@ class _SparseConv(torch.autograd.Function):
         context.kernel_map, context.transposed = kernel_map, transposed
         output = features.new_empty(kernel_map.num_sources if transposed else kernel_map.num_targets, weight.shape[2])
         centre = None if kernel_map.centre is None else weight[kernel_map.centre]
-        matrices = weight.unbind()
         blocks = kernel_map.reverse_blocks if transposed and not kernel_map.symmetric else kernel_map.blocks
-        matrices = matrices[::-1] if transposed and kernel_map.symmetric else matrices
-        gathered, products = _scratch(blocks, features), _scratch(blocks, output)
-        for block in blocks:
-            parts = _gather(features, block.sources, gathered).split_with_sizes(block.counts)
-            _convolve_block(block, features, parts, matrices, centre, products, output)
+        flipped = transposed and kernel_map.symmetric
+        for block, products in zip(blocks, pair_products(blocks, features, weight, flipped), strict=True):
+            _sum_block(block, products, features, centre, output)
         return output
 
     @staticmethod
@@ -58,61 +55,25 @@ class _SparseConv(torch.autograd.Function):
         to_weight = torch.zeros_like(weight, dtype=wide) if context.needs_input_grad[1] else None
 
         # A symmetric map is its own reverse, with the weights in the opposite order.
-        order = slice(None, None, -1 if kernel_map.symmetric and not context.transposed else 1)
+        flipped = kernel_map.symmetric and not context.transposed
         blocks = kernel_map.blocks if kernel_map.symmetric or context.transposed else kernel_map.reverse_blocks
         centre = None if kernel_map.centre is None else weight[kernel_map.centre].T
-        matrices = weight.mT.contiguous().unbind()[order]
-        totals = () if to_weight is None else to_weight.unbind()[order]
-        gathered, spare = _scratch(blocks, gradient), _scratch(blocks, features)
-        for block in blocks:
-            parts = _gather(gradient, block.sources, gathered).split_with_sizes(block.counts)
+        matrices = None if to_features is None else weight.mT.contiguous()
+        outer = None if to_weight is None else (features, to_weight)
+        for block, products in zip(blocks, pair_products(blocks, gradient, matrices, flipped, outer), strict=True):
             if to_features is not None:
-                _convolve_block(block, gradient, parts, matrices, centre, spare, to_features)
-            if totals:
-                inputs = _gather(features, block.targets, spare).T.split_with_sizes(block.counts, dim=1)
-                for count, total, left, right in zip(block.counts, totals, inputs, parts, strict=True):
-                    if count:
-                        _add_product(total, left, right)
+                _sum_block(block, products, gradient, centre, to_features)
         if to_weight is not None and kernel_map.centre is not None:
-            _add_product(to_weight[kernel_map.centre], features.T, gradient)
+            add_product(to_weight[kernel_map.centre], features.T, gradient)
         return to_features, to_weight, None, None
 
 
-def _scratch(blocks: list[PairBlock], like: Tensor) -> Tensor:
-    """Rows for any one block. Fresh memory for each would be paged in anew, which costs as much as filling it."""
-    return like.new_empty(max((sum(block.counts) for block in blocks), default=0), like.shape[1])
-
-
-def _gather(features: Tensor, rows: Tensor, scratch: Tensor) -> Tensor:
-    return torch.index_select(features, 0, rows, out=scratch[: rows.shape[0]])
-
-
-def _convolve_block(
-    block: PairBlock,
-    features: Tensor,
-    inputs: Sequence[Tensor],
-    matrices: Sequence[Tensor],
-    centre: Tensor | None,
-    scratch: Tensor,
-    output: Tensor,
-) -> None:
-    products = scratch[: block.sources.shape[0]]
-    outputs = products.split_with_sizes(block.counts)
-    for count, part, matrix, product in zip(block.counts, inputs, matrices, outputs, strict=True):
-        if count:
-            torch.mm(part, matrix, out=product)
+def _sum_block(block: PairBlock, products: Tensor, features: Tensor, centre: Tensor | None, output: Tensor) -> None:
     sums = F.embedding_bag(block.by_target, products, block.starts, mode="sum")
     if centre is None:
         output[block.rows] = sums
     else:
         torch.addmm(sums, features[block.rows], centre, out=output[block.rows])
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
 
 
 def _triple(size: int | Triple) -> Triple:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from models.lidar import kernel_map
+from models.lidar import kernel_map, pair_products
 from models.lidar.sparse_conv import StridedConv, SubmanifoldConv, TransposedConv
 from models.lidar.sparse_grid import MAX_COORDINATE, SparseGrid
 from models.lidar.transfer import pixels_to_points, points_to_voxels, voxels_to_points
@@ -13,10 +13,15 @@ SHAPE = (9, 8, 6)
 STRIDED = [((2, 2, 2), (2, 2, 2)), ((3, 3, 3), (2, 2, 2)), ((3, 3, 3), (2, 2, 1)), ((1, 3, 2), (3, 1, 2))]
 
 
-@pytest.fixture(autouse=True, params=[40, 20_000], ids=["many blocks", "one block"])
-def seeded_with_block_size(request, monkeypatch):
-    monkeypatch.setattr(kernel_map, "CPU_BLOCK_PAIRS", request.param)
-    torch.manual_seed(request.param)
+@pytest.fixture(autouse=True, params=[(40, "numpy"), (40, "torch"), (20_000, "numpy"), (20_000, "torch")], ids=str)
+def seeded_with_block_size_and_library(request, monkeypatch):
+    pairs, library = request.param
+    monkeypatch.setattr(kernel_map, "CPU_BLOCK_PAIRS", pairs)
+    if library == "torch":
+        monkeypatch.setattr(pair_products, "_in_numpy", pair_products._in_torch)
+    else:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    torch.manual_seed(pairs)
 
 
 def random_grid(density=0.3):
