@@ -33,31 +33,29 @@ def phantom(side):
 
 
 def augmentations(side):
-    """Each always applies an affine and a non-linear warp to image and labels, a smooth light, gamma and noise."""
+    """The same steps in each: an affine warp of image and labels, a smooth bias field, gamma and noise.
+
+    Our non-linear warps are left out, since they are formulas where the others smooth a dense random field.
+    """
     image, classes = phantom(side)
-    warps = {"lens": 0.1, "distortion": 1, "perspective": 0.05, "shift": 0.2, "rotation": 0.2, "scale": 0.25}
-    settings = replace(AugmentSettings.none(), **warps, aspect=0.25, diffuse=1, specular=1, gamma=1, noise=1)
+    warps = {"shift": 0.2, "rotation": 0.2, "scale": 0.25, "aspect": 0.25}
+    settings = replace(AugmentSettings.none(), **warps, bias_field=1, gamma=1, noise=1)
     ours, source = Augmenter(settings, classes.shape, 0, torch.arange(CLASSES)), Source(image, classes, np.ones(3))
     rng = np.random.default_rng(0)
     by_monai = transforms.Compose([
-        transforms.Rand3DElasticd(
-            ["image", "label"], (5, 7), (50, 150), prob=1, rotate_range=[0.2] * 3, translate_range=[0.2 * side] * 3,
+        transforms.RandAffined(
+            ["image", "label"], prob=1, rotate_range=[0.2] * 3, translate_range=[0.2 * side] * 3,
             scale_range=[0.25] * 3, mode=["bilinear", "nearest"], padding_mode="zeros",
         ),
         transforms.RandBiasFieldd("image", prob=1),
         transforms.RandAdjustContrastd("image", prob=1, gamma=(0.67, 1.5)),
         transforms.RandGaussianNoised("image", prob=1),
-        transforms.ScaleIntensityd("image"),
     ])  # fmt: skip
     by_torchio = torchio.Compose([
-        torchio.RandomAffineElasticDeformation(
-            affine_kwargs={"scales": 0.25, "degrees": 11, "translation": 0.2 * side, "default_pad_value": 0},
-            elastic_kwargs={"max_displacement": side / 12},
-        ),
+        torchio.RandomAffine(scales=0.25, degrees=11, translation=0.2 * side, default_pad_value=0),
         torchio.RandomBiasField(),
         torchio.RandomGamma(),
         torchio.RandomNoise(),
-        torchio.RescaleIntensity(),
     ])  # fmt: skip
     subject = torchio.Subject(image=torchio.ScalarImage(tensor=image), label=torchio.LabelMap(tensor=classes[None]))
     return {
@@ -107,5 +105,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     print(f"MONAI {monai.__version__}, TorchIO {torchio.__version__}")
     for side in (48, 64):
-        race(f"augmentation at {side}³", augmentations(side), rounds=7)
+        race(f"augmentation at {side}³", augmentations(side), rounds=11)
     race("training step, batch 2 at 48³", training_steps(48), rounds=5)
