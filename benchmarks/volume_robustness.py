@@ -69,7 +69,7 @@ def main():
     clipped, unclipped = dice(with_hot_voxel), dice(with_hot_voxel, clip_spikes=False)
     print(f"One voxel at 100 times the maximum: {clipped}, not clipped {unclipped}")
     for name, change in (("Oblique", resampled), ("Only the header turned", with_turned_header)):
-        print(f"{name}, {arguments.degrees:g}°: {dice(change)}, not straightened {dice(change, straighten_above=90)}")
+        print(f"{name}, {arguments.degrees:g}°: {dice(change)}, along its own axes {dice(change, straighten_above=90)}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from data.scans import Grid, Volume
 from data.volume.augmentation import Augmenter, Source
 from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_fault, lay_truth, open_truth
 from data.volume.plan import Placed, Plan, place, read_scan
+from data.volume.resampling import obliquity
 from data.volume.store import Store
 from data.volume.workers import map_cases
 from engines.errors import warn
@@ -111,6 +112,11 @@ class TrainingWindows(_Cases):
     def _prepare(self, case: Case) -> tuple[Placed, Source]:
         plan, scan = self.plan, read_scan(case.images, len(self.plan.channels))
         placed, scan_grid = place(scan, plan), scan.grid
+        if placed.is_straightened:
+            warn(
+                f"{scan.source} is {obliquity(scan.grid):.0f}° oblique, so it is resampled to the scanner's axes. "
+                "If its own follow the anatomy, set task.plan.straighten_above=null."
+            )
         del scan
         truth = torch.from_numpy(np.ascontiguousarray(self._truth(case, scan_grid, placed.grid)))
         target = None if plan.label_ids else truth / torch.tensor(plan.target_scales).view(-1, 1, 1, 1)

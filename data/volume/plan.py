@@ -167,12 +167,7 @@ def _handle_spikes(channel: NDArray[np.float32], clip: bool, source: str) -> Non
 def _needs_straightening(scan: Volume, plan: Plan) -> bool:
     angle = obliquity(scan.grid)
     if plan.straighten_above is not None:
-        if is_oblique := angle > plan.straighten_above:
-            warn(
-                f"{scan.source} is {angle:.0f}° oblique, so the model sees it resampled to the scanner's axes. If its "
-                "own axes follow the anatomy, set straighten_above=90 in task.plan or task.inference."
-            )
-        return is_oblique
+        return angle > plan.straighten_above
     if angle > plan.trained_obliquity + _FAR_OBLIQUE:
         warn(
             f"{scan.source} is {angle:.0f}° oblique, and the model sees it along its own axes. Unless those follow the "

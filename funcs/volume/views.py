@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from data.scans import Reorientation, Volume
 from data.volume.plan import Plan, place
-from data.volume.resampling import Box, interpolate_axes, read_by
+from data.volume.resampling import Box, interpolate_axes, obliquity, read_by
+from engines import warn
 from funcs.volume.settings import PredictSettings
 from models.volume.windows import Network, blend_windows
 from models.warping import sample, transform_coordinates, voxel_coordinates
@@ -20,6 +21,7 @@ from models.warping import sample, transform_coordinates, voxel_coordinates
 _TILE_VALUES = 2**22  # logits taken to the scan's grid at a time
 _CERTAIN = 1e4  # a logit that wins any softmax
 _RIVALS = 6  # a tile's commonest winners, with which all other classes are compared
+_SURER = 0.005  # by less than this, an oblique scan is straightened
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class View:
         placed = place(scan, plan)
         self.origin, self.step, self.is_straightened = placed.origin, placed.step, placed.is_straightened
         self.shape = placed.grid.shape
-        self.to_model = Reorientation(scan.grid, plan.axes).grid.indices_in(placed.grid)
+        turned = Reorientation(scan.grid, plan.axes).grid
+        self.scan_shape, self.to_model = turned.shape, turned.indices_in(placed.grid)
         wanted = settings.window[::-1] if settings.window else plan.patch
         # A larger window need not reach further than the image, rounded up to whole patches.
         self.window = [min(w, -(-s // p) * p) for w, s, p in zip(wanted, self.shape, plan.patch, strict=True)]
@@ -120,11 +123,9 @@ def tiles_of(
     members: Sequence[Member], scan: Volume, settings: PredictSettings, device: torch.device
 ) -> Iterator[list[Tile]]:
     """For each box of a tiling of the turned scan, every member's tile. Each list is emptied before the next."""
-    views = [View(member, scan, settings, device) for member in members]
-    channels = members[0].plan.outputs
-    shape = Reorientation(scan.grid, members[0].plan.axes).grid.shape
-    side = round((_TILE_VALUES / channels) ** (1 / 3))
-    for block in _blocks(shape, views, settings.memory_gb * 2**30 / (4 * channels)):
+    views = [_better_view(member, scan, settings, device) for member in members]
+    side = round((_TILE_VALUES / members[0].plan.outputs) ** (1 / 3))
+    for block in _blocks(views):
         runs = [(view, region, view.run(region)) for view in views for region in [view.region(block)]]
         spans = ([slice(n, min(n + side, part.stop)) for n in range(part.start, part.stop, side)] for part in block)
         for box in itertools.product(*spans):
@@ -138,6 +139,33 @@ def voxels_in(box: Box) -> int:
     return math.prod(side.stop - side.start for side in box)
 
 
+def _better_view(member: Member, scan: Volume, settings: PredictSettings, device: torch.device) -> View:
+    """An oblique scan may cut across upright anatomy, or have been planned along tilted anatomy.
+
+    Its header cannot say which. The network can: it is less sure of anatomy that it sees askew.
+    """
+    view = View(member, scan, settings, device)
+    if not view.is_straightened:
+        return view
+    as_it_lies = View(replace(member, plan=replace(member.plan, straighten_above=90)), scan, settings, device)
+    is_kept = bool(member.plan.label_ids) and _certainty(as_it_lies) > _certainty(view) + _SURER
+    seen = "along its own axes, where the model is surer" if is_kept else "resampled to the scanner's axes"
+    warn(f"{scan.source} is {obliquity(scan.grid):.0f}° oblique, and was seen {seen}.")
+    return as_it_lies if is_kept else view
+
+
+def _certainty(view: View) -> float:
+    """The mean foreground probability, weighted by itself, in a quick pass with the least overlap."""
+    settings, sums = view.settings, np.zeros(2)
+    for region in map(view.region, _blocks([view])):
+        logits = blend_windows(view.member.network, view.image, region, view.window, 0, settings.window_batch)
+        for plane in logits.unbind(1):
+            foreground = plane.softmax(0)[1:]
+            sums += [float(foreground.square().sum()), float(foreground.sum())]
+        del logits, plane
+    return float(sums[0] / (sums[1] or 1))
+
+
 def _tile(view: View, whole: Box, outputs: Tensor, box: Box) -> Tile:
     # Clipped, because rounding may put a tile's corner a hair outside its block's region.
     pairs = list(zip(view.region(box), whole, strict=True))
@@ -146,12 +174,13 @@ def _tile(view: View, whole: Box, outputs: Tensor, box: Box) -> Tile:
     return Tile(view, outputs[:, *within], region, box)
 
 
-def _blocks(shape: Sequence[int], views: Sequence[View], max_voxels: float) -> list[Box]:
-    """A tiling whose blocks need at most `max_voxels` model voxels, or about one window.
+def _blocks(views: Sequence[View]) -> list[Box]:
+    """A tiling of the scan whose blocks' logits fit in `memory_gb`, or are about one window.
 
     A window on a border runs once for each block it touches, so cuts go across the axis that is the most windows long.
     """
-    counts = np.ones(3, int)
+    counts, shape = np.ones(3, int), views[0].scan_shape
+    max_voxels = views[0].settings.memory_gb * 2**30 / (4 * views[0].member.plan.outputs)
     windows_per_side = np.linalg.norm(views[0].to_model[:3, :3], axis=0) * shape / views[0].window
     while True:
         edges = [np.unique(np.linspace(0, side, n + 1).astype(int)) for side, n in zip(shape, counts, strict=True)]

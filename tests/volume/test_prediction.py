@@ -135,7 +135,7 @@ def test_a_bright_lesion_is_no_spike():
 
 
 @pytest.mark.parametrize("memory_gb", [2, 12 * 3000 / 2**30])
-def test_an_oblique_scan_is_seen_upright_and_labelled_in_place(memory_gb, monkeypatch):
+def test_an_oblique_scan_is_seen_the_way_its_anatomy_lies(memory_gb, monkeypatch):
     def upright_only(images):
         """Class 1 where the image brightens towards the left, and class 2 where it does towards the top."""
         along_z, _, along_x = torch.gradient(images, dim=(2, 3, 4))
@@ -147,9 +147,12 @@ def test_an_oblique_scan_is_seen_upright_and_labelled_in_place(memory_gb, monkey
     scan = Volume(np.where(is_front, 100 - left.T, 100 + up.T).astype(np.float32)[None], Grid((24,) * 3, affine))
     monkeypatch.setattr(views, "_TILE_VALUES", 3000)
 
-    def share_right(plan):
+    def share_right(plan, scan=scan):
         settings = PredictSettings(memory_gb=memory_gb)
         classes = prediction.segment([Member(upright_only, plan)], scan, settings, torch.device("cpu"), False).classes
         return (classes == 2 - is_front)[3:-3, [*range(2, 11), *range(13, 22)], 3:-3].mean()
 
     assert share_right(replace(PLAN, straighten_above=15)) == 1 and share_right(PLAN) == 0
+    upright = np.indices((24,) * 3) - 11.5
+    along_anatomy = Volume(np.where(is_front, 100 - upright[0], 100 + upright[2]).astype(np.float32)[None], scan.grid)
+    assert share_right(replace(PLAN, straighten_above=15), along_anatomy) == 1
