@@ -38,7 +38,7 @@ def transform_coordinates(matrix: Any, coordinates: Tensor) -> Tensor:
 def sample(images: Tensor, coordinates: Tensor, padding: Padding = "zeros") -> Tensor:
     """Linear interpolation of (B, C, *S) at (B, D, *T), giving (B, C, *T). Differentiable in both."""
     if images.is_mps or (images.is_cuda and torch.are_deterministic_algorithms_enabled()):
-        return _PortableSample.apply(images.float(), coordinates.float(), padding)  # type: ignore[no-any-return]
+        return _PortableSample.apply(images.float(), coordinates.float(), padding)
     return _grid_sample(images, coordinates, padding)
 
 

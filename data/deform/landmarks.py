@@ -18,12 +18,12 @@ Frame = Literal["ras", "lps"]
 SLICER_SUFFIXES = (".mrk.json", ".fcsv")
 
 _FCSV_FRAMES: dict[str, Frame] = {"0": "ras", "ras": "ras", "1": "lps", "lps": "lps"}
-_FCSV_LABEL = 11  # the column's index
+_FCSV_LABEL, _FCSV_STATUS = 11, 14  # columns; since Slicer 5, the status of a point that is placed is 2
 _MILLIMETRES_PER_UNIT = {"mm": 1.0, "um": 1e-3}
 # An identifier, by which Slicer knows the format; nothing is fetched.
 _SCHEMA = (
-    "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/Schema/"
-    "markups-schema-v1.0.3.json#"
+    "https://raw.githubusercontent.com/Slicer/Slicer/main/Modules/Loadable/Markups/Resources/Schema/"
+    "markups-schema-v1.0.0.json#"
 )
 
 
@@ -57,7 +57,10 @@ def read_points(path: Path, dims: int) -> NDArray[np.float64]:
 
 def write_markups(path: Path, lps: NDArray[np.float64], names: Sequence[str]) -> None:
     """(N, 3) LPS millimetres as a `.mrk.json` point list."""
-    points = [{"label": name, "position": point.tolist()} for name, point in zip(names, lps, strict=True)]
+    points = [
+        {"label": name, "position": point.tolist(), "positionStatus": "defined"}
+        for name, point in zip(names, lps, strict=True)
+    ]
     markup = {"type": "Fiducial", "coordinateSystem": "LPS", "coordinateUnits": "mm", "controlPoints": points}
     path.write_text(json.dumps({"@schema": _SCHEMA, "markups": [markup]}, indent=2), encoding="utf-8")
 
@@ -71,7 +74,10 @@ def _read_rows(sheet: Sheet, dims: int) -> Landmarks:
     header = set(column_names(sheet.rows[sheet.header_index].cells))
     frame: Frame | None = None if set("xyz"[:dims]) <= header else "lps" if set("lps") <= header else "ras"
     axes = frame or "xyz"[:dims]
-    records = sheet.records(axes, ("label",) if frame else ())
+    records = sheet.records(axes, ("label", "defined") if frame else ())
+    for _, cells in records:
+        if cells.get("defined") == "0":
+            raise _not_placed(sheet.path, cells["label"])
     points = _numbers(sheet, [(line, [cells[axis] for axis in axes]) for line, cells in records], len(axes), advice)
     return Landmarks(points, frame, tuple(cells["label"] for _, cells in records) if frame else ())
 
@@ -82,6 +88,9 @@ def _read_fiducials(sheet: Sheet, comments: str) -> Landmarks:
     if code.lower() not in _FCSV_FRAMES:
         raise InputError(f"{sheet.path} has the coordinate system {code}. Save it from Slicer in LPS or RAS.")
     rows = list(sheet.body())
+    for row in rows:
+        if row.cells[_FCSV_STATUS : _FCSV_STATUS + 1] not in ([], [""], ["2"]):
+            raise _not_placed(sheet.path, row.cells[_FCSV_LABEL])
     points = _numbers(sheet, [(row.line, row.cells[1:4]) for row in rows], 3, "Save it from Slicer again.")
     names = tuple(row.cells[_FCSV_LABEL if len(row.cells) > _FCSV_LABEL else 0] for row in rows)
     return Landmarks(points, _FCSV_FRAMES[code.lower()], names)
@@ -99,6 +108,10 @@ def _numbers(sheet: Sheet, rows: Sequence[tuple[int, list[str]]], count: int, ad
     return np.array(points)
 
 
+def _not_placed(path: Path, name: str) -> InputError:
+    return InputError(f"{path}: the point '{name}' is not placed. Place or delete it in Slicer.")
+
+
 def _read_markups(path: Path) -> Landmarks:
     """The control points of all the file's markups, in LPS."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
@@ -112,7 +125,7 @@ def _read_markups(path: Path) -> Landmarks:
             for point in markup.get("controlPoints", []):
                 names.append(str(point.get("label", "")))
                 if point.get("positionStatus", "defined") != "defined":
-                    raise InputError(f"{path}: the point '{names[-1]}' is not placed. Place or delete it in Slicer.")
+                    raise _not_placed(path, names[-1])
                 points.append(np.asarray_chkfinite(point["position"], float).reshape(3) * scale * signs)
     except InputError:
         raise

@@ -73,7 +73,7 @@ class Transform:
         targets = transform_coordinates(np.linalg.inv(self._matrix), voxel_coordinates(self.moving.shape))
         found, error = self._solve(targets)
         field, back = convert_vectors(found - targets, self._placed, self.moving), np.linalg.inv(self.linear)
-        return Transform(self.moving, self.fixed, -back @ self.shift, field, back), error
+        return Transform(self.moving, self.fixed, -back @ self.shift, field, back.astype(np.float64)), error
 
     @property
     def suits_itk(self) -> bool:

@@ -29,7 +29,7 @@ def registration_picture(pair: Pair, stages: Mapping[str, Transform]) -> Image.I
     columns = [
         (("moving, before", panel(*before)), ("difference, before", panel(abs(before[0] - fixed.scaled), white=0.5))),
         (("moving, after", panel(*after)), ("difference, after", panel(abs(after[0] - fixed.scaled), white=0.5))),
-        (("fixed", panel(fixed.scaled, fixed_classes)), ("deformation", panel(_chequerboard(stages["final"])))),
+        (("fixed", panel(fixed.scaled, fixed_classes)), ("deformation", panel(_chequerboard(stages["final"], centre)))),
     ]
     if len(grid.shape) == 2:
         return captioned_sheet([column[row] for row in (0, 1) for column in columns], columns=3)
@@ -55,9 +55,10 @@ def _warped(scan: Scan, classes: NDArray[Any], transform: Transform) -> tuple[ND
     return transform.warp_image(scan.scaled[None])[0], transform.warp_labels(classes)
 
 
-def _chequerboard(transform: Transform) -> NDArray[Any]:
+def _chequerboard(transform: Transform, centre: Sequence[float]) -> NDArray[Any]:
+    """`centre` is in the middle of a square, since a plane along the squares' faces would show only speckle."""
     grid = transform.fixed
     square = max(grid.shape * grid.spacing) / CHECKERS_PER_SIDE  # mm
-    axes = zip(np.indices(grid.shape, sparse=True), transform.field.numpy(), grid.spacing, strict=True)
-    parity = sum(np.floor((index + moved + 0.5) * spacing / square) for index, moved, spacing in axes)
+    axes = zip(np.indices(grid.shape, sparse=True), transform.field.numpy(), grid.spacing, centre, strict=True)
+    parity = sum(np.round((index + moved - middle) * spacing / square) for index, moved, spacing, middle in axes)
     return 0.25 + 0.5 * (np.asarray(parity) % 2)

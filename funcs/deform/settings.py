@@ -113,8 +113,8 @@ class TextSettings:
 class DeformableSettings:
     steps: int = 15  # at the finest level
     coarse_steps: int = 40  # at each of the others
-    step_smoothing: float = 1.7  # Gaussian sigma of each step, in voxels of the level
-    field_smoothing: float = 0.5  # the same, of the whole field after each step
+    step_smoothing: float = 1.2  # Gaussian sigma of each step, in voxels of the level
+    field_smoothing: float = 0.55  # the same, of the whole field after each step
     max_voxels: int = 2**22  # larger images are fitted on a coarser grid
 
     def __post_init__(self) -> None:

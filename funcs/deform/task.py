@@ -17,9 +17,10 @@ from data.deform.pairs import PairFiles, list_pairs, read_pair
 from data.deform.phantoms import write_phantoms, write_samples
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.texts import Vectors
-from data.file_lists import describe_dataset, require_folder
+from data.file_lists import LeftOut, describe_dataset, require_folder
 from data.scans import VOLUME_SUFFIXES
 from engines import EvalSet, InferInput, Objective, Outputs, Stream, Task, UserError
+from engines.files import walk
 from funcs.deform.captions import case_vectors, prompt_vector
 from funcs.deform.evaluation import PairScores, TextRetrieval
 from funcs.deform.inference import write_result, write_variants
@@ -57,7 +58,7 @@ class DeformTask(Task):
         cases, listed = self._splits.cases, self._splits.pairs
         pairs = ", ".join(f"{len(listed[split]):,} in {split}" for split in listed) or "none"
         lines = [
-            describe_dataset(self._root, {split: len(cases[split]) for split in cases}, "scans"),
+            describe_dataset(self._root, {split: len(cases[split]) for split in cases}, "scans", (), self._left_out),
             f"Listed pairs: {pairs}. Scans with text: {len(self._vectors):,}. Labels are used only to evaluate.",
         ]
         if any(len(case.images) > 1 for case in cases["train"]):
@@ -79,6 +80,7 @@ class DeformTask(Task):
             files = list_pairs(Path(self.settings.eval_pairs).expanduser())
             return {"pairs": self._pair_set(files, [self._prompt] * len(files))}
         collection, sets = self._collection, {}
+        self._left_out.warn()
         for split in ("val", "test"):
             cases, in_training = self._splits.cases.get(split, []), split == "val"
             if pairs := self._splits.pairs.get(split) or _first_with_last(cases):
@@ -154,6 +156,17 @@ class DeformTask(Task):
     @cached_property
     def _splits(self) -> Splits:
         return read_splits(self._layout)
+
+    @cached_property
+    def _left_out(self) -> LeftOut:
+        left, known = LeftOut(self._root), [*self._layout.cases, *self._layout.test_cases]
+        groups = [*self._splits.cases.values(), *(pair for pairs in self._splits.pairs.values() for pair in pairs)]
+        used = {case for group in groups for case in group}
+        for case in known:
+            left.add("scan(s) in no split", case.name, count=case not in used)
+        for path in sorted(set(walk(self._root / "imagesTr")) - {file for case in known for file in case.files}):
+            left.add_file(path)
+        return left
 
     @cached_property
     def _layout(self) -> Layout:

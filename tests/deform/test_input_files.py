@@ -127,3 +127,20 @@ def test_labels_beside_images_are_not_images(tmp_path):
         ScanFiles(tmp_path / "b_seg.nii"),
         ScanFiles(tmp_path / "c_0000.nii", more_channels=(tmp_path / "c_0001.nii",)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.fcsv", "# CoordinateSystem = 2\n1,5,6,7", "coordinate system 2"),
+        ("p.fcsv", "1,5,6,7,0,0,0,1,1,1,0,a,,,2,0\n2,0,0,0,0,0,0,1,1,1,0,b,,,0,0", "'b' is not"),
+        ("p.csv", "label,l,p,s,defined\nb,0,0,0,0", "'b' is not placed"),
+        ("p.mrk.json", '{"markups": [{"controlPoints": [{"label": "b", "positionStatus": "missing"}]}]}', "'b' is not"),
+        ("p.mrk.json", '{"markups": [{"controlPoints": [{"position": [1, NaN, 2]}]}]}', "not a Slicer markups file"),
+        ("p.mrk.json", "[1]", "not a Slicer markups file"),
+        ("p.mrk.json", '{"markups": []}', "holds no points"),
+    ],
+)
+def test_bad_slicer_files_name_the_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read_points(written(tmp_path / name, content), 3)

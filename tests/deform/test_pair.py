@@ -233,3 +233,12 @@ def test_the_written_out_gradient_is_the_slope_of_the_score(shape):
 def test_there_is_nothing_to_train(tmp_path):
     with pytest.raises(engines.UserError, match="nothing to train"):
         engines.Engine("deform/pair", run_dir=tmp_path).train()
+
+
+def test_aligned_t1_and_t2_stay_aligned(shared_data, tmp_path):
+    t1, t2, tissue = (
+        load(shared_data / f"volume/mni_head_2mm/{name}.nii.gz")[:, :, 50] for name in ("t1", "t2", "tissue")
+    )
+    line = register(tmp_path, fixed=(t1, np.diag([2.0, 2, 2, 1])), moving=(t2, np.diag([2.0, 2, 2, 1])))
+    assert np.linalg.norm(load(line["field"])[:, :, 0, 0], axis=-1)[tissue > 0].mean() < 0.5
+    assert "warnings" not in line

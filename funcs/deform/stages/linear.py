@@ -88,10 +88,9 @@ def _curvature(slopes: Tensor, points: Tensor) -> tuple[Matrix, Matrix]:
     """Gauss-Newton's matrix for all entries of an affine map, and the second moments of the points that feed it."""
     rows = slopes.flatten(1)
     weights = rows.square().sum(0)
-    curvature = sum(
-        (part := (slopes[:, None] * places).flatten(0, 1)) @ part.T
-        for slopes, places in zip(rows.split(CURVATURE_SAMPLES, 1), points.split(CURVATURE_SAMPLES, 1), strict=True)
-    )
+    chunks = zip(rows.split(CURVATURE_SAMPLES, 1), points.split(CURVATURE_SAMPLES, 1), strict=True)
+    parts = ((some[:, None] * places).flatten(0, 1) for some, places in chunks)
+    curvature = torch.stack([part @ part.T for part in parts]).sum(0)
     spread = _as_matrix((points * weights) @ points.T / weights.sum())
     return _as_matrix(curvature), spread + 1e-4 * np.diag([*[np.trace(spread)] * (len(spread) - 1), 0])
 
