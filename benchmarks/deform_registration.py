@@ -1,12 +1,13 @@
-"""Accuracy and time per pair of a trained 3D model, beside SimpleITK's diffeomorphic demons, on one thread.
+"""What a trained 3D network is good for, beside `deform/pair` and tuned SimpleITK demons, on one thread.
 
-    python -m benchmarks.deform_registration RUN_DIR DATASET [--split test] [task.key=value ...]
+    python -m benchmarks.deform_registration RUN_DIR DATASET [--split test] [--cases whole ...] [task.key=value ...]
 
-DATASET is in the Decathlon layout, with pairs in its splits.json and one voxel size throughout. Times are CPU seconds
-from images in memory to a field. Needs SimpleITK.
+DATASET is in the Decathlon layout, with pairs in its splits.json and one voxel size throughout. The demons' settings
+are chosen on its validation pairs. Times are CPU seconds from images in memory to a field.
 """
 
 import argparse
+import itertools
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -16,33 +17,70 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
+from scipy.interpolate import make_interp_spline
 
 import engines
 from data.decathlon import read_layout, read_splits
-from data.deform.grids import carry_field, carry_image
+from data.deform.grids import carry_image
 from data.deform.pairs import PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.transforms import Transform
-from data.scans import Grid
 from funcs.deform.metrics import pair_scores
 from funcs.deform.registration import register
+from models.deform.diffusion import ForwardProcess
+from models.deform.fields import axis_lengths
 
-PADDED_SHAPE = (48, 64, 48)
+PAIR = ["rigid", "affine", "deformable"]
 
 
-def demons(pair, padded):
+def demons(pair, sigma, matches_histograms):
     grid = pair.fixed.grid
-    if padded:
-        affine = grid.affine.copy()
-        affine[:3, 3] -= affine[:3, :3] @ ((np.array(PADDED_SHAPE) - grid.shape) // 2)
-        grid = Grid(PADDED_SHAPE, affine)
-    sources = ((pair.fixed.scaled, pair.fixed.grid), (pair.moving.scaled, pair.aligned_grid))
-    images = [sitk.GetImageFromArray(carry_image(*source, grid)[0].numpy().T) for source in sources]
+    arrays = pair.fixed.scaled, carry_image(pair.moving.scaled, pair.aligned_grid, grid)[0].numpy()
+    fixed, moving = (sitk.GetImageFromArray(array.T) for array in arrays)
+    moving = sitk.HistogramMatching(moving, fixed, 256, 7, True) if matches_histograms else moving
     method = sitk.DiffeomorphicDemonsRegistrationFilter()
-    method.SetNumberOfIterations(50)
-    method.SetStandardDeviations(1.0)
-    field = torch.tensor(sitk.GetArrayFromImage(method.Execute(*images)).T, dtype=torch.float32)
-    return Transform(pair.fixed.grid, pair.moving.grid, pair.shift, carry_field(field, grid, pair.fixed.grid))
+    method.SetStandardDeviations(sigma)
+    method.SetNumberOfIterations(25)
+    coarse = method.Execute(*(sitk.BinShrink(image, [2] * 3) for image in (fixed, moving)))
+    field = method.Execute(fixed, moving, sitk.Resample(coarse, fixed, useNearestNeighborExtrapolator=True))
+    voxels = torch.tensor(sitk.GetArrayFromImage(field).T, dtype=torch.float32)
+    return Transform(grid, pair.moving.grid, pair.shift, voxels)
+
+
+def tuned_demons(pairs):
+    candidates = [partial(demons, sigma=s, matches_histograms=m) for s, m in itertools.product((0.8, 1.2, 1.8), (0, 1))]
+    scores = [np.mean([pair_scores(pair, method(pair))["dice"] for pair in pairs]) for method in candidates]
+    for method, score in zip(candidates, scores, strict=True):
+        print(f"demons {method.keywords}: validation Dice {score:.3f}", flush=True)
+    return candidates[np.argmax(scores)]
+
+
+def bent(pair):
+    """The moving image under the forward process's strongest deformation, a tenth of its side on average."""
+    scan = pair.moving
+    field = ForwardProcess(32).draw([79], scan.grid.shape).total
+    warp = Transform(scan.grid, scan.grid, np.zeros(3), (field * axis_lengths(field))[0])
+    image = warp.warp_image(scan.scaled[None])
+    moving = replace(scan, values=image, scaled=image[0], labels=warp.warp_labels(scan.labels), stored_labels=None)
+    return replace(pair, moving=moving)
+
+
+def sliced(pair, gap):
+    """Two fixed slices of every `gap` along the longest axis, interpolated in between and named by a mask."""
+    scan, axis = pair.fixed, int(np.argmax(pair.fixed.grid.shape))
+    index = np.arange(scan.grid.shape[axis])
+    kept = index[(index - len(index) // 2) % gap < 2]
+    image = make_interp_spline(kept, scan.scaled.take(kept, axis), k=1, axis=axis)(index.clip(kept[0], kept[-1]))
+    image, mask = np.ascontiguousarray(image, np.float32), np.isin(np.indices(scan.grid.shape)[axis], kept)
+    return replace(pair, fixed=replace(scan, values=image[None], scaled=image, mask=mask))
+
+
+CASES = {
+    "whole": lambda pair: pair,
+    "bent": bent,
+    "slices": partial(sliced, gap=12),
+    "one_slice": partial(sliced, gap=1000),
+}
 
 
 def main():
@@ -50,41 +88,53 @@ def main():
     parser.add_argument("run_dir")
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--split", default="test")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     predictor = engines.load(args.run_dir, args.overrides, device="cpu")
-    settings = predictor.task.settings
+    settings, splits = predictor.task.settings, read_splits(read_layout(args.dataset))
 
-    def ours(**changes):
-        return lambda pair: register(predictor.model, pair, replace(settings, **changes))["final"]
+    def read(split):
+        reader = ScanReader(3, tuple(settings.intensity_range or ()))
+        files = ([ScanFiles(case.images[0], case.label) for case in cases] for cases in splits.pairs[split])
+        return [read_pair(PairFiles(*both), reader, settings.align) for both in files]
 
-    unrefined = replace(settings.refine, steps=0)
-    methods = {
-        "unregistered": ours(network_steps=0, refine=unrefined),
-        "network": ours(refine=unrefined),
-        "network and refinement": ours(),
-        "refinement alone": ours(network_steps=0),
-        "demons, padded grid": partial(demons, padded=True),
-        "demons, fixed image's grid": partial(demons, padded=False),
+    def ours(stages, masks=True, **changes):
+        chosen = replace(settings, inference=replace(settings.inference, stages=stages, **changes))
+
+        def method(pair):
+            pair = pair if masks else replace(pair, fixed=replace(pair.fixed, mask=None))
+            return register(predictor.model, pair, chosen)["final"]
+
+        return method
+
+    everywhere = {
+        "unregistered": ours([]),
+        "demons": tuned_demons(read("val")),
+        "deform/pair": ours(PAIR),
+        "network, 1 step": ours(["network"], network_steps=1),
+        "network": ours(["network"]),
+        "network, deformable": ours(["network", "deformable"]),
     }
-    results = defaultdict(list)
-    for index, cases in enumerate(read_splits(read_layout(args.dataset)).pairs[args.split]):
-        files = PairFiles(*(ScanFiles(case.images[0], case.label) for case in cases))
-        pair = read_pair(files, ScanReader(3, tuple(settings.intensity_range or ())), settings.align)
-        if index == 0:
-            ours()(pair)  # the first optimizer imports a second's worth of modules
-        for name, method in methods.items():
-            start = time.process_time()
-            transform = method(pair)
-            seconds = time.process_time() - start
-            scores = pair_scores(pair, transform)
-            results[name].append([scores["dice"], scores["hd95"], scores["sdlogj"], 100 * scores["folding"], seconds])
-    print("| Method | Dice | HD95 | SDlogJ | Folded, % | Seconds | Worst pair folded, % |\n" + "|---" * 7 + "|")
-    for name, rows in results.items():
-        figures = [*np.mean(rows, axis=0), np.max(rows, axis=0)[3]]
-        print(f"| {name} | {' | '.join(f'{figure:.3f}' for figure in figures)} |")
+    refined = {"rigid, affine, network, refine": ours(["rigid", "affine", "network", "refine"])}
+    refined["network, refine"] = ours(["network", "refine"])
+    others = {"whole": refined, "slices": {"deform/pair without the mask": ours(PAIR, masks=False)}}
+    pairs = read(args.split)
+    refined["network, refine"](pairs[0])  # the first optimizer imports a second's worth of modules
+    print("| Case | Method | Dice | HD95 | SDlogJ | Folded, % | Seconds |\n" + "|---" * 7 + "|")
+    for case in args.cases:
+        torch.manual_seed(0)
+        results = defaultdict(list)
+        for pair in map(CASES[case], pairs):
+            for name, method in (everywhere | others.get(case, {})).items():
+                start = time.process_time()
+                transform = method(pair)
+                seconds, scores = time.process_time() - start, pair_scores(pair, transform)
+                results[name].append([*map(scores.get, ("dice", "hd95", "sdlogj")), 100 * scores["folding"], seconds])
+        for name, rows in results.items():
+            print(f"| {case} | {name} | {' | '.join(f'{mean:.3f}' for mean in np.mean(rows, axis=0))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,10 +36,11 @@ def print_variants(network, scans, settings, strengths):
     for strength in strengths:
         starts, variants, cosines = [], [], []
         for scan in scans:
-            chosen = replace(settings, variants=replace(settings.variants, strength=strength))
+            wanted = replace(settings.inference, variants=replace(settings.inference.variants, strength=strength))
+            chosen = replace(settings, inference=wanted)
             variants += [field_scores(transform.field) for transform in draw_variants(network, scan, chosen)]
             # The forward process alone, and how well one prediction opposes its step: -1 is exact, 0 is chance.
-            grid, times = settings.grid.around(scan.grid), [strength] * settings.variants.count
+            grid, times = settings.grid.around(scan.grid), [strength] * wanted.variants.count
             total, step = ForwardProcess(settings.diffusion.control_grid).draw(times, grid.shape)
             starts += [field_scores(carry_field(field, grid, scan.grid)) for field in total * axis_lengths(total)]
             deformed = pull(carry_image(scan.scaled, scan.grid, grid).expand(len(times), 1, *grid.shape), total)
