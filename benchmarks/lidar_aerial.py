@@ -110,7 +110,7 @@ def main():
         }
         truths = {file: write_variant(*case, inputs / file) for file, case in cases.items()}
         options = {"run_dir": arguments.run_dir, "checkpoint": arguments.checkpoint, "output_dir": outputs}
-        engine = engines.Engine(None, "infer", input_dir=inputs, overrides=["task.pictures=false"], **options)
+        engine = engines.Engine(None, "infer", input_dir=inputs, overrides=["task.inference.pictures=false"], **options)
         lines = {line["input"]: line for line in engine.infer()}
         print(f"{'IoU':34}{''.join(f'{name:>11}' for name in (*CLASSES, 'mean', 'SMRF', 'warnings'))}")
         for file, truth in truths.items():

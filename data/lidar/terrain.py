@@ -162,6 +162,7 @@ def _wide_roofs(grid: Floats, cell: float) -> NDArray[np.bool_]:
     sides, drops = patches[np.append(first[apart], second[apart])], np.append(steps[apart], -steps[apart])
     edge = patches[np.concatenate([index[0], index[-1], index[:, 0], index[:, -1]])]
     outline = np.bincount(np.append(sides, edge), minlength=count)
-    walled = np.bincount(sides[drops > _WALL], minlength=count) > _WALLED_SHARE * outline
+    # A wall up counts against a patch, since a terrace has one on one side and a wall down on the other.
+    walled = np.bincount(sides, np.sign(drops) * (np.abs(drops) > _WALL), count) > _WALLED_SHARE * outline
     wide = np.bincount(patches[np.isfinite(grid).ravel()], minlength=count) * cell**2 > _SMALLEST_WIDE_ROOF
     return (walled & wide)[patches].reshape(grid.shape) & np.isfinite(grid)

@@ -20,7 +20,7 @@ from funcs.lidar.settings import SENSOR_CENTRED_MODELS, LidarSettings
 
 HEIGHT_FIELD = "HeightAboveGround"  # as PDAL names it
 _PICTURED_POINTS = 1_000_000
-_MOST_NOISE = 0.03  # of the points; more means that the terrain is wrong, or the file
+_MOST_NOISE = 0.01  # of the points; more means that the terrain is wrong, or the file
 
 
 def classify_survey(task: Labeller, model: nn.Module, path: Path, outputs: Outputs) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def _low_noise(settings: LidarSettings, survey: Survey, outputs: Outputs) -> NDA
     noise = survey.xyz[:, 2] < -depth
     if np.count_nonzero(noise) > _MOST_NOISE * len(noise):
         outputs.warn(
-            f"{noise.mean():.0%} of the points lie over {depth:g} m under the terrain, and were classed as low noise. "
+            f"{noise.mean():.1%} of the points lie over {depth:g} m under the terrain, and were classed as low noise. "
             "Check them: the terrain may be wrong there."
         )
     return noise

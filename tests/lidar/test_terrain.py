@@ -38,11 +38,11 @@ def test_heights_ignore_the_land_a_wide_roof_trees_and_low_strays(tmp_path, land
     assert np.mean(found[:60] < -1) > 0.9
 
 
-def test_the_foot_of_a_cliff_is_not_under_the_terrain(tmp_path):
-    x, y = np.random.default_rng(0).uniform(0, 100, (2, 50_000))
-    found = measured_heights(tmp_path, np.c_[x, y, 6.0 * (x > 50)])
+def test_terraces_are_ground_and_the_foot_of_a_wall_is_not_under_it(tmp_path):
+    x, y = np.random.default_rng(0).uniform(0, 120, (2, 60_000))
+    found = measured_heights(tmp_path, np.c_[x, y, 5.0 * (x > 30) + 5 * (x > 50)])
     assert found.min() > -0.5
-    assert np.mean(abs(found) < 0.1) > 0.95
+    assert np.mean(abs(found) < 0.1) > 0.93
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
