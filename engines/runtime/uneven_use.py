@@ -21,16 +21,14 @@ class EvenUse:
         self._gathered: dict[str, Tensor] = {}  # what stands in for each shard during a forward, and takes its gradient
         for name, module in root.named_modules():
             if hasattr(module, "reshard"):
-                module.register_forward_pre_hook(partial(self._note_gathered, name))
-        root.register_forward_hook(self._compare)
+                module.register_forward_pre_hook(partial(torch.compiler.disable(self._note_gathered), name))
+        root.register_forward_hook(torch.compiler.disable(self._compare))
 
-    @torch.compiler.disable
     def _note_gathered(self, prefix: str, unit: nn.Module, inputs: Any) -> None:
         for name, parameter in unit.named_parameters(prefix, remove_duplicate=False):
             if not hasattr(parameter, "device_mesh"):
                 self._gathered[name] = parameter
 
-    @torch.compiler.disable
     def _compare(self, root: nn.Module, inputs: Any, loss: Any) -> None:
         if not (torch.is_grad_enabled() and isinstance(loss, Tensor) and loss.requires_grad):
             return

@@ -74,7 +74,7 @@ class Lab:
         while True:
             codes = [process.exitcode for process in processes]  # first, or a result written meanwhile would be missed
             files = [self._file(trial, rank, ".json") for rank in ranks]
-            results = [json.loads(file.read_bytes()) if file.exists() else {} for file in files]
+            results: list[dict[str, Any]] = [json.loads(file.read_bytes()) if file.exists() else {} for file in files]
             for rank, result in enumerate(results):
                 if "error" in result:
                     return self._failed(trial, rank, result["error"])
