@@ -33,9 +33,24 @@ class Agreement(NamedTuple):
     texture: float | None = None  # correlation of the fine brightness pattern at a point, between pairs of views
     better_offset: float | None = None  # to add to the cloud's heights, if the views clearly agree better there
 
-    @property
-    def is_poor(self) -> bool:
-        return self.classes is not None and self.classes < 0.3 and (self.texture or 0) < 0.1
+    def suggested_offset(self, given: float) -> float | None:
+        """In place of the `height_offset` that was given."""
+        return None if self.better_offset is None else float(f"{given + self.better_offset:.3g}")
+
+    def warnings(self, cloud_name: str, given_offset: float) -> list[str]:
+        if self.better_offset is not None:
+            return [
+                f"The photos agree best with {cloud_name} {abs(self.better_offset):.3g} units "
+                f"{'higher' if self.better_offset > 0 else 'lower'}, so the labels are probably shifted. Its heights "
+                "and the poses' may differ as geoid and ellipsoid do. Pass "
+                f"task.prepare.height_offset={self.suggested_offset(given_offset):g}."
+            ]
+        if self.classes is not None and self.classes < 0.3 and (self.texture or 0) < 0.1:
+            return [
+                f"Photos of the same point hardly agree on its class ({self.classes}, where 0 is chance and 1 is "
+                "always) or on its look. Check the poses and lenses in the alignment picture, and then the 2D scores."
+            ]
+        return []
 
 
 def sightings(

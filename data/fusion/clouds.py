@@ -13,7 +13,9 @@ from data import las
 from data.cloud_files import POINT_SUFFIXES, read_points
 from data.crs import read_crs
 from data.fusion import colmap
+from data.fusion.batch_files import UNLABELLED
 from data.fusion.cameras import Floats
+from data.fusion.options import PrepareOptions
 from data.input_errors import InputError
 from engines.errors import warn
 
@@ -98,3 +100,21 @@ def locate_cloud(path: Path) -> tuple[CRS | None, Floats]:
         return None, np.median(read_cloud(path).xyz, axis=0)
     header = las.read_header(path)
     return read_crs(header), (header.mins + header.maxs) / 2
+
+
+def point_classes(cloud: Cloud, path: Path, options: PrepareOptions) -> NDArray[np.int32] | None:
+    """None for a cloud without the label field."""
+    if options.label_field not in cloud.fields:
+        return None
+    raw = np.nan_to_num(cloud.fields[options.label_field], nan=UNLABELLED)
+    if raw.ndim != 1 or (raw != np.rint(raw)).any():
+        raise InputError(
+            f"The field '{options.label_field}' of {path} does not hold whole numbers. "
+            "Set task.prepare.label_field to the field with the classes."
+        )
+    if not options.label_ids:
+        return raw.astype(np.int32)
+    classes = np.full(len(raw), UNLABELLED, np.int32)
+    for index, ids in enumerate(options.label_ids):
+        classes[np.isin(raw, ids)] = index
+    return classes

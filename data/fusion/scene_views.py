@@ -20,12 +20,12 @@ from tqdm import tqdm
 from data.fusion.agreement import PROBE_POINTS, PROBE_VIEWS, Agreement, measure_agreement, sightings
 from data.fusion.batch_files import CUE_NAMES, UNLABELLED
 from data.fusion.cameras import Camera, Floats
-from data.fusion.clouds import read_cloud
+from data.fusion.clouds import point_classes, read_cloud
 from data.fusion.cues import geometry_cues, image_cues, surface_normals
 from data.fusion.ground import SolidGround, looks_down
 from data.fusion.options import PrepareOptions
 from data.fusion.photo_samples import read_photo, read_score_map, sample_mask, sample_scores
-from data.fusion.scenes import Photo, Scene
+from data.fusion.scenes import Photo, Scene, no_coverage
 from data.fusion.score_masks import ScoreMasks, has_mask
 from data.fusion.visibility import BlockedCloud, NearestViews
 from data.input_errors import InputError
@@ -60,8 +60,8 @@ class SceneViews:
         cloud = read_cloud(scene.cloud, options.label_field)
         self._step, self._metres_per_unit = cloud.step, cloud.metres_per_unit
         self.cloud = BlockedCloud(cloud.xyz, min(_BLOCK_POINTS, options.points_per_file))
-        raw_labels = cloud.fields.get(options.label_field)
-        self.labels = None if raw_labels is None else self._classes(raw_labels)[self.cloud.source_rows]
+        classes = point_classes(cloud, scene.cloud, options)
+        self.labels = None if classes is None else classes[self.cloud.source_rows]
         self._stored = self._sample_rows()
         self._nearest = NearestViews(self.cloud.xyz, options.views)
 
@@ -72,7 +72,7 @@ class SceneViews:
             self._nearest.offer(number, scene.photos[number].camera, visible[self._stored[visible]])
         self.used_photos = sorted({int(n) for tile in self.tiles for n in self._nearest.cameras(tile)})
         if not self.used_photos:
-            raise self._no_coverage()
+            raise no_coverage(scene, self.cloud.low.min(0), self.cloud.high.max(0))
         counts = {self._samples(n)["scores"].shape[1]: n for n in self.progress(self.used_photos, "sampling")}
         if len(counts) > 1:
             found = " and ".join(f"{scene.photos[n].scores} has {count}" for count, n in counts.items())
@@ -166,7 +166,7 @@ class SceneViews:
             np.bincount(self._nearest.mask(tile).sum(axis=1)[self._stored[tile]], minlength=self.options.views + 1)
             for tile in self.tiles
         )
-        counts = np.asarray(histogram)
+        counts, offset = np.asarray(histogram), self.options.height_offset
         blind = [photo.camera.name for photo, seen in zip(self.scene.photos, self.points_seen, strict=True) if not seen]
         return {
             "points": int(counts.sum()),
@@ -179,8 +179,8 @@ class SceneViews:
             "labelled": self.labels is not None,
             "class_agreement": self.agreement.classes,
             "texture_agreement": self.agreement.texture,
-            "suggested_height_offset": self._suggested_offset,
-            "warnings": [*self.scene.warnings, *self._misalignment()],
+            "suggested_height_offset": self.agreement.suggested_offset(offset),
+            "warnings": [*self.scene.warnings, *self.agreement.warnings(self.scene.cloud.name, offset)],
             "unmatched": self.scene.unmatched | ({"photos_seeing_no_point": blind} if blind else {}),
         }
 
@@ -197,43 +197,9 @@ class SceneViews:
         rows = rows[:: len(rows) // PROBE_POINTS + 1]
         return rows, float(np.median(self._nearest.distances(rows))) if len(rows) else 0.0
 
-    @property
-    def _suggested_offset(self) -> float | None:
-        better = self.agreement.better_offset
-        return None if better is None else float(f"{self.options.height_offset + better:.3g}")
-
-    def _misalignment(self) -> list[str]:
-        agreement = self.agreement
-        if agreement.better_offset is not None:
-            return [
-                f"The photos agree best with {self.scene.cloud.name} {abs(agreement.better_offset):.3g} units "
-                f"{'higher' if agreement.better_offset > 0 else 'lower'}, so the labels are probably shifted. Its "
-                "heights and the poses' may differ as geoid and ellipsoid do. Pass "
-                f"task.prepare.height_offset={self._suggested_offset:g}."
-            ]
-        poor = (
-            f"Photos of the same point hardly agree on its class ({agreement.classes}, where 0 is chance and 1 is "
-            "always) or on its look. Check the poses and lenses in the alignment picture, and then the 2D scores."
-        )
-        return [poor] * agreement.is_poor
-
     @cached_property
     def _tree(self) -> KDTree:
         return KDTree(self.cloud.xyz, leafsize=32, balanced_tree=False)
-
-    def _classes(self, raw: NDArray[Any]) -> NDArray[np.int32]:
-        raw = np.nan_to_num(raw, nan=UNLABELLED)
-        if raw.ndim != 1 or (raw != np.rint(raw)).any():
-            raise InputError(
-                f"The field '{self.options.label_field}' of {self.scene.cloud} does not hold whole numbers. "
-                "Set task.prepare.label_field to the field with the classes."
-            )
-        if not self.options.label_ids:
-            return raw.astype(np.int32)
-        classes = np.full(len(raw), UNLABELLED, np.int32)
-        for index, ids in enumerate(self.options.label_ids):
-            classes[np.isin(raw, ids)] = index
-        return classes
 
     def _sample_rows(self) -> NDArray[np.bool_]:
         """Evenly spread, since the rows are in spatial order."""
@@ -286,17 +252,3 @@ class SceneViews:
         stride = max(scores.shape[1:]) // _LABEL_MAP_SIDE + 1
         small = scores[:, min(stride, scores.shape[1]) // 2 :: stride, min(stride, scores.shape[2]) // 2 :: stride]
         return sample_scores(scores, x, y, kind, photo.scores or photo.path), small.astype(np.float32).argmax(0)
-
-    def _no_coverage(self) -> InputError:
-        def extent(low: NDArray[Any], high: NDArray[Any]) -> str:
-            return ", ".join(
-                f"{axis} {a:.1f} to {b:.1f}" for axis, a, b in zip("xyz", low.min(0), high.max(0), strict=True)
-            )
-
-        centres = np.array([photo.camera.centre for photo in self.scene.photos])
-        return InputError(
-            f"No photo sees any point of {self.scene.cloud}. The cloud spans {extent(self.cloud.low, self.cloud.high)}"
-            f"; the cameras of {self.scene.pose_files[0]} span {extent(centres, centres)}. Export both in the same "
-            "coordinate system and units; if only the heights differ, set task.prepare.height_offset. If they already "
-            "agree, the cameras face away: check the angles' convention."
-        )

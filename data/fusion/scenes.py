@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from data.file_lists import find_files, is_stray
 from data.fusion import colmap
-from data.fusion.cameras import Camera
+from data.fusion.cameras import Camera, Floats
 from data.fusion.clouds import CLOUD_SUFFIXES
 from data.fusion.georeference import in_cloud_frame
 from data.fusion.options import PrepareOptions
@@ -134,6 +136,21 @@ def open_scene(folder: Path, options: PrepareOptions) -> Scene:
         )
     left_out = {cause: names for cause, names in unmatched.items() if names}
     return Scene(folder, cloud, pose_files, matched, left_out, warnings)
+
+
+def no_coverage(scene: Scene, low: Floats, high: Floats) -> InputError:
+    """For a cloud that spans from `low` to `high`."""
+
+    def extent(low: Floats, high: Floats) -> str:
+        return ", ".join(f"{axis} {a:.1f} to {b:.1f}" for axis, a, b in zip("xyz", low, high, strict=True))
+
+    centres = np.array([photo.camera.centre for photo in scene.photos])
+    return InputError(
+        f"No photo sees any point of {scene.cloud}. The cloud spans {extent(low, high)}; the cameras of "
+        f"{scene.pose_files[0]} span {extent(centres.min(0), centres.max(0))}. Export both in the same coordinate "
+        "system and units; if only the heights differ, set task.prepare.height_offset. If they already agree, the "
+        "cameras face away: check the angles' convention."
+    )
 
 
 class _NameIndex:

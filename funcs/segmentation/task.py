@@ -22,7 +22,7 @@ from data.segmentation.shapes import write_shapes
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
 from funcs.segmentation.evaluation import PixelScores, ignored_classes
 from funcs.segmentation.inference import Loaded, PhotoSegmenter, mask_colours
-from funcs.segmentation.settings import SegmentSettings
+from funcs.segmentation.settings import RENAMED_KEYS, SegmentSettings
 from models.image.backbones import Backbone, describe_backbone
 from models.segmentation.segmenter import Segmenter
 
@@ -32,7 +32,7 @@ class SegmentTask(Task):
     settings: SegmentSettings
     eval_func_maps = {"segmentation": PixelScores}
     harmless_keys = ("root", "inference")
-    renamed_keys = {"outputs": "inference.outputs", "score_max_side": "inference.score_max_side"}
+    renamed_keys = RENAMED_KEYS
     input_suffixes = IMAGE_SUFFIXES
 
     # Data
