@@ -36,22 +36,37 @@ class Stepper:
 
     def on_device(self, loss: Tensor, update: Update) -> Tensor:
         """Leaves it to fused optimizers to skip, so that the host need not wait. Returns whether they did."""
-        gradients = self._gradients(self._optimizers)
+        scaler, gradients = self._learner.scaler, self._gradients(self._optimizers)
+        if scaler:
+            self._unscale(scaler)
         update.gradient_norm = norm = self._norm(gradients, loss)
-        update.faulty = faulty = ~(norm + self._global(loss)).isfinite()
+        loss = self._global(loss)
+        update.faulty = skipped = ~(norm + loss).isfinite()
         if self._clip_norm and gradients:
             torch._foreach_mul_(gradients, (self._clip_norm / (norm + 1e-6)).clamp(max=1))
         for optimizer in self._optimizers:
-            _step_unless(optimizer, faulty)
-        return faulty
+            _step_unless(optimizer, skipped)
+        if scaler and gradients:  # the same rule as in `on_host`
+            one = torch.ones((), device=loss.device)
+            scale = scaler.scale(one)
+            overflowed = skipped & loss.isfinite() & (scale > 1)
+            update.faulty = skipped & ~overflowed
+            scaler.update()
+            after_skip = torch.where(overflowed, scale * scaler.get_backoff_factor(), scale)
+            scaler.update(torch.where(skipped, after_skip, scaler.scale(one)))
+        return skipped
+
+    def _unscale(self, scaler: torch.amp.GradScaler) -> list[Optimizer]:
+        """Returns the optimizers that have gradients."""
+        optimizers = [optimizer for optimizer in self._optimizers if self._gradients([optimizer])]
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        return optimizers
 
     def on_host(self, loss: Tensor, update: Update, accumulate_again: Callable[[], Tensor]) -> bool:
         """Returns whether the update was skipped."""
-        scaler, optimizers = self._learner.scaler, self._optimizers
-        if scaler:
-            optimizers = [optimizer for optimizer in optimizers if self._gradients([optimizer])]
-            for optimizer in optimizers:
-                scaler.unscale_(optimizer)
+        scaler = self._learner.scaler
+        optimizers = self._unscale(scaler) if scaler else self._optimizers
         loss_value, update.gradient_norm = self._measure_and_clip(loss)
         if math.isfinite(loss_value) and math.isfinite(update.gradient_norm):
             if self.needs_closure:

@@ -56,7 +56,6 @@ class Updater:
         # On a GPU, looking at a value stalls the host. Fused optimizers can skip an update on the device instead.
         self.decide_on_device = (
             ranks.device.type != "cpu"
-            and learner.scaler is None
             and not learner.sharded
             and all(getattr(opt, "_step_supports_amp_scaling", False) for opt in learner.optimizers.values())
         )
