@@ -15,7 +15,7 @@ PACKAGES = ("engines", "funcs", "models", "data")
 RECIPES = {path.name for path in (ROOT / "configs").iterdir() if path.is_dir()}
 # Not networks: tensor arithmetic that datasets need as much as models do.
 GEOMETRY = {"models.devices", "models.warping"}
-GEOMETRY |= {f"models.mesh.{name}" for name in ("body", "boxes", "camera", "rotations")}
+GEOMETRY |= {f"models.mesh.{name}" for name in ("body", "boxes", "camera", "keypoints", "rotations")}
 # Recipe -> the one that it builds on.
 BUILDS_ON = {"segmentation": {"image"}, "fusion": {"image", "segmentation"}}
 # Modules of the engine that import nothing of it but each other, for readers and networks to use.

@@ -1,7 +1,7 @@
-"""Users' own data: a JSON Lines file with one image per line, described in `docs/recipes/mesh.md`."""
+"""Users' own data: a JSON Lines file with one image per line, described in `docs/reference/mesh.md`."""
 
-import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from data.input_errors import InputError
 from data.mesh.annotations import AnnotatedImages, Record
 from data.mesh.body_files import Bodies
+from data.text_files import read_text
 from models.mesh.body import BONES, SHAPES
 
 IMAGE_KEYS = ("image", "people", "intrinsics", "all_labelled", "has_3d", "notes")
@@ -62,28 +63,22 @@ def _parse(line: str) -> tuple[str, Record]:
 
 def read_records(path: Path) -> dict[str, Record]:
     """Every line is checked now, so that a mistake does not surface hours into training."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     records: dict[str, Record] = {}
-    try:
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if not line.strip():
-                    continue
-                try:
-                    name, record = _parse(line)
-                    if name in records:
-                        raise ValueError(f"{name} is listed twice; put all its people on one line")
-                except json.JSONDecodeError as error:
-                    raise InputError(
-                        f"{path}, line {number}: not JSON ({error.msg}). Write each image as one object on one line."
-                    ) from error
-                except (KeyError, ValueError) as error:
-                    cause = f"{error} is missing" if isinstance(error, KeyError) else error
-                    raise InputError(f"{path}, line {number}: {cause}. Fix that line.") from error
-                records[name] = record
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    for number, line in enumerate(re.split("\r\n?|\n", read_text(path)), 1):
+        if not line.strip():
+            continue
+        try:
+            name, record = _parse(line)
+            if name in records:
+                raise ValueError(f"{name} is listed twice; put all its people on one line")
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {number}: not JSON ({error.msg}). Write each image as one object on one line."
+            ) from error
+        except (KeyError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise InputError(f"{path}, line {number}: {cause}. Fix that line.") from error
+        records[name] = record
     return records
 
 

@@ -60,6 +60,13 @@ def face_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     return normals / np.sqrt(np.einsum("fi,fi->f", normals, normals)[:, None] + 1e-30)
 
 
+def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """Unit normals (V, 3) of one mesh: the mean of each vertex's faces'."""
+    sums = np.zeros_like(vertices)
+    np.add.at(sums, faces, face_normals(vertices, faces)[:, None])
+    return sums / np.sqrt((sums**2).sum(1, keepdims=True) + 1e-30)
+
+
 def paint(
     image: np.ndarray,
     vertices: np.ndarray,

@@ -145,3 +145,21 @@ class SyntheticScenes:
         light = (rng.uniform(-0.5, 0.5), rng.uniform(-0.6, 0), -0.85)
         image = paint(image, people.vertices.numpy(), intrinsics, self._faces, colours, light, ambient=0.7)
         return Scene(self.sample_name(index), image, people)
+
+
+def looks_rendered(image: np.ndarray) -> bool:
+    """Whether (H, W, 3) could be one of these scenes: a grey, bilinear backdrop, and otherwise the limbs' colours."""
+    step = max(1, max(image.shape[:2]) // 64)
+    pixels = image[::step, ::step].reshape(-1, 3).astype(np.float32)
+    corners = (Image.fromarray(corner.reshape(3, 4)) for corner in np.eye(12, dtype=np.float32))
+    spreads = (np.asarray(corner.resize(image.shape[1::-1], Image.Resampling.BILINEAR)) for corner in corners)
+    basis = np.stack([spread[::step, ::step].ravel() for spread in spreads], 1)
+    is_grey, misses = ((pixels > 45) & (pixels < 175)).all(1) & (np.ptp(pixels, axis=1) < 45), np.ones(len(pixels))
+    for _ in range(15):  # least absolute error, by reweighting
+        weighted = basis.T * (is_grey / misses.clip(1))
+        misses = np.abs(basis @ np.linalg.lstsq(weighted @ basis, weighted @ pixels)[0] - pixels).max(1)
+    is_backdrop = is_grey & (misses < 4)
+    hues = BONE_COLOURS / np.linalg.norm(BONE_COLOURS, axis=1, keepdims=True)
+    is_limb = (pixels @ hues.T).max(1) > 0.996 * np.linalg.norm(pixels, axis=1)  # each person's colours are tinted
+    # Resizing blends the colours along the edges, so some are unexplained.
+    return bool(is_backdrop.mean() > 0.6 and (~is_backdrop & ~is_limb).mean() < 0.5 * (~is_backdrop).mean() + 0.005)

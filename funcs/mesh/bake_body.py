@@ -8,6 +8,7 @@ Anny's first load takes about two minutes and caches 0.8 GB (set ANNY_CACHE_DIR 
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,10 +96,10 @@ def bake(model: Any) -> tuple[dict[str, np.ndarray], float]:
     return arrays | {name: array.astype(np.int16) for name, array in integers.items()}, float(residual)
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path, help="the .npz file to write")
-    output = parser.parse_args().output
+    output = parser.parse_args(arguments).output
     try:
         import anny
     except ModuleNotFoundError:

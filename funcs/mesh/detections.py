@@ -1,6 +1,6 @@
 """The network's raw output as posed people, for evaluation and inference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from data.mesh.scenes import People
 from models.mesh.body import Body
 from models.mesh.boxes import to_corners
 from models.mesh.camera import centred_intrinsics, focal_length
+from models.mesh.fit import Placed
+from models.mesh.keypoints import Keypoints
 from models.mesh.network import Prediction
 from models.mesh.rotations import matrix_to_axis_angle, six_to_matrix
 
@@ -20,9 +22,25 @@ class Detections:
     people: People
     confidences: np.ndarray  # (N,)
     boxes: np.ndarray  # (N, 4): left, top, right, bottom
-    scale_map: np.ndarray | None  # (rows, columns, 2)
-    token_centres: np.ndarray  # (T, 2)
-    token_levels: np.ndarray  # (T,)
+    scale_map: np.ndarray | None = None  # (rows, columns, 2)
+    token_centres: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))  # (T, 2)
+    token_levels: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # (T,)
+    keypoints: list[Keypoints] | None = None  # what each body was fitted to; SAT-HMR has none
+    bodiless_boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # likely people, too unclear to fit
+
+
+def posed(body: Body, placed: Placed, intrinsics: np.ndarray) -> People:
+    """`body` is on the CPU."""
+    vertices, joints = body(placed.rotations, placed.shapes)
+    return People(
+        poses=matrix_to_axis_angle(placed.rotations),
+        shapes=placed.shapes,
+        translations=placed.translations,
+        intrinsics=torch.tensor(intrinsics, dtype=torch.float32).expand(len(joints), 3, 3),
+        kids=torch.zeros(len(joints), dtype=torch.bool),
+        joints=joints + placed.translations[:, None],
+        vertices=vertices + placed.translations[:, None],
+    )
 
 
 def detect(

@@ -6,12 +6,13 @@ import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from data.mesh.batches import Batch
+from data.mesh.body_files import Bodies
 from data.mesh.scenes import People
 from engines import EvalFunc, Metrics, Table, Totals
 from funcs.mesh.detections import Detections, detect
@@ -25,20 +26,29 @@ from funcs.mesh.metrics import (
     ratio,
 )
 from funcs.mesh.pictures import draw_overlay
-from models.mesh.body import BONES
+from funcs.mesh.settings import MeshSettings
+from models.mesh.body import BONES, Body
 from models.mesh.network import SatHmr
 from models.mesh.rotations import six_to_matrix
-
-if TYPE_CHECKING:
-    from funcs.mesh.task import MeshTask
 
 AGORA_WIDTH = 3840
 
 
-class _Detector(EvalFunc[Any]):
-    """What the eval funcs share: the forward pass, the thresholds and the pictures."""
+class _Scored(Protocol):
+    """What is read of the task."""
 
-    task: "MeshTask"
+    settings: MeshSettings
+
+    @property
+    def bodies(self) -> Bodies: ...
+    @property
+    def body(self) -> Body: ...
+    @property
+    def faces(self) -> np.ndarray: ...
+
+
+class _Detector(EvalFunc[_Scored]):
+    """What the eval funcs share: the forward pass, the thresholds and the pictures."""
 
     @property
     def threshold(self) -> float:

@@ -138,14 +138,14 @@ def import_checkpoint(source: Path, folder: Path, overrides: Sequence[str] = ())
     save_weights(folder, config, {}, weights)
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="a .pth or .safetensors file")
     parser.add_argument("folder", type=Path, help="the checkpoint folder to write")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings to store, such as task.smpl_dir")
-    arguments = parser.parse_args()
-    import_checkpoint(arguments.source, arguments.folder, arguments.overrides)
-    print(f"Wrote {arguments.folder}. Next: stepkeel --mode infer --checkpoint {arguments.folder} --input_dir PHOTOS")
+    options = parser.parse_args(arguments)
+    import_checkpoint(options.source, options.folder, options.overrides)
+    print(f"Wrote {options.folder}. Next: stepkeel --mode infer --checkpoint {options.folder} --input_dir PHOTOS")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,26 @@
 """One photo's outputs: a line of people, an overlay, their parameters and their meshes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from data.image_files import read_rgb
+from data.image_files import as_rgb, open_image
 from data.mesh.augmentation import resize_image
+from data.mesh.exif import exif_focal_share
 from data.mesh.scenes import People
-from engines import Outputs
+from data.mesh.video import VIDEO_SUFFIXES, Video
+from engines import InferInput, Outputs
 from funcs.mesh.detections import Detections
 from funcs.mesh.pictures import draw_overlay
-from funcs.mesh.settings import Inference
-from models.mesh.camera import ASSUMED_FOV, focal_length
+from funcs.mesh.settings import Inference, VideoSettings
+from models.mesh.camera import focal_length
+from models.mesh.keypoints import KEYPOINTS, SURE_SCORE, joint_confidences
 
 
 @dataclass
@@ -22,11 +28,33 @@ class Photo:
     image: np.ndarray  # resized for the network
     width: int  # of the original, once turned upright
     height: int
+    focal_share: float | None = None  # the focal length that EXIF records, over the diagonal
+
+    @property
+    def stretch(self) -> np.ndarray:
+        """(2,): from the pixels of `image` to the original's."""
+        return np.array([self.width / self.image.shape[1], self.height / self.image.shape[0]], np.float32)
+
+
+def as_photo(original: Image.Image, input_size: int) -> Photo:
+    pixels = np.asarray(as_rgb(original))
+    return Photo(resize_image(pixels, input_size), original.width, original.height, exif_focal_share(original))
 
 
 def read_photo(path: Path, input_size: int) -> Photo:
-    original = read_rgb(path)
-    return Photo(resize_image(np.asarray(original), input_size), original.width, original.height)
+    return as_photo(open_image(path), input_size)
+
+
+def open_video(path: Path, settings: VideoSettings) -> Video:
+    return Video(path, settings.stride, settings.start, settings.end)
+
+
+def is_video(path: Path) -> bool:
+    return path.name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def videos_alone(items: Sequence[InferInput]) -> list[InferInput]:
+    return [replace(item, alone=is_video(item.path)) for item in items]
 
 
 def refocus(people: People, factor: float) -> People:
@@ -53,36 +81,59 @@ def write_meshes(path: Path, vertices: np.ndarray, faces: np.ndarray) -> None:
     scene.export(path, include_normals=False if path.suffix == ".obj" else None)
 
 
+def camera_matrix(focal: float, size: tuple[int, int], shown: tuple[int, int] | None = None) -> np.ndarray:
+    """(3, 3) for a picture of `size`, width first, or for its copy resized to `shown`."""
+    stretch = np.array([*np.divide(shown or size, size), 1])[:, None]
+    return (stretch * [[focal, 0, size[0] / 2], [0, focal, size[1] / 2], [0, 0, 1]]).astype(np.float32)
+
+
+def people_arrays(people: People, stretch: np.ndarray) -> dict[str, np.ndarray]:
+    """`stretch` (2,) takes their pixels to the original picture's."""
+    return {
+        "poses": people.poses.flatten(1).numpy(),
+        "shapes": people.shapes.numpy(),
+        "translations": people.translations.numpy(),
+        "joints_3d": people.joints.numpy(),
+        "joints_2d": people.joint_pixels().numpy() * stretch,
+    }
+
+
 def write_results(
     photo: Photo, found: Detections, faces: np.ndarray, settings: Inference, outputs: Outputs
 ) -> dict[str, Any]:
-    long_side = max(photo.width, photo.height)
-    focal = settings.focal_length or focal_length(long_side, settings.fov or ASSUMED_FOV)
+    """For SAT-HMR, whose people stand before the assumed camera."""
+    long_side, focal = max(photo.width, photo.height), settings.focal(photo.width, photo.height, photo.focal_share)[0]
     found = replace(found, people=refocus(found.people, focal / focal_length(long_side)))
-    people = found.people
-
     # The short side was rounded down, so the two axes differ slightly in scale.
-    stretch = np.array([photo.width / photo.image.shape[1], photo.height / photo.image.shape[0]], np.float32)
-    fx, fy = stretch * focal * max(photo.image.shape[:2]) / long_side
-    boxes = found.boxes * np.tile(stretch, 2)
-    np.savez(
-        outputs.path("people", ".npz"),
-        confidences=found.confidences,
-        boxes=boxes,
-        poses=people.poses.flatten(1).numpy(),
-        shapes=people.shapes.numpy(),
-        translations=people.translations.numpy(),
-        intrinsics=np.array([[fx, 0, photo.width / 2], [0, fy, photo.height / 2], [0, 0, 1]], np.float32),
-        joints_3d=people.joints.numpy(),
-        joints_2d=people.joint_pixels().numpy() * stretch,
-    )
+    intrinsics = camera_matrix(focal, (photo.width, photo.height))
+    intrinsics[[0, 1], [0, 1]] = photo.stretch * focal * max(photo.image.shape[:2]) / long_side
+    return write_photo(photo, found, intrinsics, faces, settings, outputs)
+
+
+def write_photo(
+    photo: Photo, found: Detections, intrinsics: np.ndarray, faces: np.ndarray, settings: Inference, outputs: Outputs
+) -> dict[str, Any]:
+    """`intrinsics` are those of the original photo."""
+    boxes = (found.boxes * np.tile(photo.stretch, 2)).astype(np.float32)
+    arrays = {"confidences": found.confidences, "boxes": boxes, **people_arrays(found.people, photo.stretch)}
+    listed: list[dict[str, Any]] = [
+        {"confidence": round(confidence, 4), "box": [round(edge, 1) for edge in box]}
+        for confidence, box in zip(found.confidences.tolist(), boxes.tolist(), strict=True)
+    ]
+    line: dict[str, Any] = {"people": listed}
+    if found.keypoints is not None:
+        arrays["bodiless_boxes"] = found.bodiless_boxes * np.tile(photo.stretch, 2)
+        line["bodiless_boxes"] = arrays["bodiless_boxes"].astype(float).round(1).tolist()
+        confidences = np.array([seen.confidences for seen in found.keypoints]).reshape(-1, KEYPOINTS)
+        arrays["joint_confidences"] = joint_confidences(confidences)
+        arrays["unsure"] = np.array([seen.score < SURE_SCORE for seen in found.keypoints], bool)
+        for person, unsure in zip(listed, arrays["unsure"].tolist(), strict=True):
+            person["unsure"] = unsure
+    outputs.write("people", ".npz", lambda path: np.savez(path, allow_pickle=False, intrinsics=intrinsics, **arrays))
     if settings.overlay:
-        draw_overlay(photo.image, found, faces).save(outputs.path("overlay", ".png"), compress_level=1)
-    if settings.mesh_format != "none" and len(people):
-        write_meshes(outputs.path("meshes", f".{settings.mesh_format}"), people.vertices.numpy(), faces)
-    return {
-        "people": [
-            {"confidence": round(confidence, 4), "box": [round(edge, 1) for edge in box]}
-            for confidence, box in zip(found.confidences.tolist(), boxes.tolist(), strict=True)
-        ]
-    }
+        overlay = partial(draw_overlay, photo.image, found, faces)
+        outputs.write("overlay", ".png", lambda path: overlay().save(path, compress_level=1))
+    if settings.mesh_format != "none" and listed:
+        vertices = found.people.vertices.numpy()
+        outputs.write("meshes", f".{settings.mesh_format}", partial(write_meshes, vertices=vertices, faces=faces))
+    return line

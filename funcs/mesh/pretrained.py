@@ -1,12 +1,16 @@
 """Starting the encoder from a DINOv2 model (Oquab et al., 2023) in the transformers format."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from engines import UserError
+from engines.hub import from_pretrained
 from models.mesh.architecture import PATCH
 from models.mesh.encoder import Encoder, resize_table
 
+_ADVICE = "Or set task.pretrained=null to train from scratch."
 _BLOCK_LAYERS = {"norm1": "norm1", "norm2": "norm2", "fc1": "mlp.fc1", "fc2": "mlp.fc2"}
 
 
@@ -29,29 +33,20 @@ def load_dinov2(encoder: Encoder, name: str) -> None:
     from transformers import AutoConfig, Dinov2Model
 
     sizes = encoder.sizes
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if (
-            config.model_type != "dinov2"
-            or (config.patch_size, config.mlp_ratio) != (PATCH, 4)
-            or config.use_swiglu_ffn
-        ):
-            raise UserError(
-                f"task.pretrained: {name} is not a DINOv2 model with 14-px patches, a plain MLP and no registers. "
-                "Use facebook/dinov2-small or facebook/dinov2-base."
-            )
-        theirs = (config.hidden_size, config.num_hidden_layers, config.num_attention_heads)
-        if theirs != (sizes.encoder_width, sizes.encoder_depth, sizes.encoder_heads):
-            raise UserError(
-                f"task.pretrained: {name} does not fit the encoder. Set task.model.encoder_width={theirs[0]} "
-                f"task.model.encoder_depth={theirs[1]} task.model.encoder_heads={theirs[2]}."
-            )
-        source, report = Dinov2Model.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    except (OSError, ValueError) as error:
+    config = from_pretrained(AutoConfig, name, "task.pretrained", advice=_ADVICE)
+    if config.model_type != "dinov2" or (config.patch_size, config.mlp_ratio) != (PATCH, 4) or config.use_swiglu_ffn:
         raise UserError(
-            f"task.pretrained: cannot load {name} ({str(error).splitlines()[0]}). Give a Hub name or a folder saved "
-            "by transformers, or set task.pretrained=null to train from scratch."
-        ) from error
+            f"task.pretrained: {name} is not a DINOv2 model with 14-px patches, a plain MLP and no registers. "
+            "Use facebook/dinov2-small or facebook/dinov2-base."
+        )
+    theirs = (config.hidden_size, config.num_hidden_layers, config.num_attention_heads)
+    if theirs != (sizes.encoder_width, sizes.encoder_depth, sizes.encoder_heads):
+        raise UserError(
+            f"task.pretrained: {name} does not fit the encoder. Set task.model.encoder_width={theirs[0]} "
+            f"task.model.encoder_depth={theirs[1]} task.model.encoder_heads={theirs[2]}."
+        )
+    options: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
+    source, report = from_pretrained(Dinov2Model, name, "task.pretrained", advice=_ADVICE, **options)
     if missing := sorted(set(report["missing_keys"]) - {"embeddings.mask_token"}):
         raise UserError(f"task.pretrained: {name} lacks weights such as {missing[0]}. Download it again.")
 

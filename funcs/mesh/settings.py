@@ -6,7 +6,9 @@ from typing import Literal
 
 from data.mesh.augmentation import Augmentation
 from data.mesh.synthetic import Synthetic
+from engines.renaming import accept_old_names
 from models.mesh.architecture import Architecture
+from models.mesh.camera import ASSUMED_FOV, focal_length
 from models.mesh.denoising import Denoising
 
 
@@ -58,19 +60,46 @@ class Scoring:
 
 
 @dataclass
+class VideoSettings:
+    stride: int = 1  # every n-th frame is processed
+    start: float = 0  # seconds
+    end: float | None = None
+    smoothing: float = 6  # movement faster than this many hertz is damped; 0 for none
+    patience: float = 1.5  # seconds for which a hidden person keeps their id
+    detect_every: float = 0.7  # seconds; in between, mesh/photo only follows the people whom it knows
+
+    def __post_init__(self) -> None:
+        _require_non_negative("inference.video", {key: value or 0 for key, value in vars(self).items()})
+        if self.stride < 1:
+            raise ValueError(f"task.inference.video.stride is {self.stride}; set it to 1 or more.")
+        if self.end is not None and self.end <= self.start:
+            raise ValueError(f"task.inference.video.end is {self.end}; give a time after the start, {self.start} s.")
+
+
+@dataclass
 class Inference:
     focal_length: float | None = None  # in the photo's own pixels
     fov: float | None = None  # degrees across the long side; with neither set, 60
     mesh_format: Literal["glb", "obj", "none"] = "glb"
     overlay: bool = True
+    use_exif: bool = False  # with neither focal_length nor fov set, take the focal length that a photo records
+    video: VideoSettings = field(default_factory=VideoSettings)
 
     def __post_init__(self) -> None:
         if self.focal_length is not None and self.fov is not None:
-            raise ValueError("task.infer.focal_length and task.infer.fov say the same thing; set only one.")
+            raise ValueError("task.inference.focal_length and task.inference.fov say the same thing; set only one.")
         if self.focal_length is not None and not 0 < self.focal_length < math.inf:
-            raise ValueError(f"task.infer.focal_length is {self.focal_length}; give a positive number of pixels.")
+            raise ValueError(f"task.inference.focal_length is {self.focal_length}; give a positive number of pixels.")
         if self.fov is not None and not 0 < self.fov < 180:
-            raise ValueError(f"task.infer.fov is {self.fov}; give degrees between 0 and 180.")
+            raise ValueError(f"task.inference.fov is {self.fov}; give degrees between 0 and 180.")
+
+    def focal(self, width: int, height: int, recorded: float | None = None) -> tuple[float, str]:
+        """The focal length in pixels, and where it came from. `recorded` is EXIF's, over the diagonal."""
+        if self.focal_length or self.fov:
+            return self.focal_length or focal_length(max(width, height), self.fov or ASSUMED_FOV), "setting"
+        if recorded and self.use_exif:
+            return recorded * math.hypot(width, height), "exif"
+        return focal_length(max(width, height)), "default"
 
 
 @dataclass
@@ -92,7 +121,7 @@ class MeshSettings:
     augment: Augmentation = field(default_factory=Augmentation)
     synthetic: Synthetic = field(default_factory=Synthetic)
     scoring: Scoring = field(default_factory=Scoring)
-    infer: Inference = field(default_factory=Inference)
+    inference: Inference = field(default_factory=Inference)
 
     def __post_init__(self) -> None:
         if not 0 <= self.threshold <= 1:
@@ -107,3 +136,7 @@ class MeshSettings:
                 "task.smpl_dir is set, but task.body is 'anny'. To train on SMPL, set task.body=smpl. "
                 "A model trained on one body cannot drive the other."
             )
+
+
+RENAMED_KEYS = {"infer": "inference"}
+accept_old_names(MeshSettings, RENAMED_KEYS)  # also for a program that never imports the task

@@ -1,28 +1,35 @@
 """Multi-person mesh recovery with SAT-HMR."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from data.file_lists import require_folder
-from data.image_files import IMAGE_SUFFIXES
+from data.file_lists import describe_dataset, require_folder
+from data.image_files import IMAGE_SUFFIXES, rgb_from
 from data.mesh.batches import Batch, Concatenation, Framing, Samples, collate, pad_images
 from data.mesh.body_files import Bodies
+from data.mesh.coco import CocoKeypoints, find_keypoint_file
+from data.mesh.exif import exif_focal_share
 from data.mesh.own_sets import open_own_set
 from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
-from data.mesh.synthetic import SPLITS, PoseSampler, SyntheticScenes
-from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError
-from funcs.mesh.detections import detect
+from data.mesh.synthetic import SPLITS, PoseSampler, SyntheticScenes, looks_rendered
+from data.mesh.video import VIDEO_SUFFIXES, Video
+from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError, warn
+from funcs.mesh.detections import Detections, detect
 from funcs.mesh.evaluation import AgoraScores, AgoraSubmission, MeshScores, ThreeDpwScores
-from funcs.mesh.inference import Photo, read_photo, write_results
+from funcs.mesh.inference import Photo, as_photo, is_video, open_video, read_photo, videos_alone, write_results
+from funcs.mesh.keypoint_scores import KeypointScores
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
-from funcs.mesh.settings import MeshSettings
+from funcs.mesh.settings import RENAMED_KEYS, MeshSettings
+from funcs.mesh.video.inference import infer_video
+from funcs.mesh.video.one_pass import OnePassWatcher
 from models.devices import sent
 from models.mesh.architecture import CELL
 from models.mesh.body import Body
@@ -30,13 +37,18 @@ from models.mesh.network import SatHmr
 from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
 
 SAMPLE_IMAGES = 5
+NOT_RENDERED = (
+    "This model was trained only on rendered mannequins, and its results on any other picture mean nothing. For real "
+    "photos and videos, run `stepkeel mesh fetch` and use --config mesh/photo."
+)
 
 
 class MeshTask(Task):
     Settings = MeshSettings
     settings: MeshSettings
-    input_suffixes = IMAGE_SUFFIXES
-    harmless_keys = ("root", "smpl_dir", "eval_sets", "threshold", "scoring", "infer", "synthetic.eval_scenes")
+    input_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+    renamed_keys = RENAMED_KEYS
+    harmless_keys = ("root", "smpl_dir", "eval_sets", "threshold", "scoring", "inference", "synthetic.eval_scenes")
     eval_func_maps = {
         "agora_validation": AgoraScores,
         "bedlam_validation_6fps": AgoraScores,
@@ -44,7 +56,10 @@ class MeshTask(Task):
         AGORA_TEST: AgoraSubmission,
         "synthetic": MeshScores,
         "meshes": MeshScores,  # any other set
+        "coco_keypoint_file": KeypointScores,  # any file in COCO's format
     }
+
+    _set_sizes: Mapping[str, int] = {}
 
     @cached_property
     def bodies(self) -> Bodies:
@@ -77,11 +92,28 @@ class MeshTask(Task):
                 raise UserError(f"{name} is labelled with SMPL. Set task.body=smpl and task.smpl_dir=FOLDER.")
             return open_public_set(name, root, self.bodies)
         if not (root / f"{name}.jsonl").is_file():
+            if path := find_keypoint_file(root, name):
+                raise UserError(
+                    f"{path} can only be evaluated on, since training needs meshes. To make some from the photos, see "
+                    "`stepkeel mesh labels --help`."
+                )
             raise UserError(
-                f"There is no set '{name}': {root / name}.jsonl does not exist, and the built-in sets are "
+                f"There is no set '{name}': {root / name}.jsonl and .json do not exist, and the built-in sets are "
                 f"{', '.join((*SPLITS, *PUBLIC_SETS))}. Check task.train_sets and task.eval_sets."
             )
         return open_own_set(root / f"{name}.jsonl", self.bodies)
+
+    def _keypoint_file(self, name: str) -> Path | None:
+        root = Path(self.settings.root or "").expanduser()
+        is_other = not self.settings.root or name in (*SPLITS, *PUBLIC_SETS) or (root / f"{name}.jsonl").is_file()
+        return None if is_other else find_keypoint_file(root, name)
+
+    @property
+    def _knows_only_mannequins(self) -> bool:
+        return set(self.settings.train_sets) <= set(SPLITS)
+
+    def describe_data(self) -> str:
+        return describe_dataset(self.settings.root or "Rendered scenes", self._set_sizes, "images")
 
     def prepare_data(self) -> None:
         if SPLITS[0] in self.settings.train_sets:
@@ -98,6 +130,7 @@ class MeshTask(Task):
             # The mannequins' left and right limbs differ in colour, so a mirror image would be mislabelled.
             augmentation = replace(settings.augment, flip=0) if name in SPLITS else settings.augment
             sets[name] = Samples(self.scenes(name), self.framing, self.faces, augmentation)
+        self._set_sizes = {name: len(samples) for name, samples in sets.items()}
         dataset: Any = Concatenation(list(sets.values()))
         if settings.train_weights:
             dataset = Mix(dict(zip(sets, zip(sets.values(), settings.train_weights, strict=True), strict=True)))
@@ -106,6 +139,11 @@ class MeshTask(Task):
     def eval_sets(self) -> Mapping[str, EvalSet]:
         sets = {}
         for name in self.settings.eval_sets:
+            if self._knows_only_mannequins and name not in SPLITS:
+                warn(f"{name}: {NOT_RENDERED}")
+            if path := self._keypoint_file(name):
+                sets[name] = EvalSet(CocoKeypoints(path), list, "coco_keypoint_file")
+                continue
             samples = Samples(self.scenes(name), self.framing, self.faces)
             kind = name if name in self.eval_func_maps else "meshes"
             sets[name] = EvalSet(samples, partial(collate, framing=self.framing), kind, in_training=name != AGORA_TEST)
@@ -145,15 +183,54 @@ class MeshTask(Task):
 
     # Inference
 
-    def read_input(self, item: InferInput) -> Photo:
+    def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
+        return videos_alone(super().infer_inputs(folder))
+
+    def read_input(self, item: InferInput) -> Photo | Video:
+        if is_video(item.path):
+            return open_video(item.path, self.settings.inference.video)
         return read_photo(item.path, self.settings.model.input_size)
 
-    def infer(self, model: SatHmr, loaded: Photo, outputs: Outputs) -> Mapping[str, Any]:
-        images, image_sizes = pad_images([loaded.image], model.sizes.pad_multiple)
+    def convert_input(self, value: Any) -> Photo:
+        photo = as_photo(rgb_from(value), self.settings.model.input_size)
+        return replace(photo, focal_share=exif_focal_share(value)) if isinstance(value, Image.Image) else photo
+
+    def _detect(self, model: SatHmr, photos: Sequence[Photo]) -> list[Detections]:
+        images, image_sizes = pad_images([photo.image for photo in photos], model.sizes.pad_multiple)
         prediction = model(images.to(self.device), image_sizes.to(self.device))
-        height, width = loaded.image.shape[:2]
-        found = detect(prediction, 0, (height, width), model.sizes.input_size, self.body, self.settings.threshold)
-        return write_results(loaded, found, self.faces, self.settings.infer, outputs)
+        return [
+            detect(prediction, index, (height, width), model.sizes.input_size, self.body, self.settings.threshold)
+            for index, (height, width) in enumerate(image_sizes.tolist())
+        ]
+
+    def find_people(self, model: SatHmr, images: Sequence[Image.Image]) -> list[tuple[Photo, Detections]]:
+        photos = [as_photo(image, model.sizes.input_size) for image in images]
+        return list(zip(photos, self._detect(model, photos), strict=True))
+
+    def _check_familiar(self, photo: Photo, outputs: Outputs) -> None:
+        if self._knows_only_mannequins and NOT_RENDERED not in outputs.warnings and not looks_rendered(photo.image):
+            outputs.warn(NOT_RENDERED)
+
+    def _infer_video(self, model: SatHmr, video: Video, outputs: Outputs) -> Mapping[str, Any]:
+        def find(photo: Photo) -> Detections:
+            self._check_familiar(photo, outputs)
+            return self._detect(model, [photo])[0]
+
+        watcher = OnePassWatcher(find, model.sizes.input_size)
+        return infer_video(video, watcher, self.bodies["neutral"], self.settings.inference, outputs)
+
+    def infer_batch(
+        self, model: SatHmr, loaded: Sequence[Photo | Video], outputs: Sequence[Outputs]
+    ) -> list[Mapping[str, Any]]:
+        photos = [item for item in loaded if isinstance(item, Photo)]
+        found, lines = iter(self._detect(model, photos) if photos else ()), []
+        for item, output in zip(loaded, outputs, strict=True):
+            if isinstance(item, Video):
+                lines.append(self._infer_video(model, item, output))
+            else:
+                self._check_familiar(item, output)
+                lines.append(write_results(item, next(found), self.faces, self.settings.inference, output))
+        return lines
 
     def describe(self) -> str:
         settings = self.settings

@@ -10,6 +10,11 @@ from models.devices import constant
 
 PARENTS = (-1, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 19, 20, 21)
 BONES = len(PARENTS)
+BONE_NAMES = (
+    *("pelvis", "left_hip", "right_hip", "spine1", "left_knee", "right_knee", "spine2", "left_ankle", "right_ankle"),
+    *("spine3", "left_foot", "right_foot", "neck", "left_collar", "right_collar", "head", "left_shoulder"),
+    *("right_shoulder", "left_elbow", "right_elbow", "left_wrist", "right_wrist", "left_hand", "right_hand"),
+)
 SHAPES = 10
 # The 45 joints are the bones' 24, then vertices: nose, right and left eye, right and left ear; big toe, small toe and
 # heel (left, then right); fingertips from the thumb (left, then right).

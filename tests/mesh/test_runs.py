@@ -10,7 +10,11 @@ from PIL import Image
 import engines
 from data.mesh.public_sets import LAYOUTS
 from data.mesh.scenes import pose_people
+from data.mesh.synthetic import Synthetic, SyntheticScenes
 from engines import Engine, UserError, load_config
+from models.mesh.keypoints import BODY_JOINTS, Keypoints
+from tests.mesh.test_photo import write_coco
+from tests.mesh.test_video import write_video
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +40,7 @@ def predict(run_dir, photo, folder, *overrides):
 
 @pytest.mark.parametrize("mesh_format", ["glb", "obj"])
 def test_outputs_agree_with_each_other_in_original_pixels(run_dir, photo, tmp_path, anny, mesh_format):
-    line, saved = predict(run_dir, photo, tmp_path, f"task.infer.mesh_format={mesh_format}")
+    line, saved = predict(run_dir, photo, tmp_path, f"task.inference.mesh_format={mesh_format}")
     assert line["outputs"]["overlay"] == "a.b.JPG.overlay.png"
     np.testing.assert_allclose([person["box"] for person in line["people"]], saved["boxes"], atol=0.06)
     assert [person["confidence"] for person in line["people"]] == pytest.approx(
@@ -55,7 +59,7 @@ def test_outputs_agree_with_each_other_in_original_pixels(run_dir, photo, tmp_pa
 
 def test_a_known_focal_length_changes_depth_and_keeps_the_root_pixel(run_dir, photo, tmp_path):
     _, assumed = predict(run_dir, photo, tmp_path)
-    for override in ("task.infer.fov=90", "task.infer.focal_length=250"):
+    for override in ("task.inference.fov=90", "task.inference.focal_length=250"):
         _, known = predict(run_dir, photo, tmp_path, override)
         assert known["intrinsics"][0, 0] == pytest.approx(250)
         np.testing.assert_allclose(known["joints_2d"][:, 0], assumed["joints_2d"][:, 0], atol=1e-2)
@@ -74,6 +78,23 @@ def test_folder_with_nobody_and_odd_files(run_dir, photo, tmp_path_factory):
     assert set(first["outputs"]) == {"people", "overlay"}
     assert np.load(output / first["outputs"]["people"])["joints_2d"].shape == (0, 45, 2)
     assert "not a readable image" in broken["error"]
+
+
+def test_a_mannequin_model_warns_of_other_pictures_and_takes_videos(run_dir, photo, tmp_path):
+    predictor = engines.load(run_dir, ["task.threshold=0"])
+    sample, other = predictor.predict([run_dir / "samples/synthetic_00000.png", photo])
+    assert "warnings" not in sample and "mesh/photo" in other["warnings"][0]
+    line = predictor.predict(write_video(tmp_path / "a.mp4", [0, 0.04, 0.08]), tmp_path)
+    assert line["frames"] == 3 and len(line["warnings"]) == 1 and {"animation", "bvh_0"} < set(line["outputs"])
+    assert set(np.load(tmp_path / line["outputs"]["people"])["frames"]) == {0, 1, 2}
+
+
+def test_a_coco_file_is_evaluated_by_name(run_dir, tmp_path, anny):
+    scene = SyntheticScenes(Synthetic(width=300, height=200, empty_share=0), "synthetic", anny)[0]
+    write_coco(tmp_path, scene, Keypoints(scene.people.joint_pixels()[0, BODY_JOINTS].numpy(), np.ones(23), 1))
+    overrides = [f"task.root={tmp_path}", "task.eval_sets=[studio]", "task.threshold=1"]
+    scores = Engine(None, "eval", run_dir=run_dir, overrides=overrides).eval()["studio"]
+    assert (scores["people"], scores["pck"], scores["oks_ap"]) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("variant", ["task.model.scale_adaptive=false", "task.train_weights=[3,1,1,1,1,1,1,1]"])
@@ -104,7 +125,7 @@ def test_own_set_is_evaluated_by_name(run_dir, photo, tmp_path):
     ("overrides", "message"),
     [
         (["task.model.input_size=100"], "multiple of 56, such as 112"),
-        (["task.infer.fov=50", "task.infer.focal_length=900"], "set only one"),
+        (["task.inference.fov=50", "task.inference.focal_length=900"], "set only one"),
         (["task.smpl_dir=."], "task.body=smpl"),
         (["task.root=.", "task.train_sets=[agora_train]"], "labelled with SMPL"),
         (["task.root=.", "task.train_sets=[agora]"], "no set 'agora'.*agora_train"),

@@ -1,0 +1,6 @@
+# mesh/photo with the larger keypoint model and a longer search: the most accurate, and several times slower.
+base: mesh/photo
+task:
+  keypoints:
+    model: blazepose_heavy
+    looks: 12

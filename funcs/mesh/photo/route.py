@@ -1,0 +1,138 @@
+"""The whole route for one picture: boxes, keypoints, a lifted pose, and the body fitted to them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+
+import engines
+from data.mesh.rasteriser import vertex_normals
+from funcs.mesh.detections import Detections, posed
+from funcs.mesh.photo.blazepose import FILES, BlazePose
+from funcs.mesh.photo.crops import Picture
+from funcs.mesh.photo.detector import Detector
+from funcs.mesh.photo.pose_models import PoseModel
+from funcs.mesh.photo.settings import PhotoSettings
+from models.mesh.body import Body
+from models.mesh.fit import Fitter, Placed
+from models.mesh.girth import fit_girth
+from models.mesh.keypoints import LIMBS, SURE_SCORE, Keypoints
+from models.mesh.lifter import Lifter, LifterSizes
+
+LIFTER_FILE = Path(__file__).parents[1] / "lifter" / "lifter.safetensors"
+BUDGETED_PEOPLE = 5  # a photo of fewer gets as many looks as one of these
+MOST_DOUBTFUL, SMALLEST_DOUBTFUL = 3, 40  # boxes below the threshold that are looked into; their long side, in pixels
+LEAST_SCORE, FEWEST_POINTS = 0.12, 4  # below either, there is nothing to fit a body to
+SMALLEST_OUTLINE = 80  # pixels of a person's size
+
+
+class Person(NamedTuple):
+    box: np.ndarray
+    confidence: float  # the detector's and the keypoint model's scores, multiplied
+    keypoints: Keypoints
+
+
+def overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(N,): intersection over union."""
+    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
+    return shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared + 1e-9)
+
+
+def can_be_fitted(seen: Keypoints) -> bool:
+    return seen.score >= LEAST_SCORE and (seen.confidences > 0).sum() >= FEWEST_POINTS
+
+
+def load_lifter(source: str | None) -> Lifter:
+    if source is None:
+        lifter = Lifter(LifterSizes())
+        lifter.load_state_dict(load_file(LIFTER_FILE))
+        return lifter
+    if not isinstance(trained := engines.load(source, device="cpu").model, Lifter):
+        raise engines.UserError(f"task.lifter: {source} is not a run of mesh/lifter. Name one, or leave the key unset.")
+    return trained
+
+
+class PhotoRoute(nn.Module):
+    """The three networks run on the task's device, and the fit on the CPU."""
+
+    detector: Detector
+    keypoints: BlazePose | PoseModel
+    lifter: Lifter
+
+    def __init__(self, settings: PhotoSettings, body: Body) -> None:
+        super().__init__()
+        self.settings, self.fitter = settings, Fitter(body)
+        self._normals = vertex_normals(body.template.numpy(), body.faces.numpy())
+
+    def load_parts(self) -> None:
+        chosen = self.settings.keypoints
+        self.keypoints = BlazePose(chosen.model, chosen.folder) if chosen.model in FILES else PoseModel(chosen.model)
+        self.lifter = load_lifter(self.settings.lifter)
+        self.detector = Detector(self.settings.detector.model)
+
+    def boxes(self, image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+        """The likely boxes and a few doubtful ones, with their scores, best first."""
+        settings, kept, doubtful = self.settings.detector, list[int](), 0
+        boxes, scores = self.detector(image, settings.size, min(settings.threshold, settings.doubtful_threshold))
+        for index, (box, score) in enumerate(zip(boxes, scores, strict=True)):
+            overlap = overlaps(box, boxes[kept]).max(initial=0)
+            if score > settings.threshold:
+                kept += [index] * bool(overlap < 0.85)
+            elif doubtful < MOST_DOUBTFUL and overlap < 0.5 and (box[2:] - box[:2]).max() >= SMALLEST_DOUBTFUL:
+                kept, doubtful = [*kept, index], doubtful + 1
+        if (scores[kept] > settings.threshold).sum() > settings.most_people:
+            engines.warn(f"Only the {settings.most_people} likeliest people are kept. Raise task.detector.most_people.")
+        return boxes[kept[: settings.most_people]], scores[kept[: settings.most_people]]
+
+    def people(
+        self, picture: Picture, boxes: np.ndarray, scores: np.ndarray, budgeted: int = BUDGETED_PEOPLE
+    ) -> tuple[list[Person], list[np.ndarray]]:
+        """The people in `boxes`, most confident first, and the likely boxes in which no body can be made out."""
+        threshold, people, bodiless = self.settings.detector.threshold, [], []
+        looks = self.settings.keypoints.looks * max(budgeted, int((scores > threshold).sum()))
+        for box, score, seen in zip(boxes, scores.tolist(), self.keypoints.find(picture, boxes, looks), strict=True):
+            # The less likely the box, the clearer the body must be.
+            needed = 3 * (0.99 - score) if score > threshold else SURE_SCORE + 0.25 * (threshold - score)
+            if seen and can_be_fitted(seen) and seen.score >= min(needed, 0.3 if score > threshold else 1):
+                people.append(Person(box, score * seen.score, seen))
+            elif score > threshold and (seen or overlaps(box, boxes[scores > score]).max(initial=0) < 0.5):
+                bodiless.append(box)
+        return sorted(people, key=lambda person: -person.confidence), bodiless
+
+    def fit(self, people: Sequence[Keypoints], intrinsics: np.ndarray, shapes: torch.Tensor | None = None) -> Placed:
+        """Without `shapes`, each body's is fitted too."""
+        if not people:
+            return Placed.join([])
+        rays = (np.array([seen.pixels for seen in people]) - intrinsics[:2, 2]) / intrinsics.diagonal()[:2]
+        depths = [np.zeros(LIMBS.stop - LIMBS.start) if seen.depths is None else seen.depths for seen in people]
+        columns = (rays, [seen.confidences for seen in people], depths)
+        inputs = [torch.tensor(np.array(column), dtype=torch.float32) for column in columns]
+        device = next(self.lifter.parameters()).device
+        with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
+            rotations = self.lifter(*(tensor.to(device) for tensor in inputs)).cpu()
+            placed = self.fitter(rotations, inputs[0], inputs[1], shapes)
+            for index, seen in enumerate(people):
+                if shapes is None and seen.silhouette and seen.score >= SURE_SCORE and seen.size >= SMALLEST_OUTLINE:
+                    one = placed[index : index + 1]
+                    placed.shapes[index] = fit_girth(self.fitter.body, one, intrinsics, seen.silhouette, self._normals)[
+                        0
+                    ]
+        return placed
+
+    def forward(self, image: Image.Image, intrinsics: np.ndarray) -> Detections:
+        people, bodiless = self.people(Picture(image), *self.boxes(image))
+        keypoints = [person.keypoints for person in people]
+        placed = self.fit(keypoints, intrinsics)
+        with torch.autocast("cpu", enabled=False):
+            return Detections(
+                people=posed(self.fitter.body, placed, intrinsics),
+                confidences=np.array([person.confidence for person in people], np.float32),
+                boxes=np.array([person.box for person in people], np.float32).reshape(-1, 4),
+                keypoints=keypoints,
+                bodiless_boxes=np.array(bodiless, np.float32).reshape(-1, 4),
+            )

@@ -1,0 +1,36 @@
+"""SAT-HMR on a video: every frame is seen afresh."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from data.mesh.video import Frame
+from funcs.mesh.detections import Detections
+from funcs.mesh.inference import Photo, as_photo, refocus
+from funcs.mesh.video.tracking import Sighting, Tracker
+from models.mesh.camera import focal_length, project
+from models.mesh.fit import Placed
+from models.mesh.keypoints import BODY_JOINTS, KEYPOINTS, Keypoints
+from models.mesh.rotations import axis_angle_to_matrix
+
+
+@dataclass
+class OnePassWatcher:
+    find: Callable[[Photo], Detections]
+    long_side: int  # the network's input size
+
+    def sight(self, frame: Frame, tracker: Tracker, intrinsics: np.ndarray) -> list[Sighting]:
+        found = self.find(as_photo(frame.image, self.long_side))
+        with torch.autocast("cpu", enabled=False):
+            people = refocus(found.people, float(intrinsics[0, 0]) / focal_length(max(frame.image.size)))
+            bodies = Placed(axis_angle_to_matrix(people.poses), people.shapes, people.translations)
+        pixels = project(people.joints[:, BODY_JOINTS], torch.from_numpy(intrinsics)).numpy()
+        return [
+            Sighting(Keypoints(pixels[n], np.full(KEYPOINTS, confidence), confidence), confidence, bodies[n : n + 1])
+            for n, confidence in enumerate(found.confidences.tolist())
+        ]
+
+    def bodies(self, sightings: list[Sighting], intrinsics: np.ndarray) -> Placed:
+        return Placed.join([sighting.body for sighting in sightings if sighting.body])

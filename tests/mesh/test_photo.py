@@ -1,0 +1,213 @@
+"""mesh/photo and what it shares with SAT-HMR. Only the last tests need the pretrained models."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+import engines
+from data.input_errors import InputError
+from data.mesh.coco import CocoKeypoints
+from data.mesh.own_sets import open_own_set
+from data.mesh.synthetic import Synthetic, SyntheticScenes, looks_rendered
+from engines import Engine, UserError
+from engines.main import main
+from funcs.mesh.keypoint_scores import correct_joints
+from funcs.mesh.photo import fetch, route
+from funcs.mesh.photo.crops import Picture, apply, inverse, to_image
+from funcs.mesh.photo.looks import Look, judged
+from funcs.mesh.photo.pose_models import PoseModel
+from funcs.mesh.photo.search import search
+from models.mesh.keypoints import BODY_JOINTS, NAMES, Keypoints
+
+
+@pytest.fixture(scope="module")
+def scene(anny):
+    return SyntheticScenes(Synthetic(width=300, height=200, most_people=1, empty_share=0), "synthetic", anny)[0]
+
+
+@pytest.fixture(scope="module")
+def truth(scene):
+    return Keypoints(scene.people.joint_pixels()[0, BODY_JOINTS].numpy(), np.ones(23), 0.9)
+
+
+@pytest.fixture
+def oracle(monkeypatch, truth):
+    """The route's two pretrained models, replaced by ones that know the scene."""
+
+    class Detector(torch.nn.Module):
+        def forward(self, image, size, threshold):
+            return truth.box[None], np.array([0.99])
+
+    class Pose(torch.nn.Module):
+        def find(self, picture, boxes, looks):
+            return [truth] * len(boxes)
+
+    monkeypatch.setattr(route, "Detector", lambda name: Detector())
+    monkeypatch.setattr(route, "BlazePose", lambda name, folder: Pose())
+
+
+def write_coco(folder, scene, truth, names=NAMES[:17]):
+    Image.fromarray(scene.image).save(folder / "a.png")
+    points = [[*truth.pixels[NAMES.index(name)].tolist(), 2] for name in names]
+    box = [*truth.box[:2].tolist(), *(truth.box[2:] - truth.box[:2]).tolist()]
+    contents = {
+        "images": [{"id": 7, "file_name": "a.png", "width": 300, "height": 200}],
+        "categories": [{"id": 3, "keypoints": list(names)}],
+        "annotations": [{"image_id": 7, "category_id": 3, "keypoints": np.ravel(points).tolist(), "bbox": box}],
+    }
+    (folder / "studio.json").write_text(json.dumps(contents))
+    return folder / "studio.json"
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("radius", [20, 300])
+def test_a_crop_shows_a_point_where_its_transform_says(radius, mirrored):
+    pixels = np.zeros((600, 800, 3), np.uint8)
+    pixels[290:310, 402:414] = 255
+    affine = to_image(np.array([[400, 305], [400 + 0.6 * radius, 305 - 0.8 * radius]]), 128, mirrored)
+    crop = Picture(Image.fromarray(pixels)).cut(affine, 128, np.array([0, 0, 800, 600]))[0, 0].numpy()
+    centre = [np.average(np.arange(128) + 0.5, weights=crop.sum(axis)) for axis in (0, 1)]
+    assert centre == pytest.approx(apply(inverse(affine), np.array([408, 300])), abs=0.1)
+
+
+def test_the_search_finds_someone_upside_down_once_and_keeps_its_budget(truth):
+    picture, middle, taken = Picture(Image.new("RGB", (300, 200))), (truth.box[:2] + truth.box[2:]) / 2, []
+    inverted, radius = 2 * middle - truth.pixels, np.array([0, 0.55 * (truth.box[3] - truth.box[1])])
+
+    def look(picture, box, crop, mirrored, outline):
+        taken.append(crop)
+        if crop[1, 1] > crop[0, 1]:
+            return judged(
+                Look(inverted, np.full(23, 0.8), np.zeros(12), np.array([middle, middle + radius])), crop, box, picture
+            )
+        return judged(Look(truth.pixels, np.full(23, 0.4), np.zeros(12), crop), crop, box, picture)
+
+    found = search(look, picture, np.array([truth.box, truth.box + 1]), 24)
+    assert len(taken) == 24
+    assert [np.allclose(seen.pixels, inverted, atol=0.5) for seen in found if seen and seen.score > 0.5] == [True]
+
+
+def test_pck_matches_one_to_one_and_counts_the_missed():
+    points = np.tile([[50.0, 50]], (17, 1))
+    people = [{"keypoints": np.c_[points + x, np.arange(17) < 15], "bbox": [0, 0, 40, 100]} for x in (0, 4)]
+    found = points.copy()
+    found[5] += (9.9, 0)
+    found[6] -= (10.1, 0)
+    right, labelled = correct_joints(found[None], people)
+    assert right.sum(1).tolist() == [9, 0] and labelled.sum() == 20 and not right[0, 1]
+
+
+def test_keypoints_are_read_by_name_and_scored(tmp_path, scene, truth, oracle):
+    path = write_coco(tmp_path, scene, truth, NAMES[:17][::-1])
+    scores = Engine("mesh/photo", "eval", run_dir=tmp_path / "run", overrides=[f"task.root={tmp_path}"]).eval()[
+        "studio"
+    ]
+    assert (scores["pck"], scores["people"], scores["ghosts"]) == (1, 1, 0) and scores["oks_ap"] > 0.99
+    Image.new("RGB", (150, 100)).save(tmp_path / "a.png")
+    with pytest.raises(InputError, match="labels it at 300×200"):
+        CocoKeypoints(path)[0]
+
+
+def test_the_focal_length_is_the_users_else_exifs_else_the_default(tmp_path, scene, oracle):
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.FocalLengthIn35mmFilm] = 72
+    Image.fromarray(scene.image).save(tmp_path / "a.jpg", exif=exif)
+    usual, told = engines.load("mesh/photo"), engines.load("mesh/photo", ["task.inference.focal_length=900"])
+    lines = [told.predict(tmp_path / "a.jpg"), usual.predict(tmp_path / "a.jpg"), usual.predict(scene.image)]
+    found = [(line["focal_length"], line["focal_length_from"]) for line in lines]
+    assert found == [(900, "setting"), (600, "exif"), (259.8, "default")]
+
+
+def test_results_become_a_set_for_sat_hmr(tmp_path, scene, truth, oracle, anny, capsys):
+    photos, results, target = tmp_path / "photos", tmp_path / "results", tmp_path / "sets/train.jsonl"
+    photos.mkdir()
+    Image.fromarray(scene.image).save(photos / "a.png")
+    (photos / "broken.png").write_text("")
+    line, _ = Engine("mesh/photo", "infer", input_dir=photos, output_dir=results, run_dir=tmp_path).infer()
+    assert set(line["outputs"]) == {"people", "overlay", "meshes"} and not line["people"][0]["unsure"]
+    saved = np.load(results / line["outputs"]["people"])
+    assert saved["joint_confidences"].shape == (1, 45)
+    np.testing.assert_allclose(saved["joints_2d"][0, BODY_JOINTS], truth.pixels, atol=4)
+
+    command = ["mesh", "labels", str(photos), str(results), str(target)]
+    assert main(command) == 0 and "1 model-labelled people in 1 photos. Left out: 1 input" in capsys.readouterr().out
+    np.testing.assert_allclose(open_own_set(target, anny)[0].people.joint_pixels(), saved["joints_2d"], atol=0.01)
+    assert main(command) == 2 and "--overwrite" in capsys.readouterr().err
+
+
+def test_only_rendered_scenes_look_rendered(anny, scene):
+    scenes = SyntheticScenes(Synthetic(empty_share=0.1), "synthetic", anny)
+    assert all(looks_rendered(scenes[index].image) for index in range(30))
+    noise = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    others = (noise, noise[..., [0, 0, 0]], np.zeros_like(noise), scene.image[..., [1, 2, 0]] // 2)
+    assert not any(looks_rendered(np.asarray(Image.fromarray(other).resize((168, 112)))) for other in others)
+
+
+def test_missing_models_name_the_command(tmp_path):
+    with pytest.raises(UserError, match="stepkeel mesh fetch"):
+        engines.load("mesh/photo", [f"task.keypoints.folder={tmp_path}"])
+    (tmp_path / fetch.FULL).write_bytes(b"an error page")
+    with pytest.raises(UserError, match="not a whole TensorFlow Lite model"):
+        engines.load("mesh/photo", [f"task.keypoints.folder={tmp_path}"])
+
+
+def test_fetch_keeps_only_files_with_the_right_hash(tmp_path, monkeypatch):
+    monkeypatch.setitem(fetch.SHA256, fetch.FULL, fetch.hashlib.sha256(b"right").hexdigest())
+    sources = (
+        ("first", tuple(fetch.SHA256), lambda scratch: dict.fromkeys(fetch.SHA256, b"wrong")),
+        ("second", (fetch.FULL,), lambda scratch: {fetch.FULL: b"right"}),
+    )
+    monkeypatch.setattr(fetch, "_SOURCES", sources)
+    with pytest.raises(UserError, match=r"mesh/photo is ready, but pose_landmark_heavy.*SHA-256"):
+        fetch.fetch(tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {fetch.FULL: b"right"}
+
+
+def test_a_transformers_pose_model_is_read_from_a_folder(tmp_path, scene):
+    from transformers import VitPoseBackboneConfig, VitPoseConfig, VitPoseForPoseEstimation, VitPoseImageProcessorPil
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "out_indices": [1]}
+    labels = dict(enumerate(name.replace("left_", "L_").replace("right_", "R_") for name in NAMES[:17][::-1]))
+    network = VitPoseForPoseEstimation(VitPoseConfig(backbone_config=VitPoseBackboneConfig(**sizes), id2label=labels))
+    network.save_pretrained(tmp_path)
+    VitPoseImageProcessorPil().save_pretrained(tmp_path)
+    model, heatmaps = PoseModel(str(tmp_path)).eval(), torch.zeros(1, 17, 64, 48)
+    for channel in range(17):  # down the middle of the crop
+        heatmaps[0, channel, 15 + 2 * channel : 18 + 2 * channel, 23:26] = 0.4
+        heatmaps[0, channel, 16 + 2 * channel, 24] = 0.9
+    model.network.head.register_forward_hook(lambda *_: heatmaps)
+    with torch.no_grad():
+        (seen,) = model.find(Picture(Image.fromarray(scene.image)), np.array([[100.0, 40, 160, 160]]), 1)
+    assert seen.pixels[:17, 0] == pytest.approx(131, abs=2) and (np.diff(seen.pixels[:17, 1]) < 0).all()
+    assert seen.confidences.tolist() == [1] * 17 + [0] * 6
+
+
+@pytest.fixture(scope="module")
+def pretrained(shared_data):
+    if not fetch.is_genuine(fetch.default_folder() / fetch.FULL):
+        pytest.skip("run `stepkeel mesh fetch`")
+    return engines.load("mesh/photo", device="cpu")
+
+
+def test_real_photos(pretrained, shared_data, tmp_path):
+    photos = CocoKeypoints(shared_data / "people/coco/person_keypoints.json")
+    for index in (6, 30):
+        shutil.copy(photos.folder / photos.sample_name(index), tmp_path)
+    empty, line = pretrained.predict(tmp_path, tmp_path / "out")
+    assert empty["people"] == [] and len(line["people"]) == 1 and not looks_rendered(np.asarray(photos[30].image))
+    pixels = np.load(tmp_path / "out" / line["outputs"]["people"])["joints_2d"][:, BODY_JOINTS[:17]]
+    assert correct_joints(pixels, photos[30].people)[0].sum() >= 11
+
+
+def test_a_real_clip(pretrained, shared_data, tmp_path, monkeypatch):
+    from benchmarks.mesh_video import score_clip
+
+    monkeypatch.setattr(pretrained.task.settings.inference.video, "end", 0.2)
+    line = pretrained.predict(shared_data / "people/video/one_cam1.mp4", tmp_path)
+    truth = np.load(shared_data / "people/video/one_cam1.truth.npz")
+    scores = score_clip(np.load(tmp_path / line["outputs"]["people"]), truth["joints_3d"][0, :12], truth["intrinsics"])
+    assert scores["same_id"] == 1 and scores["pa_mpjpe"] < 100
