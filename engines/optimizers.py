@@ -50,18 +50,22 @@ def parameter_groups(model: nn.Module, config: Config) -> list[dict[str, Any]]:
     return [{"params": groups[lr, decay], "lr": lr * scale, "weight_decay": decay} for lr, decay in ordered]
 
 
+def sparse_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{name}.weight".lstrip("."): module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    }
+
+
 def default_optimizer(
     groups: list[dict[str, Any]], model: nn.Module, config: Config, device: torch.device
 ) -> Optimizer:
     """The config's optimizer. Parameters that thaw during the run join it."""
-    sparse = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
-    ]
+    sparse = [name for name, weight in sparse_weights(model).items() if weight.requires_grad]
     if sparse and (config.optimizer.name != "sgd" or config.optimizer.weight_decay):
         raise UserError(
-            f"The embedding '{sparse[0] or 'model'}' has sparse gradients, which Adam and weight decay cannot take. "
+            f"The embedding '{sparse[0]}' has sparse gradients, which Adam and weight decay cannot take. "
             "Set optimizer.name=sgd and optimizer.weight_decay=0, or give it a torch.optim.SparseAdam in optimizers()."
         )
     optimizer = build_optimizer(groups, config, device, may_fuse=not sparse)

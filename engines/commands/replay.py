@@ -27,6 +27,7 @@ from engines.runtime.storage import read_json_lines
 from engines.saving import checkpoints
 from engines.saving.locating import CHECKPOINTS, config_from
 from engines.saving.run_folder import EVENTS
+from engines.saving.scoreboard import Scoreboard
 from engines.task import Task
 from engines.train.accumulation import total_alone
 from engines.train.training_setup import Setup, set_up
@@ -154,10 +155,13 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"--step is {options.step}, but the run has steps 1 to {setup.feeds.timeline.total_steps}.")
 
     print(f"Replaying from step {setup.step} to step {options.step}.")
+    scores, cadence = Scoreboard(options.run_dir, config.checkpoint).scores, config.eval
     with closing(setup.feeds):
         for number, loaded in enumerate(setup.feeds.steps(ranks, setup.step, lockstep=False), start=setup.step):
             if failure := next((item.failure for items in loaded.values() for item in items if item.failure), None):
                 raise UserError(failure)
+            if number in scores and setup.feeds.timeline.is_due(number, cadence.every_steps, cadence.every_epochs):
+                setup.updater.end_evaluation(scores[number])
             if number + 1 == options.step:
                 findings = _replay(task, setup, number, loaded)
                 break

@@ -1,10 +1,11 @@
 """An iterable dataset's rows, pass after pass, and finding one's place in them again.
 
-A dataset's own `state_dict` is the quick way back. Where it has none, or where that leaves out a shuffle buffer, the
-rows are read again with the same seeds, and a running checksum shows whether they were the same rows.
+A dataset's own `state_dict` is the quick way back. Where it has none, or where that leaves out a shuffle buffer or
+random draws, the rows are read again with the same seeds, and a running checksum shows whether they were the same rows.
 """
 
 import copy
+import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -39,6 +40,10 @@ class Rows:
             self._rows = self._open()
             if (row := next(self._rows, _END)) is _END:
                 raise UserError("it gave no samples on a second pass." if self._pass else "it is empty.")
+        if self._has_state and self._read_in_pass < _CHECKED_EVERY:  # a shuffle, or a batched map, draws for later rows
+            after_reading = _next_draws()
+            self._seed_row(position)
+            self._has_state = after_reading == _next_draws()
         if self._read_in_pass < _CHECKED_EVERY or self._read_in_pass % _CHECKED_EVERY == 0:
             map_leaves(row, self._add_to_checksum)
         self._read_in_pass += 1
@@ -97,6 +102,10 @@ class Rows:
             content = repr(leaf).encode() if isinstance(leaf, str | bytes | int | float | np.generic) else b""
         self._checksum = zlib.crc32(content, self._checksum)
         return leaf
+
+
+def _next_draws() -> tuple[float, ...]:
+    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()
 
 
 def _has_shuffle_buffer(source: Any) -> bool:

@@ -118,8 +118,8 @@ def load_adapter(model: Any, source: str) -> None:
     set_peft_model_state_dict(model, stored)
 
 
-def add_pretrained_files(model: Any, folder: Path) -> None:
-    """Add what `from_pretrained` needs to a folder of ours. A transformers model within another gets a subfolder."""
+def add_pretrained_files(model: Any, folder: Path, is_root: bool = True) -> None:
+    """Add what `from_pretrained` needs to a folder of ours. A model within another gets a subfolder."""
     if is_peft(model):
         model.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)
@@ -127,17 +127,38 @@ def add_pretrained_files(model: Any, folder: Path) -> None:
             copy.deepcopy(model).merge_and_unload().save_pretrained(folder / _MERGED)
             log.warning(
                 "The adapter's base weights are not those of the model that it names, so the adapter alone would give "
-                f"other results. Load the export's {_MERGED}/ folder with from_pretrained instead."
+                f"other results. Load the {_MERGED}/ folder beside it with from_pretrained instead."
             )
-        return
-    for prefix, part in transformers_parts(model).items():
-        if prefix:
-            part.save_pretrained(folder / prefix[:-1])
-            continue
-        part.config.architectures, part.config.dtype = [type(part).__name__], part.dtype
-        part.config.save_pretrained(folder)
-        if part.can_generate():
-            part.generation_config.save_pretrained(folder)
+    elif "" not in transformers_parts(model):
+        for name, part in model.named_children():
+            add_pretrained_files(part, folder / name if is_root else folder.with_name(f"{folder.name}.{name}"), False)
+    elif any(".base_layer." in name for name in model.state_dict()):  # adapters put in without a PeftModel
+        model.save_pretrained(folder)
+        if not _loads_back(model, folder):
+            log.warning(
+                "from_pretrained does not give back this model with its adapters, though Stepkeel loads the export "
+                "whole. Wrap the model with peft's get_peft_model to export it for both."
+            )
+    elif is_root:  # our model.safetensors serves both
+        model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+        model.config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+    else:
+        model.save_pretrained(folder)
+
+
+def _loads_back(model: Any, folder: Path) -> bool:
+    try:
+        return _has_weights_of(from_pretrained(type(model), folder, "export"), model)
+    except UserError:
+        return False
+
+
+def _has_weights_of(loaded: nn.Module, model: nn.Module) -> bool:
+    again = loaded.state_dict()
+    used = {name: tensor for name, tensor in model.state_dict().items() if ".original_module." not in name}
+    return all(name in again and torch.equal(again[name].to(tensor), tensor) for name, tensor in used.items())
 
 
 def _base_is_as_published(model: Any, folder: Path) -> bool:
@@ -151,8 +172,4 @@ def _base_is_as_published(model: Any, folder: Path) -> bool:
         published = from_pretrained(type(base), name, "base", config=copy.deepcopy(base.config)) if name else None
     except UserError:
         published = None
-    if published is None:
-        return False
-    again = PeftModel.from_pretrained(published, folder).state_dict()
-    used = {name: tensor for name, tensor in model.state_dict().items() if ".original_module." not in name}
-    return all(name in again and torch.equal(again[name].to(tensor), tensor) for name, tensor in used.items())
+    return published is not None and _has_weights_of(PeftModel.from_pretrained(published, folder), model)

@@ -83,13 +83,13 @@ def save_weights(
     with writing(folder):
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
+        if add_files:
+            add_files(staging)
         for file, tensors in model_files(state_dict).items():
             # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
             write_tensors(
                 {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, staging / file
             )
-        if add_files:
-            add_files(staging)
         for name, text in describing_files(config, facts).items():
             (staging / name).write_text(text, encoding="utf-8")
         checkpoints.publish(staging, folder, {})

@@ -1,5 +1,6 @@
 """One objective's gradient over a step's micro-batches: the whole global batch's, however it is split."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from engines.errors import UserError
 from engines.feeding.plan import Slot
 from engines.objective import Logged, Objective, Step, Summed
-from engines.runtime.batches import Loaded, to_device
+from engines.runtime.batches import Loaded, map_leaves, to_device
 from engines.runtime.ranks import Ranks
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.sharding import reshard
@@ -54,6 +55,7 @@ class Accumulation:
         self._objective, self._learner, self._buffers = objective, learner, buffers
         self._seed, self._ranks = seed, ranks
         self._counts: dict[str, float] = {}
+        self._before_loss: list[Tensor] = []
         self._features: dict[int, whole_batch.Features] | None = None
 
     def run(self, work: Work, update: Update) -> Tensor:
@@ -75,6 +77,8 @@ class Accumulation:
             total = loss if total is None else total + loss
             if before_padding is not None:
                 self._buffers.restore(before_padding)
+            elif self._objective.encode and any(later.request.share for later, _ in work[position:]):
+                self._buffers.restore(self._before_loss)  # a queue of negatives takes the whole batch once
         self._features = None
         learner.finish_gradients()
         assert total is not None  # padding gives every rank at least one forward
@@ -106,7 +110,10 @@ class Accumulation:
         """The seeds are those of the forward that follows, so dropout falls the same way in both."""
         own, clean_buffers = {}, self._buffers.snapshot()
         for item, step in work:
-            features = tree_flatten(self._learner.forward(partial(self._seeded, self._objective.encode, item, step)))[0]
+            spare = Loaded(item.request, map_leaves(item.batch, copy.deepcopy))  # `encode` may augment in place
+            features = tree_flatten(self._learner.forward(partial(self._seeded, self._objective.encode, spare, step)))[
+                0
+            ]
             whole_batch.require_features(features, self._objective.name)
             if item.request.share:
                 own[item.request.number] = features
@@ -121,6 +128,7 @@ class Accumulation:
         live, structure = tree_flatten(self._seeded(objective.encode, item, step, model))
         whole_batch.require_features(live, objective.name)
         everyone = self._features or whole_batch.exchange({slot.number: live} if slot.share else {}, self._ranks)
+        self._before_loss = self._buffers.snapshot() if self._features else []
         seed_all(derive_seed(self._seed, "whole batch", step.number, objective.name), self._ranks.device)
         return objective.loss(model, tree_unflatten(whole_batch.joined(everyone, slot, live), structure), step)
 

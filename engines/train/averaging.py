@@ -34,7 +34,8 @@ class WeightAverage:
 
     def _tensors(self) -> dict[str, Tensor]:
         saved = self._model.state_dict(keep_vars=True)
-        return {name: value for name, value in saved.items() if not name.endswith("_extra_state")}
+        masks = {f"{name.removesuffix('_orig')}_mask" for name in saved if name.endswith("_orig")}  # torch's pruning
+        return {name: value for name, value in saved.items() if not name.endswith("_extra_state") and name not in masks}
 
     def follow(self, names: Collection[str]) -> None:
         """Start these averages at the present values."""

@@ -20,10 +20,11 @@ from engines.runtime.signals import StopRequest
 from engines.saving import checkpoints
 from engines.saving.locating import CHECKPOINTS
 from engines.saving.saver import Saver
+from engines.saving.scoreboard import scalars
 from engines.task import Task
 from engines.train import training_state
 from engines.train.training_setup import Setup, set_up
-from engines.use.evaluation import Evaluator
+from engines.use.evaluation import Evaluator, Results
 from engines.use.predictor import Predictor
 
 _STEPS = 2  # the first pays for warming up; the second is timed
@@ -92,9 +93,14 @@ def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, 
             closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)) as evaluator,
             setup.learner.evaluating() as forward,
         ):
-            seconds = _timed(partial(evaluator.run, forward, task.run_dir / "eval", StopRequest()), ranks.device)
+            results: Results = {}
+            seconds = _timed(
+                lambda: results.update(evaluator.run(forward, task.run_dir / "eval", StopRequest())), ranks.device
+            )
     finally:
         task.config.eval = settings
+    setup.learner.rates.require_evaluations(bool(results))
+    setup.learner.rates.end_evaluation(scalars(results))  # to show a misspelt metric
     sizes = {name: len(eval_set.dataset) for name, eval_set in evaluator.sets.items()}
     scored = sum(min(size, settings.max_samples or size) for size in sizes.values())
     return sizes, seconds * scored / max(sum(min(size, tried) for size in sizes.values()), 1)

@@ -1,5 +1,7 @@
 """The model that a launch starts with: a new run's, or a checkpoint's."""
 
+from typing import NamedTuple
+
 from torch import nn
 
 from engines.feeding.feeds import Feeds
@@ -8,15 +10,22 @@ from engines.saving.checkpoints import Checkpoint
 from engines.saving.hugging_face import load_adapter, pretrained_kind, pretrained_weights
 from engines.saving.weights import load_into, read_model_state, read_weights
 from engines.task import Task
+from engines.train.held_modules import HeldModules
 from engines.train.model_setup import enter_training_mode, point_out_idle_dropout
 from engines.train.rehearsal import materialise
 from engines.train.switches import Switches, flipped_since, read_switches, set_switches
 from engines.train.training_state import read_state
 
 
-def new_model(task: Task, feeds: Feeds) -> tuple[nn.Module, Switches]:
-    """With the switches that `init_weights` flipped, since a resumed run does not call it."""
+class Built(NamedTuple):
+    model: nn.Module
+    held_modules: HeldModules
+    flipped_by_init: Switches  # kept in checkpoints, since a resumed run does not call `init_weights`
+
+
+def new_model(task: Task, feeds: Feeds) -> Built:
     model, source, is_strict = task.build_model(), task.config.train.init_from, task.config.train.init_strict
+    held_modules = HeldModules(task, model)
     materialise(task, model, feeds)
     built, kind = read_switches(model), pretrained_kind(source) if source else None
     if not (source and is_strict) or kind == "adapter":
@@ -31,17 +40,18 @@ def new_model(task: Task, feeds: Feeds) -> tuple[nn.Module, Switches]:
     flipped = flipped_since(built, model)
     enter_training_mode(model)
     point_out_idle_dropout(model)
-    return model, flipped
+    return Built(model, held_modules, flipped)
 
 
-def resumed_model(task: Task, checkpoint: Checkpoint) -> tuple[nn.Module, Switches]:
+def resumed_model(task: Task, checkpoint: Checkpoint) -> Built:
     model, advice = task.build_model(), "Pass --restart or a new --run_dir to train the changed model."
+    held_modules = HeldModules(task, model)
     load_into(model, read_model_state(checkpoint, averaged=False), checkpoint.folder, advice)
     flipped = read_state(checkpoint).get("flipped_by_init")
     set_switches(model, flipped or {})
     if enter_training_mode(model) and flipped is None:
         log.warning(
-            "An earlier Stepkeel trained this run in eval mode, as build_model returns it, with dropout and batch "
-            "statistics off. From here on it trains in training mode. Pass --restart to train all of it so."
+            "An earlier Stepkeel never called this model's train(), so its dropout and batch statistics were as "
+            "build_model left them. From here on it is in training mode. Pass --restart to train all of it so."
         )
-    return model, flipped or {}
+    return Built(model, held_modules, flipped or {})

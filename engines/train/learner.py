@@ -12,13 +12,14 @@ from engines.config import Config
 from engines.errors import UserError
 from engines.feeding.plan import Timeline
 from engines.hooks import Run
-from engines.optimizers import freeze, grows_with_model, start_momentum
+from engines.optimizers import freeze, grows_with_model, sparse_weights, start_momentum
 from engines.runtime.forward import Forward
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
 from engines.runtime.sharding import reshard, shard, shard_units
 from engines.task import Task
 from engines.train.averaging import OptimizerAverage, WeightAverage
+from engines.train.buffers import Buffers
 from engines.train.held_modules import HeldModules
 from engines.train.model_setup import checkpoint_activations, compile_in_place
 from engines.train.optimizer_state import GroupHistory
@@ -35,6 +36,7 @@ class Learner:
         config: Config,
         ranks: Ranks,
         timeline: Timeline = Timeline(1, 1),  # noqa: B008
+        held_modules: HeldModules | None = None,
     ) -> None:
         train, device = config.train, ranks.device
         freeze(model, config.optimizer.frozen)
@@ -63,7 +65,8 @@ class Learner:
         self.average = self._start_average(config)
         # What a resumed run starts from again; checkpoints hold how it has changed since.
         self.switches, self.groups = read_switches(model), GroupHistory(self.optimizers)
-        self.held_modules = HeldModules(task, model)
+        self.held_modules = held_modules or HeldModules(task, model)
+        self.buffers = Buffers(nn.ModuleList([model, *self.held_modules.on(device)]))
         self.flipped_by_init: Switches = {}
 
     def _prepare(self, config: Config, ranks: Ranks) -> None:
@@ -75,6 +78,9 @@ class Learner:
             if ranks.count > 1:
                 # DDP waits for a gradient on every rank. This empty parameter has one whatever the loss leaves unused.
                 self.forward.anchor = nn.Parameter(torch.zeros(0))
+                # It fails on a sparse weight that a step leaves unused, so `Parameters` exchanges those.
+                ignored: Any = [f"model.{name}" for name in sparse_weights(self.model)]
+                self.forward._ddp_params_and_buffers_to_ignore = ignored
             self.forward.to(ranks.device)
             self.optimizers = _checked(self.task.optimizers(self.model))
             # Accelerate's optimizer wrappers add only accumulation and scaling, which the engine does itself, at
@@ -112,6 +118,7 @@ class Learner:
     def finish_gradients(self) -> None:
         """Collective. After the last backward of an update: exchange what DDP did not, and take in what has thawed."""
         if self.parameters.refresh():
+            self.rates.take_in_edits()
             for optimizer in self.optimizers.values():
                 start_momentum(optimizer)
         if not self.sharded:
@@ -133,8 +140,9 @@ class Learner:
             for group in self.task.parameter_groups(self.model):
                 members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
                 if joining := [parameter for parameter in members if parameter in homeless]:
-                    self.rates.add_group(growing, group | {"params": joining})
+                    self.optimizers[growing].add_param_group(group | {"params": joining})
                     homeless -= set(joining)
+            self.rates.take_in_edits()
             start_momentum(self.optimizers[growing])
         if homeless:
             name = next(name for parameter, name in self.parameters.names().items() if parameter in homeless)
@@ -151,12 +159,13 @@ class Learner:
     def evaluating(self) -> Iterator[Forward]:
         """The model in eval mode, with averaged weights if there are any, and outside DDP."""
         modes = {module: module.training for module in self.model.modules()}
-        with self.average.applied() if self.average else nullcontext():
+        with self.average.applied() if self.average else nullcontext(), self.held_modules.ignoring_new():
             self.model.eval()
             try:
                 yield self.forward
             finally:
                 reshard(self.forward)
+                self.model.train(modes[self.model])  # a module may override it, to undo what eval() did
                 for module, training in modes.items():
                     module.training = training
 

@@ -19,10 +19,12 @@ def enter_training_mode(model: nn.Module) -> bool:
     """Whether that changed anything. Parts in eval mode under a training root are taken to be so on purpose."""
     # A peft wrapper is born in training mode, whatever the mode of the model that it stands for.
     root = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model  # type: ignore[operator]
-    if not (model.training and root.training):
-        model.train()
-        return True
-    return False
+    before = {module: module.training for module in model.modules()}
+    model.train()  # in any case, since a module may override it, as to keep its batch norms frozen
+    if before[model] and before[root]:
+        for module in (module for module, training in before.items() if not training):
+            module.training = False
+    return before != {module: module.training for module in model.modules()}
 
 
 def point_out_idle_dropout(model: nn.Module) -> None:

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engines.errors import UserError
+from engines.optimizers import sparse_weights
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
+from engines.runtime.sharding import is_sharded
 
 
 class Parameters:
@@ -19,8 +21,9 @@ class Parameters:
         self._model, self._optimizers, self._ranks = model, optimizers, ranks
         own = set(model.parameters())
         self.outside: list[Tensor] = [parameter for parameter in self.held() if parameter not in own]
-        self._wrapped = {parameter for parameter in own if parameter.requires_grad}
-        self._trained: set[Tensor] = set(self._wrapped)  # at any time so far
+        self._trained: set[Tensor] = {each for each in own if each.requires_grad}  # at any time so far
+        sparse = list(sparse_weights(model).values())
+        self._wrapped = self._trained - set(sparse)
         self._held_count = -1
         self.refresh()
         if self.outside:
@@ -29,7 +32,7 @@ class Parameters:
                 "resumed, but eval, infer and export load the model alone. If those need them, make them part of it."
             )
         with torch.no_grad():
-            for parameter in self.outside:
+            for parameter in self.outside + [weight for weight in sparse if not is_sharded(weight)]:
                 parameter.data = parameter.data.to(ranks.device)
                 if ranks.count > 1:
                     dist.broadcast(parameter, src=0)
@@ -50,8 +53,8 @@ class Parameters:
         names = self.names()
         if any(parameter not in names for parameter in self.held()):
             raise UserError(
-                "A parameter from outside the model joined an optimizer during the run, and a resumed run could not "
-                "find it again. Make it part of the model, or give it to the optimizer in optimizers()."
+                "A parameter was made or replaced during the run, and a resumed run could not find it again. Create it "
+                "in build_model or optimizers(). To start a layer afresh, call its reset_parameters()."
             )
         self._held_count, self.all = count, list(names)
         self._unwrapped = [parameter for parameter in self.all if parameter not in self._wrapped]

@@ -3,12 +3,14 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from engines.errors import UserError, did_you_mean
+from engines.config import CheckpointConfig
+from engines.errors import UserError, did_you_mean, warn
 from engines.feeding.plan import Timeline
 from engines.hooks import Run, Scheduled
 from engines.task import Task
@@ -18,7 +20,7 @@ from engines.train.schedules import build_schedule
 class Rates:
     """An optimizer with no scheduler of its own has each group's peak rate scaled by the config's schedule.
 
-    A rate that the task writes into such a group holds, as in a plain loop, and the schedule carries on from it.
+    A group that the task adds brings its peak rate. One whose rate the task writes keeps that, as in a plain loop.
     """
 
     def __init__(self, task: Task, run: Run, timeline: Timeline) -> None:
@@ -28,17 +30,21 @@ class Rates:
         self._by_config = {name: each for name, each in run.optimizers.items() if each not in scheduled}
         for name, optimizer in self._by_config.items():
             _refuse_hidden_scheduler(task, name, optimizer)
-        if any(_is_plateau(entry) and not self._metric(entry) for entry in self._own):
-            raise UserError(
-                "ReduceLROnPlateau needs a metric: return Scheduled(scheduler, metric='val/loss') from schedulers(), "
-                "or set checkpoint.best_metric."
-            )
+        for entry in filter(_is_plateau, self._own):
+            self._check_plateau(entry)
         self._schedule = build_schedule(self._config.schedule, timeline) if self._by_config else None
         self._factor = 1.0
         self._peaks = {name: [_rate(group) for group in each.param_groups] for name, each in self._by_config.items()}
         self._written = {name: list(peaks) for name, peaks in self._peaks.items()}
         self._used: list[list[float]] = []
-        self._edited: dict[str, dict[int, Any]] = {name: {} for name in self._by_config}  # peaks not from the config
+        self._added: dict[str, dict[int, float]] = {name: {} for name in self._by_config}  # peaks by place
+        self._by_hand: dict[str, dict[int, float]] = {name: {} for name in self._by_config}  # rates by place
+        self._left_by_schedulers = self._scheduled_rates()
+        self._overruled = False  # whether the task has written over its own schedulers' rates
+
+    def require_evaluations(self, has_any: bool) -> None:
+        if not has_any and any(entry.every == "evaluation" for entry in self._own):
+            raise UserError("A scheduler steps after evaluations, but there is none. Check eval_sets() and eval.sets.")
 
     def follows_config(self, optimizer_name: str) -> bool:
         return optimizer_name in self._by_config
@@ -57,48 +63,48 @@ class Rates:
 
     def begin_step(self, number: int) -> None:
         if self._schedule:
-            self._adopt_edits()
+            self._note_edits()
             self._factor = self._schedule(number)
             self._write()
 
-    def add_group(self, optimizer_name: str, group: dict[str, Any]) -> None:
-        """Add a group whose `lr` is a peak rate, in the middle of a step."""
-        self._adopt_edits()
-        self._optimizers[optimizer_name].add_param_group(group)
-        if optimizer_name in self._by_config:
-            place = len(self._peaks[optimizer_name])
-            self._set_peak(optimizer_name, place, self._optimizers[optimizer_name].param_groups[place]["lr"])
-            self._write()
+    def take_in_edits(self) -> None:
+        """After the task may have added a group or written a rate, in the middle of a step."""
+        self._note_edits()
+        self._write()
 
     def end_step(self, finished_steps: int) -> None:
         self._used = self._current()
-        for entry in self._own:
-            if entry.every == "step" or (entry.every == "epoch" and self._timeline.is_due(finished_steps, None, 1)):
-                entry.scheduler.step()
+        if self._own:
+            with self._scheduling():
+                for entry in self._own:
+                    if entry.every == "step" or (
+                        entry.every == "epoch" and self._timeline.is_due(finished_steps, None, 1)
+                    ):
+                        entry.scheduler.step()
 
     def end_evaluation(self, scores: Mapping[str, float | None]) -> None:
-        for entry in self._own:
-            if _is_plateau(entry):
-                metric = self._metric(entry) or ""
-                metric = next((name for name in scores if metric in (name, name.partition("/")[2])), metric)
-                if metric not in scores:
-                    raise UserError(f"ReduceLROnPlateau: there is no '{metric}'. {did_you_mean(metric, scores)}")
-                entry.scheduler.step(float("nan") if scores[metric] is None else scores[metric])  # type: ignore[arg-type]
-            elif entry.every == "evaluation":
-                entry.scheduler.step()
+        with self._scheduling():
+            for entry in self._own:
+                if _is_plateau(entry):
+                    entry.scheduler.step(self._score(entry, scores))  # type: ignore[arg-type]
+                elif entry.every == "evaluation":
+                    entry.scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
-        self._adopt_edits()
-        schedulers = [[type(entry.scheduler).__name__, entry.scheduler.state_dict()] for entry in self._own]
-        return {"peaks": self._edited, "factor": self._factor, "schedulers": schedulers}
+        self._note_edits()
+        with self._scheduling():
+            schedulers = [[type(entry.scheduler).__name__, entry.scheduler.state_dict()] for entry in self._own]
+        edits = {"added": self._added, "by_hand": self._by_hand, "overruled": self._overruled}
+        return edits | {"factor": self._factor, "schedulers": schedulers}
 
     def load_state_dict(self, state: Mapping[str, Any], with_schedulers: bool) -> None:
         """Once the optimizers have the groups that they had."""
         for name, optimizer in self._by_config.items():
-            for place, peak in sorted(state["peaks"].get(name, {}).items()):
-                if place < len(optimizer.param_groups) and place <= len(self._peaks[name]):
-                    self._set_peak(name, place, peak)
-        self._factor = state["factor"]
+            self._by_hand[name] = dict(state["by_hand"].get(name, {}))
+            for place in range(len(self._peaks[name]), len(optimizer.param_groups)):
+                self._add_peak(name, state["added"].get(name, {}).get(place, _rate(optimizer.param_groups[place])))
+        self._factor, self._overruled = state["factor"], state["overruled"]
+        self._left_by_schedulers = self._scheduled_rates()
         self._write()
         kinds = [type(entry.scheduler).__name__ for entry in self._own]
         if with_schedulers and kinds == [kind for kind, _ in state["schedulers"]]:
@@ -120,22 +126,57 @@ class Rates:
     def _metric(self, entry: Scheduled) -> str | None:
         return entry.metric or self._config.checkpoint.best_metric
 
-    def _adopt_edits(self) -> None:
+    def _score(self, entry: Scheduled, scores: Mapping[str, float | None]) -> float:
+        metric = self._metric(entry) or ""
+        metric = next((name for name in scores if metric in (name, name.partition("/")[2])), metric)
+        if metric not in scores:
+            raise UserError(f"ReduceLROnPlateau: there is no '{metric}'. {did_you_mean(metric, scores)}")
+        score = scores[metric]
+        return math.nan if score is None else score
+
+    def _check_plateau(self, entry: Scheduled) -> None:
+        best, mode = self._config.checkpoint, entry.scheduler.mode  # type: ignore[attr-defined]
+        if not entry.metric and not (best.best_metric and best.mode == mode):
+            raise UserError(
+                f"ReduceLROnPlateau needs a metric that suits its mode '{mode}': return Scheduled(scheduler, "
+                "metric='val/loss') from schedulers(), or make the mode that of checkpoint.best_metric."
+            )
+        if CheckpointConfig(best_metric=entry.metric).usual_mode not in (None, mode):
+            warn(f"ReduceLROnPlateau has mode='{mode}', so it lowers the rate while '{entry.metric}' improves.")
+
+    def _scheduled_rates(self) -> list[float]:
+        return [_rate(group) for entry in self._own for group in entry.scheduler.optimizer.param_groups]
+
+    @contextmanager
+    def _scheduling(self) -> Iterator[None]:
+        self._overruled |= self._scheduled_rates() != self._left_by_schedulers
+        yield
+        self._left_by_schedulers = self._scheduled_rates()
+
+    def _note_edits(self) -> None:
         for name, optimizer in self._by_config.items():
             written = self._written[name]
             for place, group in enumerate(optimizer.param_groups):
-                if place >= len(written) or _rate(group) != written[place]:
-                    self._set_peak(name, place, _rate(group) / (self._factor or 1))
-                    written[place] = _rate(group)
+                if place >= len(written):
+                    self._add_peak(name, _rate(group))
+                    written.append(_rate(group))
+                elif _rate(group) != written[place]:
+                    self._by_hand[name][place] = written[place] = _rate(group)
+                    if self._factor != 1 or self._config.schedule.name != "constant":
+                        warn(
+                            f"The task has set a rate of optimizer '{name}', so the schedule no longer applies to that "
+                            "group. To set every rate yourself, use schedule.name=constant with no warm-up."
+                        )
 
-    def _set_peak(self, name: str, place: int, peak: Any) -> None:
-        self._peaks[name][place : place + 1] = [peak]
-        self._written[name][place : place + 1] = [math.nan]  # equal to no rate
-        self._edited[name][place] = peak
+    def _add_peak(self, name: str, peak: float) -> None:
+        self._added[name][len(self._peaks[name])] = peak
+        self._peaks[name].append(peak)
 
     def _write(self) -> None:
         for name, optimizer in self._by_config.items():
-            self._written[name] = rates = [peak * self._factor for peak in self._peaks[name]]
+            by_hand = self._by_hand[name]
+            rates = [by_hand.get(place, peak * self._factor) for place, peak in enumerate(self._peaks[name])]
+            self._written[name] = rates
             for group, rate in zip(optimizer.param_groups, rates, strict=False):
                 if group.get("lr") is not None:
                     group["lr"] = rate

@@ -25,7 +25,6 @@ from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
 from engines.task import Task
 from engines.train.accumulation import total_alone
-from engines.train.buffers import Buffers
 from engines.train.learner import Learner
 from engines.train.routing import micro_batches, streams_of, unpaired_streams
 from engines.train.switches import read_switches, set_switches
@@ -42,6 +41,7 @@ def materialise(task: Task, model: nn.Module, feeds: Feeds) -> None:
         forward = Forward(model.to(task.device).eval(), task.config.precision, task.device)
         for _ in _losses(task, forward, feeds, feeds.first_micro_batches()):
             pass
+        model.train()
     if names := _lazy_names(model):
         raise UserError(
             f"The first step does not use the lazy '{names[0]}', so its shape is unknown. Give that module its size, "
@@ -82,7 +82,7 @@ def largest_micro_batch(task: Task, learner: Learner, feeds: Feeds, ranks: Ranks
 def _runs_out_of_memory(task: Task, learner: Learner, feeds: Feeds, size: int) -> bool:
     feeds.split_into(size)
     trained = [parameter for parameter in learner.parameters.all if parameter.requires_grad]
-    buffers = Buffers(learner.model)
+    buffers = learner.buffers
     clean_buffers = buffers.snapshot()
 
     def attempt() -> None:

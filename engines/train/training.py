@@ -48,6 +48,7 @@ class Training:
 
         stack.enter_context(closing(setup.feeds))
         self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)))
+        setup.learner.rates.require_evaluations(bool(self.evaluator.sets))
         self._name_best_metric()
         ranks.on_main(partial(folder.rewind, self.step, to_yaml(self.config)))
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
@@ -218,8 +219,7 @@ class Training:
         self._act_on(scalars(results))
 
     def _act_on(self, scores: Mapping[str, float | None]) -> None:
-        self.setup.learner.rates.end_evaluation(scores)
-        self.setup.updater.call_hook("after_evaluation", scores)
+        self.setup.updater.end_evaluation(scores)
         self._agree_to_stop()
 
     def _best_step(self) -> int | None:

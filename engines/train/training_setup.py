@@ -65,8 +65,8 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         refuse_unless_accepted(checkpoint, changed_data(checkpoint, fingerprints, total_steps), accept_changes)
 
     build = partial(resumed_model, task, checkpoint) if checkpoint else partial(new_model, task, feeds)
-    model, flipped_by_init = ranks.main_first(partial(seeded, "init", build))
-    learner = seeded("optimizers", partial(Learner, task, model, config, ranks, feeds.timeline))
+    model, held_modules, flipped_by_init = ranks.main_first(partial(seeded, "init", build))
+    learner = seeded("optimizers", partial(Learner, task, model, config, ranks, feeds.timeline, held_modules))
     learner.flipped_by_init = flipped_by_init
     step, loop_state = 0, {}
     if checkpoint:

@@ -26,6 +26,7 @@ STATE, STATE_TENSORS = "state.json", "state.safetensors"  # everything else
 def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest: dict[str, Any]) -> Contents:
     """Live tensors, not copies."""
     names, average = learner.parameters.names(), learner.average
+    learner.groups.require_only_grown(learner.optimizers)
     moments: dict[str, Tensor] = {}
     state = {
         "optimizers": {
@@ -37,7 +38,7 @@ def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest
         "task": task.state_dict(),
         "loop": loop_state,
         "rates": learner.rates.state_dict(),
-        "outside": learner.parameters.outside,
+        "outside": [(parameter, parameter.requires_grad) for parameter in learner.parameters.outside],
         "held": learner.held_modules.state_dict(),
         "flipped_by_init": learner.flipped_by_init,
         "flipped": flipped_since(learner.switches, learner.model),
@@ -68,9 +69,14 @@ def restore(checkpoint: Checkpoint, learner: Learner, task: Any, replanned: bool
     """
     state = read_state(checkpoint)
     set_switches(learner.model, state.get("flipped", {}))
-    for parameter, saved in zip(learner.parameters.outside, state.get("outside", ()), strict=False):
-        parameter.detach().copy_(saved)
-    rescheduled = replanned and learner.rates.run_through(checkpoint.manifest["step"])
+    for parameter, (saved, is_trained) in zip(learner.parameters.outside, state.get("outside", ()), strict=False):
+        parameter.requires_grad_(is_trained).detach().copy_(saved)
+    # A fresh scheduler knows the new length, but not what the task has written over the old one's rates.
+    rescheduled = (
+        replanned
+        and not state.get("rates", {}).get("overruled")
+        and learner.rates.run_through(checkpoint.manifest["step"])
+    )
     _restore_optimizers(checkpoint, state["optimizers"], learner, rescheduled)
     if "rates" in state:
         learner.rates.load_state_dict(state["rates"], with_schedulers=not rescheduled)

@@ -15,7 +15,6 @@ from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.task import Task
 from engines.train.accumulation import Accumulation, Update, Work
-from engines.train.buffers import Buffers
 from engines.train.learner import Learner
 from engines.train.routing import Route, micro_batches, routes
 from engines.train.stepping import Stepper
@@ -39,7 +38,7 @@ class Updater:
     ) -> None:
         self._learner, self._timeline, self._config, self._ranks = learner, timeline, config, ranks
         self._routes = routes(objectives, streams, learner.optimizers)
-        self._buffers = Buffers(learner.model)
+        self._buffers = learner.buffers
         self._accumulations = [Accumulation(each, learner, self._buffers, config.seed, ranks) for each in objectives]
         self._steppers = [
             Stepper(
@@ -70,7 +69,7 @@ class Updater:
         learner = self._learner
         learner.run.step = number
         learner.rates.begin_step(number)
-        self.call_hook("before_step")
+        self._call_hook("before_step")
         updates, notes = [], _Notes()
         for route, accumulation, stepper in zip(self._routes, self._accumulations, self._steppers, strict=True):
             if number % route.objective.every == 0:
@@ -86,18 +85,24 @@ class Updater:
             self._buffers.take_from_main()
         learner.run.step = number + 1
         learner.rates.end_step(number + 1)
-        self.call_hook("after_step")
+        self._call_hook("after_step")
         if learner.average:
             learner.average.update(number + 1)
         return updates
 
-    def call_hook(self, name: str, *arguments: Any) -> None:
+    def end_evaluation(self, scores: Mapping[str, float | None]) -> None:
+        self._learner.rates.end_evaluation(scores)
+        self._call_hook("after_evaluation", scores)
+
+    def _call_hook(self, name: str, *arguments: Any) -> None:
         """With the same seeds on every rank and on every launch."""
         if name in self.hooks:
             learner = self._learner
             self.wait_for_snapshot()
             seed_all(derive_seed(self._config.seed, name, learner.run.step), self._ranks.device)
             getattr(learner.task, name)(learner.model, learner.run, *arguments)
+            learner.groups.require_only_grown(learner.optimizers)
+            learner.rates.take_in_edits()
 
     def point_out_idle_optimizers(self) -> None:
         """For a run from when an objective that named no optimizer stepped the first alone."""

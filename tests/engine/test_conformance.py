@@ -1,5 +1,6 @@
 """Promise 8: each habit gives a plain loop's weights, also when it is killed and resumed, and on two ranks."""
 
+import copy
 import signal
 from collections import defaultdict
 from functools import partial
@@ -32,7 +33,7 @@ def outcome(request, tmp_path_factory):
 
     def watch(self, number, loaded):
         for name, (whole_batch,) in loaded.items():
-            batches[name].append(whole_batch.batch)
+            batches[name].append(copy.deepcopy(whole_batch.batch))
         return take_step(self, number, loaded)
 
     with pytest.MonkeyPatch.context() as patch:

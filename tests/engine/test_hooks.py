@@ -71,6 +71,51 @@ def test_a_scheduler_follows_the_new_length_of_a_run_that_grows(train):
     assert [line["lr"] for line in lines[4:]] == pytest.approx(expected.tolist())
 
 
+def test_under_a_warm_up_an_added_group_brings_its_peak_and_a_written_rate_holds(train, caplog):
+    def before_step(self, model, run):
+        habits.AddParamGroup.before_step(self, model, run)
+        if run.step == 1:
+            run.optimizers["main"].param_groups[0]["lr"] = 0.02
+
+    _, lines = train(task_with(habits.AddParamGroup, before_step=before_step), "schedule.warmup_steps=10")
+    assert [line["lr"] for line in lines] == [0, *[0.02] * 11] and "no longer applies" in caplog.text
+    assert [line["lr/main/1"] for line in lines[3:]] == pytest.approx([0.003 * min(step, 10) for step in range(3, 12)])
+
+
+def test_a_run_that_grows_keeps_a_rate_written_over_its_scheduler(train):
+    def make():
+        return task_with(
+            habits.SettingsWrittenByHand,
+            schedulers=lambda self, run: [lr_scheduler.ExponentialLR(run.optimizers["main"], 0.9)],
+        )
+
+    train(make(), "train.max_steps=3")
+    assert train(make(), "train.max_steps=4")[1][-1]["lr"] == pytest.approx(0.1 * 0.9**3 / 2)
+
+
+def test_the_average_keeps_pruning_masks_whole(train):
+    averaged = load_file(
+        train(habits.PruneAfterEachEvaluation(), "train.ema_decay=0.9")[0].checkpoint / "ema.safetensors"
+    )
+    assert sorted(averaged["backbone.weight_mask"].flatten().tolist()) == [0] * 12 + [1] * 20
+
+
+class DividesByZeroAfterAnEvaluation(habits.Plateau):
+    divisor = 1.0
+
+    def after_evaluation(self, model, run, scores):
+        self.divisor = float(run.step < 6)
+
+    def loss(self, model, batch, step):
+        return error(model, batch) / self.divisor
+
+
+def test_replay_repeats_what_followed_an_evaluation(tmp_path, command):
+    named = ("--run_dir", tmp_path, "--config", CONFIG, f"task_class={__name__}.DividesByZeroAfterAnEvaluation")
+    command("--mode", "train", *named, "train.max_steps=7")
+    assert "returned the first infinity" in command("replay", *named, "--step", 7, code=1)
+
+
 SCHEDULERS = {
     "step": partial(lr_scheduler.StepLR, step_size=2),
     "multiplicative": partial(lr_scheduler.MultiplicativeLR, lr_lambda=lambda _: 0.9),
@@ -157,6 +202,15 @@ def two_streams(self):
     [
         ({"loss": lambda self, model, batch, step: error(model, batch).detach()}, "does not require grad"),
         ({"streams": lambda self: {"train": Stream(DataLoader(table(21, seed=0)))}}, "Pass its dataset"),
+        (
+            {"before_step": lambda self, model, run: run.optimizers.update(main=habits.sgd(model.parameters()))},
+            "replaced",
+        ),
+        (
+            {"after_step": lambda self, model, run: run.optimizers["main"].param_groups[0]["params"].pop()},
+            "lost parameters",
+        ),
+        ({"schedulers": habits.Plateau.schedulers, "scheduler": habits.Plateau.scheduler}, "there is none"),
         ({"optimizers": hidden_scheduler}, r"Return it from the task's schedulers\(run\)"),
         ({"optimizers": lambda self, model: habits.sgd(model.parameters())}, "dict of optimizers"),
         ({"schedulers": lambda self, run: [lr_scheduler.ReduceLROnPlateau(run.optimizers["main"])]}, "needs a metric"),
@@ -232,4 +286,4 @@ def test_an_older_run_that_trained_in_eval_mode_is_told(train, caplog, monkeypat
         train(habits.ReturnedInEvalMode(), "train.max_steps=3")
     train(habits.ReturnedInEvalMode(), "train.max_steps=6")
     train(habits.ReturnedInEvalMode())
-    assert caplog.text.count("trained this run in eval mode") == 1
+    assert caplog.text.count("never called this model's train()") == 1

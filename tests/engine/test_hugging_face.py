@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from transformers import (
 
 import engines
 from engines import Engine, Stream, Task, UserError
+from engines.saving.hugging_face import add_pretrained_files
 from tests.support import habits
 
 GPT2 = {
@@ -127,6 +129,24 @@ def test_from_pretrained_loads_an_export(published, tmp_path, command, overrides
     )
     assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out" / folder), model)
     assert_same_logits(engines.load(tmp_path / "out", config=tmp_path / "text.yaml").model, model)
+
+
+@pytest.mark.parametrize("kind", ["within a module", "add_adapter"])
+def test_other_ways_to_hold_an_adapter_export_too(published, tmp_path, kind):
+    model, config = (
+        GPT2LMHeadModel.from_pretrained(tmp_path / "published"),
+        LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False),
+    )
+    if kind == "add_adapter":
+        model.add_adapter(config)
+    whole = model if kind == "add_adapter" else torch.nn.ModuleDict({"text": get_peft_model(model, config)})
+    engines.save_weights(
+        tmp_path / "out", engines.Config(), {}, whole.state_dict(), add_files=partial(add_pretrained_files, whole)
+    )
+    assert_same_logits(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out" / ("." if whole is model else "text")), model.eval()
+    )
+    assert not torch.allclose(model(TOKENS).logits, published(TOKENS).logits)
 
 
 def test_shared_frozen_weights_load_whole_and_are_missed_by_name(published, tmp_path):

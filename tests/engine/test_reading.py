@@ -154,6 +154,16 @@ def test_a_shuffled_stream_loses_and_repeats_nothing_across_resumes(tmp_path):
     assert whole[:25] != whole[25:]
 
 
+def test_a_stream_with_a_state_and_random_draws_resumes_exactly(tmp_path):
+    def jittered():
+        rows = datasets.Dataset.from_dict({"id": range(70)}).to_iterable_dataset()
+        return Stream(
+            rows.map(lambda rows: {"id": [random.randrange(999) for _ in rows["id"]]}, batched=True, batch_size=7)
+        )
+
+    assert ids_seen(jittered, tmp_path / "cut", 3, 6) == ids_seen(jittered, tmp_path / "whole", 6)
+
+
 class Unseeded(IterableDataset):
     def __iter__(self):
         return ({"id": index} for index in random.Random().sample(range(99), 99))

@@ -91,7 +91,7 @@ class ReturnedInEvalMode(Habit):
         return nn.Sequential(Louder(), Net()).eval()
 
     def plain(self, model, batches):
-        super().plain(model.train(), batches)
+        Habit.plain(self, model.train(), batches)
 
 
 class FrozenBatchNorm(Habit):
@@ -100,6 +100,19 @@ class FrozenBatchNorm(Habit):
 
     def eval_sets(self):
         return {"val": EvalSet(table(5, seed=1))}
+
+
+class KeepsNormsFrozen(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)[0].eval()
+        return self
+
+
+class OverriddenTrain(FrozenBatchNorm):
+    def network(self):
+        return KeepsNormsFrozen(nn.BatchNorm1d(4), Net())
+
+    plain = ReturnedInEvalMode.plain
 
 
 class FreezeInInitWeights(Habit):
@@ -164,11 +177,12 @@ class ThawWithAverage(Thaw):
 
 class AddParamGroup(Thaw):
     def optimizers(self, model):
-        return {"main": sgd(model.head.parameters())}
+        return {"main": sgd(model.head.named_parameters())}
 
     def before_step(self, model, run):
         if run.step == 3:
-            run.optimizers["main"].add_param_group({"params": model.backbone.requires_grad_().parameters(), "lr": 0.03})
+            named = model.backbone.requires_grad_().named_parameters(prefix="backbone")
+            run.optimizers["main"].add_param_group({"params": named, "lr": 0.03})
 
     def plain(self, model, batches):
         optimizer = sgd(model.head.parameters())
@@ -198,7 +212,9 @@ class SparseEmbedding(OwnOptimizers):
         return {"sparse": torch.optim.SparseAdam(model.table.parameters(), 0.01), "dense": sgd(model.net.parameters())}
 
     def loss(self, model, batch, step):
-        return error(model.net, (model.table((batch[0][:, 0].abs() * 4).long() % 9), batch[1]))
+        self.calls = step.number if step else getattr(self, "calls", -1) + 1
+        rows = model.table((batch[0][:, 0].abs() * 4).long() % 9) if self.calls % 3 else batch[0]  # not in every step
+        return error(model.net, (rows, batch[1]))
 
 
 class SparseEmbeddingWithClippedSgd(SparseEmbedding):
@@ -221,6 +237,32 @@ class ParameterOutsideTheModel(OwnOptimizers):
 
     def loss(self, model, batch, step):
         return error(model, batch) * (-self.log_variance).exp() * 0.3 + 0.3 * self.log_variance
+
+
+class Shrinking(SGD):
+    """Keeps state in two ways that published optimizers do: on itself, and under a key that is no parameter."""
+
+    steps = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        self.steps += 1
+        self.state["factor"] = self.state.get("factor", 1.0) * 0.99
+        if self.steps % 5 == 0:
+            self.param_groups[0]["params"][0] *= self.state["factor"]
+
+    def state_dict(self):
+        return super().state_dict() | {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.steps = state["steps"]
+
+
+class OptimizerWithItsOwnState(OwnOptimizers):
+    def optimizers(self, model):
+        return {"main": Shrinking(model.parameters(), lr=LR)}
 
 
 class ScheduleFree(Habit):
@@ -393,6 +435,23 @@ class TeacherKeptOnTheTask(Habit):
             self.teacher.update_parameters(model)
 
 
+class TeacherLoadedInInitWeights(Habit):
+    def network(self):
+        self.teacher = nn.Linear(4, 1).requires_grad_(False)
+        return Net()
+
+    def init_weights(self, model):
+        self.teacher.weight.fill_(0.3), self.teacher.bias.zero_()
+
+    def loss(self, model, batch, step):
+        return error(model, (batch[0], self.teacher(batch[0])))
+
+    def plain(self, model, batches):
+        optimizer = sgd(model.parameters())
+        for inputs, _ in batches["train"]:
+            descend(error(model, (inputs, 0.3 * inputs.sum(dim=1, keepdim=True))), optimizer)
+
+
 class NotesAcrossStreams(Habit):
     def streams(self):
         return {"train": Stream(table(24, seed=0)), "extra": Stream(table(50, seed=2))}
@@ -433,6 +492,22 @@ class InfoNce(Habit):
         optimizer = sgd(model.parameters())
         for batch in batches["train"]:
             descend(self.loss(model, self.encode(model, batch, None), None), optimizer)
+
+
+class QueueOfNegatives(InfoNce):
+    def network(self):
+        model = super().network()
+        model.register_buffer("queue", torch.zeros(12, 3))
+        return model
+
+    def encode(self, model, batch, step):
+        batch[0].mul_(0.5)
+        return super().encode(model, batch, step)
+
+    def loss(self, model, features, step):
+        keys = torch.cat([features[1].detach(), model.queue])
+        model.queue = keys[:12].clone()
+        return F.cross_entropy(features[0] @ keys.T, torch.arange(len(features[0])))
 
 
 class Gan(Habit):
