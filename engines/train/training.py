@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from engines.configuration.config_files import to_yaml
-from engines.errors import Interrupted, RunFailed, UserError, describe, warn
+from engines.errors import Interrupted, RunFailed, UserError, describe
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
@@ -17,10 +17,9 @@ from engines.runtime.storage import staging_for, writing
 from engines.saving import checkpoints
 from engines.saving.locating import CHECKPOINTS
 from engines.saving.run_folder import RunFolder
-from engines.saving.saver import Saver
 from engines.saving.scoreboard import HISTORY, Scoreboard, scalars
 from engines.task import Task
-from engines.train import training_state
+from engines.train.checkpointing import Checkpointing
 from engines.train.faults import Faults
 from engines.train.logbook import Logbook
 from engines.train.training_setup import Setup
@@ -43,8 +42,7 @@ class Training:
     ) -> None:
         self.task, self.setup, self.folder, self.ranks = task, setup, folder, ranks
         self.config, self.timeline = task.config, setup.feeds.timeline
-        self.step = self._saved_step = setup.step
-        self._started, self._saved_at = started, time.monotonic()
+        self.step, self._started = setup.step, started
 
         stack.enter_context(closing(setup.feeds))
         self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)))
@@ -54,12 +52,10 @@ class Training:
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
         self.faults = Faults(self.config.train, setup.feeds, folder, ranks, setup.loop_state.get("faults", {}))
         self.logbook = stack.enter_context(closing(Logbook(task, setup, folder, self.faults, ranks)))
-        self.saver = Saver(folder.path / CHECKPOINTS, self.config.checkpoint.keep, ranks, setup.frozen)
-        stack.callback(self.saver.join)
-        setup.updater.wait_for_snapshot = self.saver.wait_for_snapshot
+        self.checkpointing = Checkpointing(task, setup, folder.path / CHECKPOINTS, ranks)
+        stack.callback(self.checkpointing.saver.join)
         self.stop = StopRequest()
         self._stop_reason: str | None = setup.loop_state.get("stop_reason")  # the task's own
-        self._weight_names = set(setup.learner.model.state_dict())
 
     def _loop(self) -> str:
         """Train to the end, or until asked to stop. Returns the state that the run is left in."""
@@ -125,18 +121,16 @@ class Training:
         """The one exchange before each step, in which anything that a rank has noticed takes effect on all."""
         items = [item for micro_batches in loaded.values() for item in micro_batches]
         budget, interval, now = self.config.train.max_minutes, self.config.checkpoint.every_minutes, time.monotonic()
-        save_failed, signalled, out_of_time, save_is_due, was_saved, unreadable = self.ranks.sum([
-            self.saver.failure is not None,
+        saver = self.checkpointing.saver
+        save_has_ended, signalled, out_of_time, save_is_due, unreadable = self.ranks.sum([
+            saver.failure is not None or saver.published is not None,
             self.stop.signal_number,
             budget is not None and now - self._started >= 60 * budget and self.step > self.setup.step,
-            interval is not None and now - self._saved_at >= 60 * interval,
-            self.saver.published is not None,
+            interval is not None and now - self.checkpointing.saved_at >= 60 * interval,
             any(item.failure or item.skipped for item in items),
         ])  # fmt: skip
-        if save_failed:
-            self.saver.wait()
-        if was_saved:
-            self._announce_save()
+        if save_has_ended:
+            self.checkpointing.finish()
         if signalled:
             signal_number = max(self.ranks.gather(self.stop.signal_number))
             raise shared(Interrupted(signal_number, f"Run the same command again to continue from step {self.step}."))
@@ -147,7 +141,7 @@ class Training:
                 self.faults.review_loading(self.step + 1, items)
             except (UserError, RunFailed):
                 self._save()  # nothing is lost while the user puts it right
-                self._finish_save()
+                self.checkpointing.finish()
                 raise
         return bool(out_of_time)
 
@@ -156,41 +150,12 @@ class Training:
         if self.setup.updater.hooks and self.ranks.sum([run.stop_reason is not None])[0]:
             self._stop_reason = next(filter(None, self.ranks.gather(run.stop_reason)))
 
-    def _finish_save(self) -> None:
-        self.saver.wait()
-        if self.ranks.sum([self.saver.published is not None])[0]:
-            self._announce_save()
-
-    def _announce_save(self) -> None:
-        folder, self.saver.published = self.saver.published, None
-        if "after_save" in self.setup.updater.hooks:
-            self.ranks.on_main(partial(self.task.after_save, folder))  # type: ignore[arg-type]
-
     def _save(self) -> None:
-        if self.step == self._saved_step:
-            return
-        self.logbook.write(self.step)
-        with self.logbook.meter.timing("saving"):
-            setup = self.setup
-            manifest = {
-                "step": self.step,
-                "epoch": self.timeline.last_epoch(self.step),
-                "total_steps": self.timeline.total_steps,
-                "micro_batch_size": setup.micro_batch_size,
-                "processes": self.ranks.count,
-                "data": setup.fingerprints,
-            }
-            loop_state: dict[str, object] = {"faults": self.faults.state_dict(), "streams": setup.feeds.resume_states}
-            loop_state |= {"stop_reason": self._stop_reason} if self._stop_reason else {}
-            self._finish_save()
-            contents = training_state.capture(setup.learner, self.task, loop_state, manifest)
-            if added := contents.tensor_files[checkpoints.WEIGHTS].keys() - self._weight_names:
-                warn(
-                    f"The model has gained '{min(added)}' during the run, so its checkpoints will not fit what "
-                    "build_model returns. Add it there; for pruning, with torch.nn.utils.prune.identity."
-                )
-            self.saver.save(self.timeline.checkpoint_name(self.step), contents, self._best_step())
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+        if self.step != self.checkpointing.saved_step:
+            self.logbook.write(self.step)
+            state = {"faults": self.faults.state_dict(), "streams": self.setup.feeds.resume_states}
+            with self.logbook.meter.timing("saving"):
+                self.checkpointing.save(self.step, state | {"stop_reason": self._stop_reason}, self._best_step())
 
     def _evaluation_is_due(self) -> bool:
         return bool(self.evaluator.sets) and self._is_evaluation_step() and self.step not in self.scoreboard.scores
@@ -236,7 +201,7 @@ class Training:
     def _conclude(self, state: str) -> TrainResult:
         self._save()
         with self.logbook.meter.timing("saving"):
-            self._finish_save()
+            self.checkpointing.finish()
         parent = self.folder.path / CHECKPOINTS
 
         def tidy() -> Path | None:
