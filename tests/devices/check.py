@@ -76,13 +76,14 @@ def check(config, mode, run_dir, overrides=(), task=None):
 
 def _use(config, overrides, run_dir, task, kind):
     for steps in (1, 2):
-        quiet = ["eval.every_steps=null", "eval.every_epochs=null", "eval.max_samples=2", "log.trackers=[]"]
+        quiet = ["eval.sets=[]", "checkpoint.best_metric=null", "eval.patience=null", "log.trackers=[]"]
         engine = engines.Engine(
             config, task=task, overrides=[*quiet, *overrides, f"train.max_steps={steps}"], run_dir=run_dir
         )
         engine.train()
         assert {parameter.device.type for parameter in engine.model.parameters()} == {kind}
-    engine = engines.Engine(config if task else None, "eval", task=task, run_dir=run_dir)
+    scored = ["eval.sets=null", "eval.max_samples=2", *overrides]
+    engine = engines.Engine(config if task else None, "eval", task=task, overrides=scored, run_dir=run_dir)
     engine.eval()
     if not (run_dir / "samples").is_dir():
         return []
@@ -91,10 +92,10 @@ def _use(config, overrides, run_dir, task, kind):
 
 
 def check_modes(config, modes, overrides=()):
-    """Yields (mode, findings). Modes on one kind of device share the data that a demo prepares in its run folder."""
+    """Yields (mode, findings). The modes share the data that a demo prepares in its run folder."""
     with tempfile.TemporaryDirectory() as folder:
+        run_dir = Path(folder, "run")
         for mode in modes:
-            run_dir = Path(folder, MODES[mode][0])
             for path in (run_dir / name for name in RESULTS):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             yield mode, check(config, mode, run_dir, overrides)
