@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.input_errors import InputError
-from data.tables import MAX_BYTES, Sheet, column_names, read_sheet
+from data.tables import MAX_BYTES, Sheet, column_names, is_total, read_sheet
 from data.text_files import read_json
 
 Frame = Literal["ras", "lps"]
@@ -71,6 +71,8 @@ def _read_rows(sheet: Sheet, dims: int) -> Landmarks:
     if sheet.header_index is None:
         rows = [(row.line, row.cells if any(row.cells[dims:]) else row.cells[:dims]) for row in sheet.body()]
         return Landmarks(_numbers(sheet, rows, dims, advice))
+    if totals := [row for row in sheet.body() if is_total(row.cells[0])]:
+        raise InputError(f"{sheet.path}, line {totals[0].line} looks like a spreadsheet's total. Delete or rename it.")
     header = set(column_names(sheet.rows[sheet.header_index].cells))
     frame: Frame | None = None if set("xyz"[:dims]) <= header else "lps" if set("lps") <= header else "ras"
     axes = frame or "xyz"[:dims]

@@ -64,7 +64,9 @@ def test_points_in_usual_forms(tmp_path, content):
     assert read_points(written(tmp_path / "p.csv", content), 2).tolist() == [[1.5, 2], [-3, 4]]
 
 
-@pytest.mark.parametrize("content", ["1,2\n1,2,3\n", "1,2\nnan,1\n", "x,y\n1,\n", "1,2\n3,,4\n"])
+@pytest.mark.parametrize(
+    "content", ["1,2\n1,2,3\n", "1,2\nnan,1\n", "x,y\n1,\n", "1,2\n3,,4\n", "name,x,y\nTotal,1,2\n"]
+)
 def test_bad_points_name_their_line(tmp_path, content):
     with pytest.raises(InputError, match="line 2"):
         read_points(written(tmp_path / "p.csv", content), 2)
