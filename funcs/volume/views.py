@@ -109,14 +109,14 @@ class Tile:
         A class that loses to one and the same rival at every model voxel loses between them too, so it need not be
         interpolated. Of a hundred organs, a handful are left in any tile.
         """
+        if len(self.outputs) <= _RIVALS or 2 * voxels_in(self.region) >= voxels_in(self.box):
+            return self.on_scan_grid().max(0).indices  # faster than argmax on a CPU
         logits = self.outputs.movedim(0, -1).flatten(0, 2)
         kept = torch.arange(logits.shape[1], device=logits.device)
-        if len(kept) > _RIVALS and 2 * voxels_in(self.region) < voxels_in(self.box):
-            for rival in np.argsort(-np.bincount(logits.argmax(1).cpu().numpy()))[:_RIVALS].tolist():
-                can_win = (logits[:, kept] - logits[:, rival, None]).amax(0) >= 0
-                kept = kept[can_win | (kept == 0)]
-        resampled = self.view.on_scan_grid(self.outputs[kept], self.region, self.box)
-        return kept[resampled.max(0).indices]  # several times faster than argmax on a CPU
+        for rival in np.argsort(-np.bincount(logits.argmax(1).cpu().numpy()))[:_RIVALS].tolist():
+            can_win = (logits[:, kept] - logits[:, rival, None]).amax(0) >= 0
+            kept = kept[can_win | (kept == 0)]  # the background stays, for where the model sees nothing
+        return kept[self.view.on_scan_grid(self.outputs[kept], self.region, self.box).max(0).indices]
 
 
 def tiles_of(
