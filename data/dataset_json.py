@@ -71,7 +71,8 @@ def _labels(
         raise InputError(f"{path} has {len(order)} ids in regions_class_order. Give one for each of {list(regions)}.")
     elif astray := [name for name, label in zip(regions, order, strict=False) if label not in regions[name]]:
         raise InputError(
-            f"{path}: regions_class_order paints '{astray[0]}' with an id outside it. Give one of its own."
+            f"{path}: regions_class_order paints '{astray[0]}' with an id outside it. It follows the order of the "
+            "labels, so if the keys were sorted, put them back; else give each region one of its own ids."
         )
     names = {label: single.get(label, f"label_{label}") for label in sorted(used) if label != ignore_id}
     return names, regions, order, ignore_id
