@@ -73,6 +73,7 @@ def write_variant(source, name, target):
     variant.xyz = xyz / (US_FOOT if name == "feet" else 1)
     for field in COPIED if name != "bare" else ():
         variant[field] = np.array(cloud[field])[rows].clip(max=header.point_format.dimension_by_name(field).max)
+    variant.gps_time = np.arange(len(xyz))  # PDAL reorders points
     variant.write(target)
     truth = np.array(cloud.classification)[rows]
     truth[len(cloud) :] = 0
@@ -89,8 +90,11 @@ def smrf_ground(pdal, path, truth):
     for settings in SMRF_SETTINGS:
         smrf = {"type": "filters.smrf", "where": "Classification != 7", **settings}
         stages = [str(path), {"type": "filters.elm"}, {"type": "filters.outlier"}, smrf, str(result)]
-        subprocess.run([pdal, "pipeline", "--stdin"], input=json.dumps(stages), text=True, check=True)
-        scores.append(iou(truth, np.array(laspy.read(result).classification), [2]))
+        subprocess.run(
+            [pdal, "pipeline", "--stdin"], input=json.dumps(stages).encode(), check=True, capture_output=True
+        )
+        cloud = laspy.read(result)
+        scores.append(iou(truth, np.array(cloud.classification)[np.argsort(cloud.gps_time)], [2]))
     return max(scores)
 
 
