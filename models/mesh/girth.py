@@ -12,7 +12,7 @@ from models.mesh.keypoints import Silhouette
 _FLESHY = [0, 1, 2, 3, 4, 5, 6, 9, 13, 14, 16, 17, 18, 19]  # not the head, hands or feet
 _PROBES = np.linspace(-0.04, 0.1, 15)  # metres from the body's outline, outwards
 CLOTHES = 0.005  # metres
-OUTLINE_ERROR, JOINT_PLAY, SHAPE_PLAY = 0.03, 0.012, 1.2  # metres, metres and standard deviations
+OUTLINE_ERROR, JOINT_PLAY, SHAPE_PLAY = 0.02, 0.03, 1.5  # metres, metres and standard deviations
 MOST_SHAPE = 3.0
 
 

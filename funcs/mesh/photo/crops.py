@@ -36,6 +36,10 @@ class Picture:
     def holds(self, points: np.ndarray) -> np.ndarray:
         return ((points >= 0) & (points <= self.image.size)).all(-1)
 
+    def cuts_off(self, box: np.ndarray) -> bool:
+        """Whether the person in `box` may go on below the picture."""
+        return bool(box[3] + 0.03 * (box[2:] - box[:2]).max() > self.image.height)
+
     def cut(self, affine: np.ndarray, size: int, box: np.ndarray) -> Tensor:
         """(1, 3, size, size) in 0..1. Dimming all beyond `box` keeps a keypoint model from straying to a neighbour.
 

@@ -12,6 +12,7 @@ from models.mesh.keypoints import COCO_KEYPOINTS, FACE, HIPS, LIMBS, MIRRORED, S
 BOX_SLACK, AGREEMENT = 0.06, 0.09  # of the box's long side: how far out a joint may lie; how close two looks agree
 TEMPERATURE = 0.4  # a look whose merit is lower by this weighs e times less
 LEAST_PEAK, FULL_PEAK = 0.15, 0.8  # joints with such peaks are almost never, and almost always, right
+GUESSED_LEG = 0.2  # below this confidence, the lifter's idea of a leg or hand is better than the model's
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Look:
     crop: np.ndarray  # (2, 2): the one that the model asks for
     silhouette: Silhouette | None = None
     drift: float = 0  # how far that is from the crop that it got
-    merit: float = 0  # the log odds of a limb joint being right, if all are there to be seen
+    merit: float = 0  # the log odds of a limb joint being right
     score: float = 0  # the chance of that for the joints in the box, which is fair to people who are cut off
 
 
@@ -51,11 +52,13 @@ def judged(look: Look, crop: np.ndarray, box: np.ndarray, picture: Picture) -> L
         filled = (spans.clip(0) / sides).prod()
     torso = look.pixels[HIPS].mean(0) - look.pixels[SHOULDERS].mean(0)
     upright, peaks = torso[1] / (np.linalg.norm(torso) + 1e-6), look.peaks * inside
-    rest = 1.5 * peaks[FACE].mean() + 0.75 * filled + 0.2 * upright - 1.4 * min(drift, 1.5) - 3.4
+    rest = 1.5 * peaks[FACE].mean() + 0.75 * filled + 0.2 * upright - min(drift, 1.5) - 3.5
     score = expit(rest + 4.4 * peaks[LIMBS].sum() / max(inside[LIMBS].sum(), 3))
     # A collapsed or runaway crop would be of no use for a next look.
     usable = 0.1 < np.linalg.norm(look.crop[1] - look.crop[0]) / sides.max() < 5
-    merit = float(rest + 4.4 * peaks[LIMBS].mean())
+    # Without credit for the joints below the picture, a whole body squeezed into a portrait would win.
+    cut_off = picture.cuts_off(box) * (look.pixels[LIMBS, 1] > picture.image.height).mean()
+    merit = float(rest + 4.4 * peaks[LIMBS].mean() + 4 * cut_off * peaks[: SHOULDERS.stop].mean())
     return replace(look, crop=look.crop if usable else crop, drift=drift, merit=merit, score=float(score))
 
 
@@ -82,6 +85,8 @@ def merged(looks: Sequence[Look], box: np.ndarray, picture: Picture) -> Keypoint
     points = (shares[..., None] * pixels).sum(0)
     confidences = (((shares * peaks).sum(0) - LEAST_PEAK) / (FULL_PEAK - LEAST_PEAK)).clip(0.05, 1)
     confidences *= np.sqrt(chosen.sum(0) / weights.sum(0)) * _in_box(points, box, picture)
+
+    confidences[HIPS.stop :] *= confidences[HIPS.stop :] > GUESSED_LEG
 
     likeness = closeness(pixels, points)[:, :COCO_KEYPOINTS].mean(1) * ~turned
     trust = votes * likeness**2 + 1e-12

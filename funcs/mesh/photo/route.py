@@ -25,9 +25,10 @@ from models.mesh.keypoints import LIMBS, SURE_SCORE, Keypoints
 from models.mesh.lifter import Lifter, LifterSizes
 
 LIFTER_FILE = Path(__file__).parents[1] / "lifter" / "lifter.safetensors"
-BUDGETED_PEOPLE = 5  # a photo of fewer gets as many looks as one of these
+BUDGETED_PEOPLE = 4  # a photo of fewer gets as many looks as one of these
 MOST_DOUBTFUL, SMALLEST_DOUBTFUL = 3, 40  # boxes below the threshold that are looked into; their long side, in pixels
 LEAST_SCORE, FEWEST_POINTS = 0.12, 4  # below either, there is nothing to fit a body to
+EMPTY_SCORE = 0.4  # about the most that the keypoint model gives a box with nobody in it
 SMALLEST_OUTLINE = 80  # pixels of a person's size
 
 
@@ -97,8 +98,10 @@ class PhotoRoute(nn.Module):
         looks = self.settings.keypoints.looks * max(budgeted, int((scores > threshold).sum()))
         for box, score, seen in zip(boxes, scores.tolist(), self.keypoints.find(picture, boxes, looks), strict=True):
             # The less likely the box, the clearer the body must be.
-            needed = 3 * (0.99 - score) if score > threshold else SURE_SCORE + 0.25 * (threshold - score)
-            if seen and can_be_fitted(seen) and seen.score >= min(needed, 0.3 if score > threshold else 1):
+            needed = (
+                min(EMPTY_SCORE, 8 * (0.995 - score)) if score > threshold else SURE_SCORE + (threshold - score) / 4
+            )
+            if seen and can_be_fitted(seen) and seen.score >= needed:
                 people.append(Person(box, score * seen.score, seen))
             elif score > threshold and (seen or overlaps(box, boxes[scores > score]).max(initial=0) < 0.5):
                 bodiless.append(box)

@@ -26,6 +26,7 @@ SECOND_CHOICE = 0.35  # the score that a box needs when its best looks found ano
 class _Person:
     look: Callable[[np.ndarray, bool, bool], Look]
     box: np.ndarray
+    is_cut_off: bool
     looks: list[Look] = field(default_factory=list)
     refinements: int = 0
     was_turned: bool = False
@@ -55,8 +56,10 @@ Steps = Iterator[Callable[[], None]]
 
 
 def _upright(person: _Person) -> Steps:
-    for cut_off in (0.5, 1.2):
-        if person.best.merit < CLEAR:
+    width, height = person.box[2:] - person.box[:2]
+    is_portrait = person.is_cut_off and height < 2 * width
+    for cut_off in (1.2, 0.5, 2) if is_portrait else (0.5, 1.2):
+        if person.best.merit < CLEAR or (is_portrait and cut_off == 1.2):
             yield partial(person.try_crop, cut_off)
     yield person.refine
 
@@ -67,7 +70,7 @@ def _turned(person: _Person, below: float) -> Steps:
         return
     person.was_turned, first = True, len(person.looks)
     yield from (partial(person.try_crop, 0, degrees) for degrees in TURNS)
-    if person.best.merit < POOR:
+    if person.best.merit < POOR and not person.is_cut_off:  # the rest may be behind something
         yield partial(person.try_crop, 2)
     rival = max(person.looks[first:], key=lambda look: look.merit)
     if rival.merit > person.best.merit - 1.5:  # a first look is seldom framed well, and gains about this much
@@ -101,7 +104,7 @@ def _plan(people: Sequence[_Person]) -> Steps:
 def search(look: Looker, picture: Picture, boxes: np.ndarray, budget: int) -> list[Keypoints | None]:
     if not len(boxes):
         return []
-    people = [_Person(partial(look, picture, box), box) for box in boxes.astype(float)]
+    people = [_Person(partial(look, picture, box), box, picture.cuts_off(box)) for box in boxes.astype(float)]
     for person in people:
         person.try_crop()
     for _, step in zip(range(budget - len(people)), _plan(people), strict=False):

@@ -8,7 +8,7 @@ from funcs.mesh.settings import Inference
 @dataclass
 class DetectorSettings:
     model: str = "facebook/detr-resnet-50"  # a transformers detector with a class "person": a Hub name or a folder
-    size: int = 540  # it sees about this many pixels squared; raise it for small people
+    size: int = 520  # it sees about this many pixels squared; raise it for small people
     threshold: float = 0.9  # a box above this score is a person
     doubtful_threshold: float = 0.3  # a box above this one is too, if the keypoint model sees a clear body in it
     most_people: int = 30  # in one picture
