@@ -1,6 +1,6 @@
 """Convert a checkpoint in the layout of SAT-HMR's release (sat_644.pth and its kin) into a Stepkeel checkpoint.
 
-    python -m funcs.mesh.import_checkpoint sat_644.pth outputs/sat_644 task.smpl_dir=FOLDER
+    stepkeel mesh import_checkpoint sat_644.pth outputs/sat_644 task.smpl_dir=FOLDER
 
 The sizes are read from the tensors. The SMPL data inside the file is left behind, as its licence requires.
 """
