@@ -1,5 +1,6 @@
 """Photogrammetric pose tables: `id X Y Z omega phi kappa [r11 ... r33]`, in degrees, or a CSV with a header."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ _ALIASES = {
     "lens": ("camera", "cameraid", "cameraname", "cameramodel", "sensor", "sensorid", "calibration", "lens"),
 } | {name: (name,) for name in _MATRIX}
 _UNIT = re.compile(r"\s*[(\[].*?[)\]]|[_ ](m|deg|degrees|rad|radians|gon|grad)$")
+_DEGREES_IN = {"deg": 1.0, "°": 1.0, "rad": 180 / math.pi, "gon": 0.9}
 # Photogrammetry's camera looks along -z, with y up.
 _FLIP = np.diag([1.0, -1.0, -1.0])
 _LAYOUT = "Each row needs: id, X, Y, Z, omega, phi, kappa (degrees), in that order or under a header with these names."
@@ -32,24 +34,47 @@ _LAYOUT = "Each row needs: id, X, Y, Z, omega, phi, kappa (degrees), in that ord
 
 def read_poses(path: Path, lens: Lens | Callable[[str], Lens]) -> list[Camera]:
     """`lens` may be a function of the row's `camera` cell, which is empty where the table has no such column."""
+    return read_pose_table(path, lens)[0]
+
+
+def read_pose_table(path: Path, lens: Lens | Callable[[str], Lens]) -> tuple[list[Camera], list[str]]:
+    """`read_poses`, and warnings."""
     sheet = _read_sheet(path)
     header_row, header = next(((row, found) for row in sheet.rows if (found := _header(path, row))), (None, {}))
+    unit = _stated_unit(path, header_row.cells[header["omega"]]) if header_row else None
     cameras: dict[str, Camera] = {}
+    largest = 0.0
     for row in sheet.rows:
         is_title = header_row and not _is_comment(header_row) and row.line < header_row.line and not _is_pose_row(row)
         if _is_comment(row) or is_title or (header_row and row.cells == header_row.cells):
             continue
         try:
-            camera = _camera(sheet, row.cells, header, lens)
+            if not (stated := _named_cells(row.cells, header)):
+                continue
+            camera = _camera(sheet, stated, lens, unit or 1.0)
         except InputError:
             raise
         except ValueError as error:
             raise InputError(f"{path}, line {row.line}: {error}. {_LAYOUT}") from error
-        if camera and cameras.setdefault(camera.name, camera) is not camera:
+        if cameras.setdefault(camera.name, camera) is not camera:
             raise InputError(f"{path}, line {row.line}: {camera.name} has a second pose. Keep one row per photo.")
+        if unit is None and not stated.keys() >= set(_MATRIX):  # a matrix confirms the unit
+            largest = max(largest, *(abs(sheet.number(stated[name])) for name in _COLUMNS[4:]))
     if not cameras:
         raise InputError(f"{path} holds no poses. {_LAYOUT}")
-    return list(cameras.values())
+    # Whatever its heading, a flight in radians stays within 2π. In degrees, only one level strip to the east does.
+    doubt = (
+        f"No angle in {path.name} is over {largest:.3g}, so they may be radians, and were read as degrees. State the "
+        "unit in a header: omega[rad] or omega[deg]."
+    )
+    return list(cameras.values()), [doubt] * (0.05 < largest < 6.3)
+
+
+def _stated_unit(path: Path, heading: str) -> float | None:
+    """In degrees. Omega's holds for all three angles."""
+    if re.search("grad|mrad|mgon", heading.lower()):  # a Grad is a degree in German, and a grad is a gon in English
+        raise InputError(f"{path} has the column '{heading}'. Give the angles as omega[deg], omega[rad] or omega[gon].")
+    return next((degrees for name, degrees in _DEGREES_IN.items() if name in heading.lower()), None)
 
 
 def write_poses(path: Path, cameras: Sequence[Camera]) -> None:
@@ -86,8 +111,6 @@ def _header(path: Path, row: Row) -> dict[str, int]:
         raise InputError(f"{path} has yaw, pitch and roll. Export the poses as omega, phi and kappa.")
     if not {"omega", "phi", "kappa"} <= found.keys():
         return {}
-    if re.search(r"rad|gon", cells[found["omega"]]):
-        raise InputError(f"{path} has the column '{cells[found['omega']]}'. Export the angles in degrees.")
     if missing := [column for column in _COLUMNS if column not in found]:
         if _is_comment(row) and not re.search("longitude|latitude", " ".join(cells)):
             return {}  # prose
@@ -99,28 +122,30 @@ def _is_pose_row(row: Row) -> bool:
     return sum(bool(re.fullmatch(r"[-+\d.,eE]+", cell)) for cell in row.cells) >= 6
 
 
-def _camera(
-    sheet: Sheet, cells: list[str], header: dict[str, int], lens: Lens | Callable[[str], Lens]
-) -> Camera | None:
-    """None for a spreadsheet's total, and for a photo that is listed with empty cells, as an unaligned one is."""
+def _named_cells(cells: list[str], header: dict[str, int]) -> dict[str, str]:
+    """Nothing for a spreadsheet's total, and for a photo that is listed with empty cells, as an unaligned one is."""
     columns = header or {name: index for index, name in enumerate(_COLUMNS + _MATRIX)}
     while not header and not cells[-1]:
         cells = cells[:-1]
     stated = {name: cells[position] for name, position in columns.items() if position < len(cells)}
     if is_total(cells[0]) or is_total(stated.get("id", "")):
-        return None
+        return {}
     if not header and len(cells) not in (7, 16):
         raise ValueError(f"it has {len(cells)} values, not 7 or 16")
     if not stated.keys() >= set(_COLUMNS):
         raise ValueError(f"it has only {len(cells)} values")
     if not any(stated[name] for name in _COLUMNS[1:]):
-        return None
+        return {}
     if not stated["id"]:
         raise ValueError("it names no photo")
+    return stated
+
+
+def _camera(sheet: Sheet, stated: dict[str, str], lens: Lens | Callable[[str], Lens], unit: float) -> Camera:
     x, y, z, *angles = (sheet.number(stated[name]) for name in _COLUMNS[1:])
-    matrix = Rotation.from_euler("XYZ", angles, degrees=True).as_matrix().T
+    matrix = Rotation.from_euler("XYZ", unit * np.array(angles), degrees=True).as_matrix().T
     terms = [sheet.number(stated[name]) for name in _MATRIX if name in stated]
     if len(terms) == len(_MATRIX) and np.abs(np.reshape(terms, (3, 3)) - matrix).max() > 0.01:
-        raise ValueError("r11 to r33 are not the rotation that its angles give, read as degrees")
+        raise ValueError("r11 to r33 are not the rotation that its angles give")
     own_lens = lens if isinstance(lens, Lens) else lens(stated.get("lens", ""))
     return Camera(stated["id"], own_lens, _FLIP @ matrix, np.array([x, y, z]))

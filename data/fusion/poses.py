@@ -9,7 +9,7 @@ from pathlib import Path
 from data.fusion import colmap, metashape, opensfm
 from data.fusion.cameras import Lens
 from data.fusion.georeference import Poses
-from data.fusion.omega_phi_kappa import read_poses
+from data.fusion.omega_phi_kappa import read_pose_table
 from data.fusion.options import PrepareOptions
 from data.fusion.scene_parts import LAYOUT, files_in, named_part, only_file, some
 from data.input_errors import InputError
@@ -45,12 +45,12 @@ def read_scene_poses(folder: Path, options: PrepareOptions) -> tuple[Poses, list
             )
         return matches[0]()
 
-    cameras = read_poses(source, lens_of)
+    cameras, warnings = read_pose_table(source, lens_of)
     shared = (
         f"{source.name} names {len(named)} cameras ({some(sorted(named))}), and all get the one lens in "
         f"{files[0].name}. If their lenses differ, save each as <camera>.xml beside the table."
     )
-    return Poses(cameras), [source, *files], [shared] * (len(lenses) == 1 < len(named))
+    return Poses(cameras), [source, *files], warnings + [shared] * (len(lenses) == 1 < len(named))
 
 
 def _find_source(folder: Path) -> Path:

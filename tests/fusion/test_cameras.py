@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from data.fusion import colmap
 from data.fusion.cameras import Camera, Lens
 from data.fusion.metashape import read_calibration
-from data.fusion.omega_phi_kappa import read_poses
+from data.fusion.omega_phi_kappa import read_pose_table, read_poses
 from data.input_errors import InputError
 from tests.fusion.builders import LENS
 
@@ -143,7 +143,9 @@ def pose_matrix():
     return (rx @ ry @ rz).T
 
 
-ROW = "é1 2600000.125 5200000.5 410.75 10.5 -20.25 130.0"
+PLACE = "é1 2600000.125 5200000.5 410.75"
+ROW = f"{PLACE} 10.5 -20.25 130.0"
+IN_RADIANS = " ".join([PLACE, *map(str, np.radians([10.5, -20.25, 130]))])
 CSV = "Label,X,Y,Z,Omega,Phi,Kappa\n" + ROW.replace(" ", ",")
 TABLES = {
     "plain": ROW.encode(),
@@ -154,6 +156,8 @@ TABLES = {
     "single quotes": ("'filename' 'x' 'y' 'z' 'omega' 'phi' 'kappa'\n" + ROW.replace("é1", "'é1'")).encode(),
     "excel": ("sep=;\r\nFlight 3\r\n" + CSV.replace(",", ";").replace(".", ",") + "\r\n;;;;;;\r\n").encode("cp1252"),
     "grouped digits": "é1;2.600.000,125;5'200'000.5;410,75;10,5;-20,25;130".encode(),
+    "radians": f"id x y z omega[rad] phi[rad] kappa[rad]\n{IN_RADIANS}".encode(),
+    "gon": f"id x y z omega_gon phi_gon kappa_gon\n{PLACE} {10.5 / 0.9} {-20.25 / 0.9} {130 / 0.9}".encode(),
     "utf-16": CSV.replace(",", "\t").encode("utf-16"),
     "decimal commas": ROW.replace(".", ",").encode("utf-8-sig"),
     "reordered": b'id,Kappa (deg),Phi (deg),Omega (deg),Northing,Easting,Altitude [m],"File name",note\n'
@@ -164,9 +168,25 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_pose_tables_as_people_save_them(tmp_path, form):
     (tmp_path / "poses.txt").write_bytes(TABLES[form])
-    (camera,) = read_poses(tmp_path / "poses.txt", LENS)
-    assert (camera.name, camera.centre.tolist()) == ("é1", [2600000.125, 5200000.5, 410.75])
+    (camera,), warnings = read_pose_table(tmp_path / "poses.txt", LENS)
+    assert (camera.name, camera.centre.tolist(), warnings) == ("é1", [2600000.125, 5200000.5, 410.75], [])
     np.testing.assert_allclose(camera.rotation, np.diag([1, -1, -1]) @ pose_matrix(), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_doubtful"),
+    [
+        (IN_RADIANS, True),
+        (f"id x y z omega phi kappa\n{IN_RADIANS}", True),
+        (f"id x y z omega[°] phi[°] kappa[°]\n{IN_RADIANS}", False),
+        (f"{IN_RADIANS}\nb 1 2 3 0 0 359.5", False),
+        ("a 1 2 3 0 0 0", False),
+    ],
+)
+def test_angles_that_may_be_radians_get_a_warning(tmp_path, text, is_doubtful):
+    (tmp_path / "poses.txt").write_text(text, encoding="utf-8")
+    warnings = read_pose_table(tmp_path / "poses.txt", LENS)[1]
+    assert ["is over 2.27, so they may be radians" in warning for warning in warnings] == [True] * is_doubtful
 
 
 @pytest.mark.parametrize(
@@ -177,7 +197,7 @@ def test_pose_tables_as_people_save_them(tmp_path, form):
         (f"{ROW}\n{ROW}", "line 2: é1 has a second pose"),
         (f"{ROW} 1 0 0 0 1 0 0 0 1", "r11 to r33"),
         ("name,x,y,z,yaw,pitch,roll", "yaw, pitch and roll"),
-        ("name,x,y,z,omega[rad],phi[rad],kappa[rad]", "degrees"),
+        ("name,x,y,z,omega[grad],phi[grad],kappa[grad]", r"omega\[gon\]"),
         ("name,longitude,latitude,z,omega,phi,kappa", "lacks x, y"),
         (",1,2,3,4,5,6", "names no photo"),
         ("a,1,2,3,4,5", "it has 6 values"),
