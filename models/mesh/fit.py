@@ -23,8 +23,8 @@ SURE_ERROR, UNSURE_ERROR = 0.015, 0.08
 OUTLIER = 3.0  # in standard errors
 # How far, in radians, each bone is expected to lie from its starting pose: pelvis, hips, spine, knees, spine, ankles,
 # spine, toes, neck, collars, head, shoulders, elbows, wrists and knuckles.
-_PLAY = (0.2, 0.3, 0.3, 0.1, 0.4, 0.4, 0.1, 0.2, 0.2, 0.1, 0.01, 0.01, 0.15, 0.12, 0.12, 0.15)
-_PLAY += (0.35, 0.35, 0.45, 0.45, 0.15, 0.15, 0.01, 0.01)
+_PLAY = [0.2, 0.3, 0.3, 0.1, 0.4, 0.4, 0.1, 0.2, 0.2, 0.1, 0.01, 0.01, 0.15, 0.12, 0.12, 0.15]
+_PLAY += [0.35, 0.35, 0.45, 0.45, 0.15, 0.15, 0.01, 0.01]
 OFF_HINGE_PLAY, PAST_LIMIT_PLAY = 0.03, 0.03
 HINGES, MOST_BEND = [4, 5, 18, 19], 2.7  # knees and elbows
 SHAPE_PLAY = (0.2, *[0.6] * (SHAPES - 1))  # the first is mostly height, which a picture confuses with distance
@@ -103,7 +103,7 @@ class Fitter:
         bends = (matrix_to_axis_angle(rotations[:, HINGES]) * self._hinges).sum(-1) + self._rest_bends
         return bends - bends.clamp(0, MOST_BEND)
 
-    def _linearise(self, state: Placed, start: Placed, rays: Tensor, errors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _linearise(self, state: Placed, start: Placed, rays: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
         """Each person's cost, with its Gauss–Newton matrix and gradient."""
         points = self.body.joints(state.rotations, state.shapes)[:, BODY_JOINTS]
         seen = points + state.translations[:, None]

@@ -10,8 +10,23 @@ from torch.nn import functional
 Operation = tuple[str, list[int], int, dict[str, int]]  # kind, input tensors, output tensor, options
 
 KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "PAD", "RESIZE_BILINEAR", "MAX_POOL_2D", "RESHAPE", "LOGISTIC")
-_SAME = 0
+_SAME, _VALID = 0, 1
 _ACTIVATIONS = {0: lambda values: values, 1: torch.relu_, 3: lambda values: values.clamp_(0, 6)}
+
+
+def _without_pads(operations: Sequence[Operation], constants: Mapping[int, np.ndarray]) -> list[Operation]:
+    """A convolution does its own even padding, which saves copying the largest tensors. `_plan` drops the idle PAD."""
+    margins = {}
+    for kind, inputs, output, _ in operations:
+        if kind == "PAD" and (pads := constants[inputs[1]]).sum() == 4 * pads[1, 0] and (pads[1:3] == pads[1, 0]).all():
+            margins[output] = (inputs[0], int(pads[1, 0]))
+    folded = []
+    for kind, inputs, output, options in operations:
+        if kind.endswith("CONV_2D") and options["Padding"] == _VALID and inputs[0] in margins:
+            source, margin = margins[inputs[0]]
+            inputs, options = [source, *inputs[1:]], options | {"Margin": margin}
+        folded.append((kind, inputs, output, options))
+    return folded
 
 
 class Graph(nn.Module):
@@ -26,7 +41,8 @@ class Graph(nn.Module):
         results: Sequence[int],
     ) -> None:
         super().__init__()
-        self.operations, self.shapes, self.source, self.results = operations, shapes, source, results
+        self.operations = _without_pads(operations, constants)
+        self.shapes, self.source, self.results = shapes, source, results
         self._paddings: dict[int, list[int]] = {}
         self._plans: dict[tuple[int, ...], list[tuple[Operation, list[int]]]] = {}
         for kind, inputs, output, options in operations:
@@ -80,7 +96,7 @@ class Graph(nn.Module):
             return functional.max_pool2d(first, (options["FilterHeight"], options["FilterWidth"]), stride)
         weight, bias = self._buffers[f"weight_{output}"], self._buffers[f"bias_{output}"]
         assert weight is not None
-        rows = columns = 0
+        rows = columns = 2 * options.get("Margin", 0)
         if options["Padding"] == _SAME:
             sides = zip(size, stride, weight.shape[2:], first.shape[2:], strict=True)
             rows, columns = (max(0, (after - 1) * step + kernel - before) for after, step, kernel, before in sides)

@@ -22,6 +22,7 @@ from funcs.mesh.photo.looks import Look, judged
 from funcs.mesh.photo.pose_models import PoseModel
 from funcs.mesh.photo.search import search
 from models.mesh.keypoints import BODY_JOINTS, NAMES, Keypoints
+from models.mesh.tflite_graph import Graph
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +90,21 @@ def test_the_search_finds_someone_upside_down_once_and_keeps_its_budget(truth):
     found = search(look, picture, np.array([truth.box, truth.box + 1]), 24)
     assert len(taken) == 24
     assert [np.allclose(seen.pixels, inverted, atol=0.5) for seen in found if seen and seen.score > 0.5] == [True]
+
+
+@pytest.mark.parametrize(("pads", "padding"), [([1, 1], 1), ([0, 1], 1), ([0, 0], 0)])
+def test_a_graph_pads_as_tensorflow_does(pads, padding):
+    rng = np.random.default_rng(0)
+    image, kernels = rng.random((8, 8, 2), np.float32), rng.random((1, 3, 3, 2), np.float32)
+    options = {"Padding": padding, "StrideH": 2, "StrideW": 2, "FusedActivationFunction": 3}
+    operations = [("PAD", [0, 1], 2, {}), ("CONV_2D", [2, 3, 4], 5, options)]
+    constants = {1: np.array([[0, 0], pads, pads, [0, 0]]), 3: kernels, 4: np.float32([2])}
+    (result,) = Graph(operations, constants, {2: (), 5: (1, 4, 4, 1)}, 0, [5])(
+        torch.tensor(image).permute(2, 0, 1)[None], [0]
+    )
+    padded = np.pad(image, [pads if padding else (0, 1)] * 2 + [(0, 0)])  # "same" puts the odd pixel last
+    sums = [[(padded[y : y + 3, x : x + 3] * kernels[0]).sum() for x in range(0, 8, 2)] for y in range(0, 8, 2)]
+    np.testing.assert_allclose(result[0, 0], np.clip(np.add(sums, 2), 0, 6), rtol=1e-5)
 
 
 def test_pck_matches_one_to_one_and_counts_the_missed():

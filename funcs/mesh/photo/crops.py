@@ -27,6 +27,13 @@ def apply(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ affine[:, :2].T + affine[:, 2]
 
 
+def _places(affine: np.ndarray, size: int) -> np.ndarray:
+    """(2, size, size) float32: where the centres of a crop's pixels go."""
+    steps = np.arange(size, dtype=np.float32) + 0.5
+    across, down, origin = affine.astype(np.float32).T[..., None, None]
+    return (across * steps + origin) + down * steps[:, None]
+
+
 class Picture:
     """An image with its halvings, made as they are needed, so that a large crop is averaged and not sampled."""
 
@@ -34,7 +41,7 @@ class Picture:
         self.image, self._levels = image, [image]
 
     def holds(self, points: np.ndarray) -> np.ndarray:
-        return ((points >= 0) & (points <= self.image.size)).all(-1)
+        return np.asarray(((points >= 0) & (points <= self.image.size)).all(-1))
 
     def cuts_off(self, box: np.ndarray) -> bool:
         """Whether the person in `box` may go on below the picture."""
@@ -49,19 +56,17 @@ class Picture:
         while len(self._levels) <= level:
             self._levels.append(self._levels[-1].reduce(2))
         image, shrink = self._levels[level], 2**level
-        steps = np.arange(size, dtype=np.float32) + 0.5
-        across, down, origin = affine.astype(np.float32).T[..., None, None]
-        places = across * steps + down * steps[:, None] + origin  # (2, size, size)
-        low = (places.min((1, 2)) // shrink - 1).clip(0, np.array(image.size) - 1).astype(int)
-        high = (places.max((1, 2)) // shrink + 2).clip(low + 1, image.size).astype(int)
+        corners = apply(affine, np.array([[0, 0], [0, size], [size, 0], [size, size]])) // shrink
+        low = (corners.min(0) - 1).clip(0, np.array(image.size) - 1).astype(int)
+        high = (corners.max(0) + 2).clip(low + 1, image.size).astype(int)
         region = torch.from_numpy(np.array(image.crop((*low, *high)))).permute(2, 0, 1)[None] / 255
-        grid = (places / shrink - low[:, None, None]) * (2 / (high - low))[:, None, None] - 1
-        pixels = functional.grid_sample(
-            region, torch.from_numpy(grid).float().permute(1, 2, 0)[None], padding_mode="border", align_corners=False
-        )
+        to_region = (affine / shrink - np.c_[np.zeros((2, 2)), (low + high) / 2]) * (2 / (high - low))[:, None]
+        grid = torch.from_numpy(_places(to_region, size)).permute(1, 2, 0)[None]
+        pixels = functional.grid_sample(region, grid, padding_mode="border", align_corners=False)
 
         side = (box[2:] - box[:2]).max()
         near = np.where(box[:2] < 0.02 * side, -np.inf, box[:2]).astype(np.float32)[:, None, None]
         far = np.where(box[2:] + 0.02 * side > self.image.size, np.inf, box[2:]).astype(np.float32)[:, None, None]
-        beyond = np.maximum(near - places, places - far).max(0) / (FADE * side)
-        return pixels + (0.5 - pixels) * torch.from_numpy(DIMMING * beyond.clip(0, 1)).float()
+        places = _places(affine, size)
+        beyond = np.maximum(near - places, places - far).max(0) / float(FADE * side)
+        return pixels.lerp_(torch.tensor(0.5), torch.from_numpy(DIMMING * beyond.clip(0, 1)))

@@ -77,7 +77,7 @@ class Detector(nn.Module):
         self.processor = from_pretrained(AutoImageProcessor, name, KEY)
         self.network = load_whole(AutoModelForObjectDetection, name, KEY, **_without_timm(config), config=config)
         _fold_norms(self.network)
-        self.network.to(memory_format=torch.channels_last)
+        self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, image: Image.Image, size: int, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """Boxes (N, 4) as left, top, right and bottom, and their scores, best first.

@@ -100,6 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     folder = named.expanduser() if named else default_folder()
     fetch(folder)
     print(f"{FULL} and {HEAVY} are in {folder}, and their SHA-256 hashes are right.")
+    print("The first run downloads the detector from the Hugging Face Hub; later ones need no network.")
     if named:
         print(f"To use them, add task.keypoints.folder={folder.absolute()}")
 

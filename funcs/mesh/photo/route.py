@@ -25,7 +25,7 @@ from models.mesh.keypoints import LIMBS, SURE_SCORE, Keypoints
 from models.mesh.lifter import Lifter, LifterSizes
 
 LIFTER_FILE = Path(__file__).parents[1] / "lifter" / "lifter.safetensors"
-BUDGETED_PEOPLE = 4  # a photo of fewer gets as many looks as one of these
+BUDGETED_PEOPLE, SMALL_GROUP = 4, 5  # a small group shares the looks of this many people, which bounds a photo's time
 MOST_DOUBTFUL, SMALLEST_DOUBTFUL = 3, 40  # boxes below the threshold that are looked into; their long side, in pixels
 LEAST_SCORE, FEWEST_POINTS = 0.12, 4  # below either, there is nothing to fit a body to
 EMPTY_SCORE = 0.4  # about the most that the keypoint model gives a box with nobody in it
@@ -95,7 +95,8 @@ class PhotoRoute(nn.Module):
     ) -> tuple[list[Person], list[np.ndarray]]:
         """The people in `boxes`, most confident first, and the likely boxes in which no body can be made out."""
         threshold, people, bodiless = self.settings.detector.threshold, [], []
-        looks = self.settings.keypoints.looks * max(budgeted, int((scores > threshold).sum()))
+        likely = int((scores > threshold).sum())
+        looks = self.settings.keypoints.looks * max(budgeted, likely - (likely == SMALL_GROUP))
         for box, score, seen in zip(boxes, scores.tolist(), self.keypoints.find(picture, boxes, looks), strict=True):
             # The less likely the box, the clearer the body must be.
             needed = (
