@@ -110,7 +110,8 @@ def run_command(command: Callable[[], int | None], quiet: Callable[[Exception], 
     """Run a command-line entry point and return its exit code. Only bugs get a traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # for file names that the terminal's encoding lacks
+            with suppress(OSError):  # it ends with a seek, which fails if a file has since been swapped for a pipe
+                stream.reconfigure(errors="backslashreplace")  # for file names that the terminal's encoding lacks
     try:
         return command() or 0
     except KeyboardInterrupt:

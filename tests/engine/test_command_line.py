@@ -12,7 +12,7 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from engines import Config, Engine, Task, UserError, load_config
+from engines import Config, Engine, Task, UserError, load_config, run_command
 from engines.configuration.config_files import to_values, to_yaml
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, read_yaml
 from engines.saving.locating import config_from
@@ -197,3 +197,14 @@ def test_the_example_task_is_the_documented_one_and_learns(command, tmp_path):
     for mode in ("train", "eval"):
         command("--mode", mode, "--config", ROOT / "examples/moons.yaml", "--run_dir", tmp_path)
     assert yaml.safe_load((tmp_path / "eval/val/metrics.json").read_text())["accuracy"] > 0.97
+
+
+def test_output_that_a_launcher_has_moved_from_a_file_to_a_pipe(tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    with (tmp_path / "log").open("w", encoding="ascii") as stream:
+        os.dup2(writing, stream.fileno())
+        monkeypatch.setattr(sys, "stdout", stream)
+        assert run_command(lambda: print("é", flush=True)) == 0
+    assert os.read(reading, 100) == b"\\xe9\n"
+    os.close(reading)
+    os.close(writing)
