@@ -69,3 +69,12 @@ def devices_on_a_mac(folder):
             engine.train()
             found.append(next(engine.model.parameters()).device.type)
     return found
+
+
+def inference_faults(preset, kind, folder, overrides=()):
+    """For a preset that needs no training. Returns the faults, and the lines of `predictions.jsonl`."""
+    with pretending(kind) as watch:
+        engine = engines.Engine(preset, "infer", overrides=overrides, run_dir=folder / kind)
+        lines = engine.infer(folder / "inputs")
+        assert engine.task.device.type == kind
+    return [*watch.faults, *(line["error"] for line in lines if "error" in line)], lines

@@ -1,12 +1,18 @@
 """Every smoke preset on a pretend GPU, and the proof that such a check can fail."""
 
+import shutil
+
+import nibabel
 import numpy as np
 import pytest
 import torch
 import transformers
+from scipy.ndimage import gaussian_filter
 
+from data.mesh.coco import CocoKeypoints
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
 from engines.runtime.storage import read_json_lines
+from funcs.mesh.photo import fetch
 from tests.devices import programs
 from tests.devices.check import USUAL_MODES
 from tests.devices.planted import check_planted
@@ -40,6 +46,30 @@ def test_dinov2_fine_tunes_deterministically(preset, tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 7, "image_size": 70}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path)
     assert_sound(preset, ["deterministic"], f"task.backbone={tmp_path}")
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_meshes_from_a_photo(kind, shared_data, tmp_path):
+    if not fetch.is_genuine(fetch.default_folder() / fetch.FULL):
+        pytest.skip("run `stepkeel mesh fetch`")
+    photos = CocoKeypoints(shared_data / "people/coco/person_keypoints.json")
+    (tmp_path / "inputs").mkdir()
+    shutil.copy(photos.folder / photos.sample_name(30), tmp_path / "inputs")
+    faults, (line,) = called_apart(programs.inference_faults, "mesh/photo", kind, tmp_path)
+    assert not faults and len(line["people"]) == 1
+
+
+def test_registration_with_no_network(tmp_path):
+    (tmp_path / "inputs").mkdir()
+    head = gaussian_filter(np.pad(np.random.default_rng(0).random((16, 18, 20), np.float32) + 1, 6), 1)
+    for name, shift in {"fixed": 0, "moving": 2}.items():
+        nibabel.Nifti1Image(np.roll(head, shift, 0), np.diag([4.0, 4, 4, 1])).to_filename(
+            tmp_path / f"inputs/{name}.nii"
+        )
+    (tmp_path / "inputs/pairs.csv").write_text("fixed,moving\nfixed.nii,moving.nii\n")
+    for kind in ("cuda", "mps"):
+        faults, lines = called_apart(programs.inference_faults, "deform/pair", kind, tmp_path)
+        assert not faults and len(lines) == 1
 
 
 FAULTS = {
