@@ -1,6 +1,7 @@
 """Imports run one way, and recipes stay out of each other and of the engine's insides."""
 
 import ast
+import graphlib
 import importlib
 import re
 from pathlib import Path
@@ -81,6 +82,14 @@ def test_imports_run_one_way():
 )
 def test_the_rule_refuses(path, module):
     assert not is_allowed(Path(path), module)
+
+
+def test_no_recipe_imports_in_a_circle():
+    """Imports for types alone and those inside functions count too."""
+    sources = [path for path in SOURCES if path.parts[0] in ("funcs", "data")]
+    graph = {".".join(path.with_suffix("").parts): set(imports((ROOT / path).read_text())) for path in sources}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises on a cycle, and names it
+    assert order.index("funcs.volume.inference") < order.index("funcs.volume.task")
 
 
 def test_the_top_of_the_engine_stays_small():
