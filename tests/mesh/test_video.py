@@ -20,7 +20,7 @@ from funcs.mesh.settings import Inference, VideoSettings
 from funcs.mesh.video.inference import infer_video
 from funcs.mesh.video.motion import watch
 from funcs.mesh.video.smoothing import smooth, true_sides
-from funcs.mesh.video.tracking import Sighting
+from funcs.mesh.video.tracking import Sighting, Tracker
 from models.mesh.body import BONE_NAMES
 from models.mesh.camera import project
 from models.mesh.fit import Placed
@@ -143,6 +143,19 @@ def test_people_keep_their_ids_through_a_crossing(crossing, anny):
 def test_someone_who_stays_away_gets_a_new_id(anny):
     frames = (Frame(number, time, Image.new("RGB", SIZE)) for number, time in enumerate(EVEN))
     assert len(watch(frames, Walkers(anny["neutral"]), CAMERA, VideoSettings(patience=0.1)).people) == 3
+
+
+@pytest.mark.parametrize("mishap", ["sides mixed up", "lights on"])
+def test_a_mishap_starts_no_second_track(anny, mishap):
+    tracker, walkers = Tracker(patience=1), Walkers(anny["neutral"], people=1)
+    for number, time in enumerate(EVEN):
+        (sighting,) = walkers.sight(Frame(number, 0.6, Image.new("RGB", SIZE)), tracker, CAMERA)
+        sighting.time, sighting.colours[:] = time, 200 if mishap == "lights on" and number > 9 else 30
+        sighting.keypoints.pixels[1::2, 0] += 0.3 * sighting.keypoints.size  # a wide stance
+        if mishap == "sides mixed up" and number > 9:
+            sighting.keypoints.pixels = sighting.keypoints.pixels[MIRRORED]
+        tracker.update([sighting], time)
+    assert len(tracker.tracks) == 1
 
 
 def skinned(gltf, node, frame):

@@ -87,14 +87,18 @@ class PhotoWatcher:
         pixels, sizes = np.array([seen.pixels for seen in people]), np.array([seen.size for seen in people])
         order, rows = true_sides(times, pixels, sizes), np.arange(len(times))[:, None]
         pixels, confidences = pixels[rows, order], np.array([seen.confidences for seen in people])[rows, order]
-        for point in range(KEYPOINTS) if self.settings.smoothing else ():
-            trust, hertz = confidences[:, point] ** 2 + 0.01, 1.5 * self.settings.smoothing
-            pixels[:, point] = smooth(times, pixels[:, point], trust, hertz, outlier=0.05 * sizes)
+        depths = np.array([np.zeros(LIMBS.stop - LIMBS.start) if one.depths is None else one.depths for one in people])
+        depths = depths[rows, order[:, LIMBS] - LIMBS.start]
+        if hertz := self.settings.smoothing:
+            for point in range(KEYPOINTS):
+                trust = confidences[:, point] ** 2 + 0.01
+                pixels[:, point] = smooth(times, pixels[:, point], trust, 1.5 * hertz, outlier=0.05 * sizes)
+            # Both flicker, and the pose would follow. A model that mistook the facing direction also misjudged depth.
+            depths = smooth(times, depths, np.where(order[:, LIMBS.start] == LIMBS.start, 1, 0.1), hertz / 2)
+            confidences = smooth(times, confidences, np.ones(len(times)), hertz / 2).clip(0.01, 1) * (confidences > 0)
         return [
-            Keypoints(
-                points, sure, seen.score, None if seen.depths is None else seen.depths[sides[LIMBS] - LIMBS.start]
-            )
-            for points, sure, sides, seen in zip(pixels, confidences, order, people, strict=True)
+            Keypoints(points, sure, seen.score, beyond)
+            for points, sure, seen, beyond in zip(pixels, confidences, people, depths, strict=True)
         ]
 
     def bodies(self, sightings: list[Sighting], intrinsics: np.ndarray) -> Placed:

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
 from models.mesh.fit import Placed
-from models.mesh.keypoints import LIMBS, Keypoints
+from models.mesh.keypoints import HIPS, LIMBS, MIRRORED, SHOULDERS, Keypoints
 
 # Places along lines between keypoints where colours are read: the torso, upper arms, thighs and shins, and the face.
 _PARTS = (((5, 12), (6, 11)), ((5, 7), (6, 8)), ((11, 13), (12, 14)), ((13, 15), (14, 16)), ((3, 4), (1, 2)))
@@ -16,6 +16,7 @@ _ALONG = np.linspace(0.2, 0.8, 7)[:, None]
 
 REACH, SPEED = 0.3, 1.2  # a person lies within REACH + SPEED × seconds unseen of where expected, in body sizes
 MOST_COLOUR_CHANGE, MOST_SIZE_CHANGE = 60.0, 0.7  # in levels of 255; as a log
+STILL, MOMENT = 0.06, 0.1  # body sizes and seconds: within both, new colours are a change of light, not of person
 MEMORY = 1.0  # seconds over which colours and size are averaged
 HEADING = 0.4  # seconds over which speed is measured
 
@@ -65,7 +66,7 @@ class Track:
     def expected(self, time: float) -> Keypoints:
         last = self.sightings[-1]
         earlier = next((s for s in reversed(self.sightings) if last.time - s.time >= HEADING), self.sightings[0])
-        moved = np.median((last.keypoints.pixels - earlier.keypoints.pixels)[LIMBS], axis=0)
+        moved = (last.keypoints.pixels - earlier.keypoints.pixels)[np.r_[SHOULDERS, HIPS]].mean(0)
         shift = moved / max(last.time - earlier.time, HEADING / 4) * min(time - last.time, 2 * HEADING)
         crop = last.keypoints.crop
         return replace(
@@ -73,12 +74,14 @@ class Track:
         )
 
     def cost(self, sighting: Sighting, expected: Keypoints) -> float:
-        """Infinite when this cannot be the same person."""
-        distance = np.linalg.norm(sighting.keypoints.pixels - expected.pixels, axis=1)[LIMBS].mean() / self.size
+        """Infinite when this cannot be the same person. Left and right may be mixed up in either."""
+        sides = np.stack([expected.pixels, expected.pixels[MIRRORED]])
+        distance = np.linalg.norm(sighting.keypoints.pixels - sides, axis=2)[:, LIMBS].mean(1).min() / self.size
         unseen = abs(sighting.time - self.sightings[-1].time)
+        recoloured = _colour_change(self.colours, sighting.colours) / MOST_COLOUR_CHANGE
         shares = (
             distance / (REACH + SPEED * unseen),
-            _colour_change(self.colours, sighting.colours) / MOST_COLOUR_CHANGE,
+            min(recoloured, 0.99) if distance < STILL and unseen <= MOMENT else recoloured,
             abs(np.log(sighting.keypoints.size / self.size)) / MOST_SIZE_CHANGE,
         )
         return shares[0] + 1.5 * shares[1] + 0.5 * shares[2] + 0.1 * unseen if max(shares) < 1 else np.inf
