@@ -9,6 +9,7 @@ About 15 CPU-minutes; rerun it to go on after an interruption.
 import argparse
 import json
 import logging
+import time
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +110,10 @@ def main():
     args = parser.parse_args()
     logging.getLogger("stepkeel").setLevel(logging.WARNING)
     segmenter, batches = args.work_dir / "segmenter", args.work_dir / "batches"
-    print(f"CamVid test mIoU: {train_segmenter(args.camvid, segmenter):.3f}", flush=True)
+    print(
+        f"CamVid test mIoU: {train_segmenter(args.camvid, segmenter):.3f}, at {time.process_time():.0f} CPU-s",
+        flush=True,
+    )
 
     options = load_config("fusion/scenes", [*FUSION, f"task.prepare.segmenter={segmenter}"]).task.prepare
     prepare_scenes(args.kitti, batches, options, list(CLASSES))

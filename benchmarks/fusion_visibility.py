@@ -81,7 +81,18 @@ def error_rates(xyz, views, solid, **options):
         for camera, rows, _ in views
     ]
     passed, hidden = np.concatenate(found), np.concatenate([view[2] for view in views])
-    return f"{passed[hidden].mean():6.1%} {1 - passed[~hidden].mean():6.1%}"
+    return passed[hidden].mean(), 1 - passed[~hidden].mean()
+
+
+def compare(name, case):
+    """(3 methods, 2 rates)."""
+    rates = np.array([error_rates(*case, False), error_rates(*case, False, splat_cells=1), error_rates(*case, True)])
+    show(name, rates)
+    return rates
+
+
+def show(name, rates):
+    print(f"{name:40}{'   '.join(f'{passing:6.1%} {dropped:6.1%}' for passing, dropped in rates)}", flush=True)
 
 
 def main():
@@ -91,15 +102,14 @@ def main():
     parser.add_argument("--clearance", type=float, default=0.5, help="how deep under the model a ray may pass")
     args = parser.parse_args()
     models = {path.name: surface_model(read_cloud(path).xyz, args.cell) for path in args.clouds}
-    cases = {
-        f"{name}, {spacing} m, {kind}": survey(heights, args.cell, spacing, kind == "grid", args.clearance)
-        for name, heights in models.items()
-        for spacing, kind in ((0.4, "grid"), (0.4, "scattered"), (0.8, "grid"))
-    } | {f"village {seed}": village(seed) for seed in (201, 202)}
-    print(f"{'Hidden that pass, visible dropped':40}{'points':>14}{'with splats':>16}{'surface':>16}")
-    for name, case in cases.items():
-        rates = error_rates(*case, False), error_rates(*case, False, splat_cells=1), error_rates(*case, True)
-        print(f"{name:40}{'  '.join(rates)}")
+    print(f"{'Hidden that pass, visible dropped':40}{'points':>13}{'with splats':>16}{'surface':>16}")
+    for spacing, kind in ((0.4, "grid"), (0.4, "scattered"), (0.8, "grid")):
+        rates = [
+            compare(name, survey(heights, args.cell, spacing, kind == "grid", args.clearance))
+            for name, heights in models.items()
+        ]
+        show(f"  Mean, {kind} at {spacing} m", np.mean(rates, 0))
+    show("  Mean of the villages", np.mean([compare(f"village {seed}", village(seed)) for seed in (201, 202)], 0))
 
 
 if __name__ == "__main__":

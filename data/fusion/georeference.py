@@ -57,7 +57,8 @@ def in_cloud_frame(poses: Poses, cloud: Path) -> list[Camera]:
     try:
         if stated is not None and stated.is_projected:
             return _reprojected(on_earth, poses.crs, stated, cloud)
-        latitude, longitude, _ = Transformer.from_crs(poses.crs, 4979).transform(*on_earth[0].centre)
+        x, y, z = on_earth[0].centre
+        latitude, longitude, _ = Transformer.from_crs(poses.crs, 4979).transform(x, y, z)
         systems = filter(None, (poses.map_crs, utm_zone(latitude, longitude)))
         options = [poses.cameras, *(_reprojected(on_earth, poses.crs, system, cloud) for system in systems)]
     except ProjError as error:
@@ -72,7 +73,8 @@ def _reprojected(cameras: Sequence[Camera], source: CRS, target: CRS, cloud: Pat
     """Heights stay those of the project: a geoid is not applied, as PROJ would need to download one."""
     transformer = Transformer.from_crs(source.to_3d(), target.to_2d().to_3d(), always_xy=True)
     points = np.array([camera.centre + np.vstack([np.zeros(3), camera.rotation]) for camera in cameras])
-    points = np.stack(transformer.transform(*np.moveaxis(points, 2, 0), errcheck=True), axis=2)
+    x, y, z = np.moveaxis(points, 2, 0)
+    points = np.stack(transformer.transform(x, y, z, errcheck=True), axis=2)
     points[..., 2] /= target.axis_info[-1].unit_conversion_factor
     axes = points[:, 1:] - points[:, :1]  # each camera's own, which shows how the map turns and stretches there
     longest, _, shortest = np.linalg.svd(axes[0], compute_uv=False)
