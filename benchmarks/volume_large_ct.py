@@ -10,7 +10,6 @@ there is one. The checkouts take turns, in processes of their own with one threa
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -61,11 +60,13 @@ def write_dataset(source, root):
     (root / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
 
 
-def cpu_seconds(checkout, *arguments):
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def usage_of(checkout, *arguments):
     environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, env=environment, check=True)
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=checkout, env=environment) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"A command failed in {checkout}.")
+    return usage
 
 
 def main():
@@ -82,15 +83,16 @@ def main():
     if not model.exists():
         settings = [f"task.root={root}", "task.plan.spacing=[3,3,3]", "train.max_steps=2", "schedule.warmup_steps=1"]
         command = ["--mode", "train", "--config", "volume/decathlon", "--run_dir", model, *settings]
-        cpu_seconds(checkouts[-1], "-m", "engines.main", *command)
+        usage_of(checkouts[-1], "-m", "engines.main", *command)
     labels = []
     for checkout in checkouts:
         print(checkout, flush=True)
         shutil.rmtree(work / "scratch", ignore_errors=True)
-        cpu_seconds(checkout, "-c", PATCHES, root, work / "scratch")
+        usage_of(checkout, "-c", PATCHES, root, work / "scratch")
         paths = ["--checkpoint", model, "--input_dir", root / "imagesTr", "--output_dir", work / "scratch/out"]
-        seconds = cpu_seconds(checkout, "-m", "engines.main", "--mode", "infer", *paths)
-        print(f"  inference, with start-up: {seconds:.1f} s")
+        usage = usage_of(checkout, "-m", "engines.main", "--mode", "infer", *paths)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        print(f"  inference, with start-up: {usage.ru_utime + usage.ru_stime:.1f} s and {peak:.1f} GB", flush=True)
         labels.append(read_labels(work / "scratch/out/a_0000.nii.gz.labels.nii.gz", order="K").array)
     if arguments.beside:
         print(f"{np.count_nonzero(labels[0] != labels[1])} of {labels[0].size:,} labels differ.")

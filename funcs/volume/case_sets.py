@@ -79,7 +79,7 @@ def checked_fingerprint(
         except InputError as error:
             return InputError(str(error))  # without the traceback, which holds the scan
 
-    cases = list(dict.fromkeys(case for members in roles.values() for case in members))
+    cases = sorted(dict.fromkeys(case for members in roles.values() for case in members), key=lambda case: case.name)
     findings = dict(zip(cases, map_cases(examine, cases, settings.prepare_workers, "Checking"), strict=True))
     training = [case for role, members in roles.items() if role in TRAINING_ROLES for case in members]
     surveys = require_sound(findings, training, layout, inherited.label_ids if inherited else ())
