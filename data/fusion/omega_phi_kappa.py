@@ -147,5 +147,5 @@ def _camera(sheet: Sheet, stated: dict[str, str], lens: Lens | Callable[[str], L
     terms = [sheet.number(stated[name]) for name in _MATRIX if name in stated]
     if len(terms) == len(_MATRIX) and np.abs(np.reshape(terms, (3, 3)) - matrix).max() > 0.01:
         raise ValueError("r11 to r33 are not the rotation that its angles give")
-    own_lens = lens if isinstance(lens, Lens) else lens(stated.get("lens", ""))
+    own_lens = lens(stated.get("lens", "")) if callable(lens) else lens
     return Camera(stated["id"], own_lens, _FLIP @ matrix, np.array([x, y, z]))
