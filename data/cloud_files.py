@@ -74,7 +74,8 @@ def _read_pcd(path: Path, limit: int | None) -> Columns:
     if len(rows) != cloud.metadata.points:
         raise ValueError(f"it holds {len(rows):,} of its {cloud.metadata.points:,} points")
     _check_count(path, len(rows), limit)
-    columns = {name: rows[name] for name in rows.dtype.names if not name.startswith(("_", "#"))}  # those are padding
+    names = rows.dtype.names or ()
+    columns = {name: rows[name] for name in names if not name.startswith(("_", "#"))}  # those are padding
     for packed in {"rgb", "rgba"} & set(columns):
         colours = PointCloud.decode_rgb(np.ascontiguousarray(columns.pop(packed)))
         columns |= dict(zip(("red", "green", "blue"), colours.T, strict=True))

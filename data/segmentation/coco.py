@@ -157,8 +157,10 @@ class PhotoIndex:
             has_split = split is not None and split in map(split_named, path.parts[-3:-1])
             return _shared(parts, self._parts(path.as_posix())), _shared(source.parts, path.parts), has_split
 
-        best, *others = sorted(self._by_name.get(parts[0], []), key=fit, reverse=True) or [None]
-        if best and others and others[0] and fit(others[0]) == fit(best):
+        if parts[0] not in self._by_name:
+            return None
+        best, *others = sorted(self._by_name[parts[0]], key=fit, reverse=True)
+        if others and fit(others[0]) == fit(best):
             raise InputError(f"{source} lists {name}, which may be {best} or {others[0]}. Write its folder there too.")
         return best
 

@@ -24,4 +24,5 @@ def exif_orientation(photo: Path) -> int:
 def as_stored(upright: NDArray[Any], orientation: int) -> NDArray[Any]:
     """For (..., H, W)."""
     axes, swap = _TO_STORED.get(orientation, ([], False))
-    return np.flip(upright, axes).mT if swap else np.flip(upright, axes)
+    flipped = np.flip(upright, tuple(axes))
+    return flipped.mT if swap else flipped
