@@ -15,6 +15,7 @@ from PIL import Image
 import engines
 from engines import Engine, UserError
 from engines.config import CheckpointConfig
+from engines.runtime.run_log import log
 from engines.runtime.storage import read_json_lines, remove_folder
 from engines.saving.checkpoints import by_step
 from engines.saving.run_folder import RunFolder
@@ -107,7 +108,9 @@ def test_restart_where_a_folder_with_an_open_lock_cannot_be_renamed(copy, monkey
     assert len(list(copy.parent.glob("run.*/ckpts/*"))) == 6
 
 
-def test_names_that_are_not_utf_8(tmp_path, command):
+def test_names_that_are_not_utf_8(tmp_path, command, caplog, monkeypatch):
+    # pytest-xdist crashes when it sends a captured log that holds such a name.
+    monkeypatch.setattr(log, "handlers", [one for one in log.handlers if not isinstance(one, type(caplog.handler))])
     name = os.fsdecode(b"caf\xe9")
     root, run_dir = tmp_path / name / "data", tmp_path / "run"
     for folder, colour in [(name, "red"), ("plain", "blue")]:
