@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from engines.report.page import write_report
 from engines.report.tables import headline
 from engines.report.trackers import Trackers
@@ -73,9 +75,7 @@ class Logbook:
         for name, parameter in learner.model.named_parameters() if self._histograms else ():
             for kind, tensor in (("weights", parameter), ("gradients", parameter.grad)):
                 if tensor is not None and parameter.requires_grad:
-                    gathered = whole(tensor.detach())
-                    if self._trackers:
-                        self._trackers.add_histogram(step, f"{kind}/{name}", gathered)
+                    self._ranks.on_main(partial(self._record_histogram, step, f"{kind}/{name}", whole(tensor.detach())))
 
     def add_evaluation(self, step: int, results: Results, folder: Path, is_best: bool) -> None:
         for name, metrics in results.items():
@@ -104,3 +104,7 @@ class Logbook:
         self._folder.add_metrics(step, {"epoch": self._setup.feeds.timeline.last_epoch(step), **values})
         with writing(self._folder.path):
             self._trackers.add_scalars(step, values)
+
+    def _record_histogram(self, step: int, name: str, values: Tensor) -> None:
+        with writing(self._folder.path):
+            self._trackers.add_histogram(step, name, values)
