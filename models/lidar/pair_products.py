@@ -77,7 +77,8 @@ def _in_numpy(
 ) -> Iterator[Tensor]:
     """One gather an offset, whose rows are then still in cache. Only NumPy's calls are cheap enough for that."""
     source, outputs = rows.detach().numpy(), products.numpy()
-    matrices = None if weight is None else weight.detach().numpy()[order]
+    # Tensor.numpy() would fix the storage's size for good, and sharding frees a weight by resizing it.
+    matrices = None if weight is None else np.from_dlpack(weight.detach())[order]
     partners, totals = (None, None) if outer is None else (outer[0].detach().numpy(), outer[1].numpy()[order])
     with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
         for block in blocks:
