@@ -44,10 +44,10 @@ def vertex_error(path, saved, body):
 
 def joint_error(path, joints):
     bpy.ops.wm.read_factory_settings(use_empty=True)
-    bpy.ops.import_anim.bvh(filepath=str(path), global_scale=0.01, frame_start=0)
+    bpy.ops.import_anim.bvh(filepath=str(path), global_scale=0.01)
     rig, errors = bpy.context.object, []
     for frame in range(0, len(joints), EVERY):
-        bpy.context.scene.frame_set(frame)
+        bpy.context.scene.frame_set(frame + 1)  # its importer never starts before frame 1
         theirs = np.array([rig.matrix_world @ rig.pose.bones[name].head for name in BONE_NAMES]) @ TO_CAMERA.T
         errors.append(np.linalg.norm(theirs - joints[frame, :24], axis=1).max())
     return 1000 * max(errors)
