@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from funcs.deform.metrics import field_scores
 from funcs.deform.registration import Registration
@@ -20,6 +21,7 @@ MOST_TURN, MOST_TURN_UNALIGNED = 75, 15  # degrees
 MOST_STRETCH = 1.6
 MOST_FOLDING = 0.01
 MOST_OPPOSED = 0.15
+THINNEST_MASK = 4  # voxels
 
 FAILED = "The registration has probably failed:"
 
@@ -43,6 +45,12 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
             f"{FAILED} the images start too far apart for these stages. Begin task.inference.stages with rigid and "
             "affine, or use --config deform/pair."
         )
+    masks = [scan.mask for scan in (pair.fixed, pair.moving) if scan.mask is not None]
+    if result.pose is not None and any(_thickness(mask) < THINNEST_MASK for mask in masks):
+        warnings.append(
+            f"A mask is under {THINNEST_MASK} voxels thick, so the pose across it is a guess. If the images already "
+            "lie alike, leave rigid and affine out of task.inference.stages."
+        )
     needs_one_contrast = wanted.uses_network or (wanted.has("refine") and wanted.refine.steps)
     if needs_one_contrast and min(agreement.opposed, judge(pair).opposed) > MOST_OPPOSED:
         warnings.append(
@@ -55,6 +63,10 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
             "one is, it may have left and right swapped too, which no registration notices."
         )
     return Diagnosis(agreement.quality, agreement.overlap, warnings)
+
+
+def _thickness(mask: np.ndarray) -> int:
+    return min(side.stop - side.start for side in ndimage.find_objects(mask.astype(np.uint8))[0])
 
 
 def _signs_of_failure(result: Registration, agreement: Agreement) -> Iterator[str]:

@@ -109,6 +109,14 @@ def test_a_part_is_not_stretched_over_the_whole(tmp_path, part, role):
     assert "warnings" not in line
 
 
+@pytest.mark.parametrize(("thickness", "is_warned"), [(3, True), (12, False)])
+def test_a_pose_from_a_thin_mask_is_warned_of(tmp_path, thickness, is_warned):
+    image, mask = organ(FLAT)[0], np.zeros(FLAT, np.uint8)
+    mask[24 : 24 + thickness] = 1
+    line = register(tmp_path, fixed=(image,), moving=(image,), fixed_mask=(mask,))
+    assert any("voxels thick" in warning for warning in line.get("warnings", [])) == is_warned
+
+
 def test_unrelated_images_are_warned_of(tmp_path):
     line = register(tmp_path, fixed=(organ(FLAT)[0],), moving=(texture(5, FLAT),))
     assert "probably failed" in line["warnings"][0]
