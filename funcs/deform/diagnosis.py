@@ -40,7 +40,7 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
     warnings = []
     if causes := list(_signs_of_failure(result, agreement)):
         warnings.append(f"{FAILED} {'; '.join(causes)}. Check that both images show the same part, or give masks.")
-    if result.pose is None and searches and _needed_a_pose(result):
+    if not wanted.finds_pose and searches and _needed_a_pose(result):
         warnings.append(
             f"{FAILED} the images start too far apart for these stages. Begin task.inference.stages with rigid and "
             "affine, or use --config deform/pair."

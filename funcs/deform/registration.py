@@ -28,7 +28,32 @@ Stages = dict[str, Transform]
 class Registration(NamedTuple):
     pair: Pair  # with the alignment that the stages found
     stages: Stages
-    pose: Pose | None  # if it was searched for
+    pose: Pose | None  # if it was searched for, and is used
+
+
+class _Start(NamedTuple):
+    """Where the stages up to the network leave a pair."""
+
+    pair: Pair
+    field: Tensor
+    pose: Pose | None
+
+    def posed(self, affine: bool, device: torch.device) -> "_Start":
+        pose = find_pose(self.pair)
+        return _Start(align(pose.pair, affine, device), self.field, pose)
+
+
+def _better(posed: _Start, as_it_lies: _Start) -> _Start:
+    """By the squared error within the user's masks, since the network needs one contrast in any case."""
+    fixed, moving = as_it_lies.pair.fixed, as_it_lies.pair.moving
+    shown = moving.scaled if moving.mask is None else moving.scaled * moving.mask
+
+    def mismatch(start: _Start) -> float:
+        transform = Transform(fixed.grid, moving.grid, start.pair.shift, start.field, start.pair.linear)
+        errors = np.square(transform.warp_image(shown[None])[0] - fixed.scaled)
+        return float((errors if fixed.mask is None else errors[fixed.mask]).mean())
+
+    return min(posed, as_it_lies, key=mismatch)
 
 
 def register(
@@ -63,14 +88,20 @@ def register_together(
             result[stage] = Transform(pair.fixed.grid, pair.moving.grid, pair.shift, field, pair.linear)
 
     record("unregistered")
-    poses: Sequence[Pose | None] = [None] * len(pairs)
+    starts = as_they_lie = [_Start(pair, field, None) for pair, field in zip(pairs, fields, strict=True)]
     if wanted.finds_pose:
         with torch.autocast(device.type, enabled=False):
-            poses = found = [find_pose(pair) for pair in pairs]
-            pairs = [align(pose.pair, wanted.has("affine"), device) for pose in found]
+            starts = [start.posed(wanted.has("affine"), device) for start in starts]
+    if wanted.has("network") and wanted.network_steps:
+        starts = _recovered(network, starts, settings, text, device)
+        if wanted.finds_pose:  # which can turn round, plain shapes wrongly, and further than the network undoes
+            rivals = _recovered(network, as_they_lie, settings, text, device)
+            starts = [_better(*both) for both in zip(starts, rivals, strict=True)]
+    pairs = [start.pair for start in starts]
+    if wanted.finds_pose:
         record("affine")
+    fields = [start.field for start in starts]
     if wanted.has("network"):
-        fields = _recovered_fields(network, pairs, settings, text, device) if wanted.network_steps else fields
         record("network")
     if wanted.has("deformable"):
         with torch.autocast(device.type, enabled=False):
@@ -78,7 +109,7 @@ def register_together(
     if wanted.has("refine") and wanted.refine.steps:
         fields = [refine(*both, wanted.refine, device) for both in zip(pairs, fields, strict=True)]
     record("final")
-    return [Registration(*parts) for parts in zip(pairs, results, poses, strict=True)]
+    return [Registration(*parts) for parts in zip(pairs, results, (start.pose for start in starts), strict=True)]
 
 
 def repeated_text(vector: NDArray[np.float32] | None, count: int, device: torch.device) -> Text | None:
@@ -88,18 +119,19 @@ def repeated_text(vector: NDArray[np.float32] | None, count: int, device: torch.
 
 
 @torch.no_grad()
-def _recovered_fields(
+def _recovered(
     network: nn.Module,
-    pairs: Sequence[Pair],
+    starts: Sequence[_Start],
     settings: DeformSettings,
     text: NDArray[np.float32] | None,
     device: torch.device,
-) -> list[Tensor]:
+) -> list[_Start]:
+    pairs = [start.pair for start in starts]
     fixed, moving = torch.stack([place_pair(pair, settings.grid) for pair in pairs]).to(device).split(1, dim=1)
     times = sent(evenly_spaced_times(settings.inference.network_steps), device)[:, None].expand(-1, len(pairs))
     texts = repeated_text(text, len(pairs), device)
     fields = recover(network, moving, fixed, times, text=texts, gain=settings.registration.gain)
     return [
-        carry_field(field, settings.grid.around(pair.fixed.grid), pair.fixed.grid)
-        for field, pair in zip((fields * axis_lengths(fields)).cpu(), pairs, strict=True)
+        start._replace(field=carry_field(field, settings.grid.around(pair.fixed.grid), pair.fixed.grid))
+        for start, field, pair in zip(starts, (fields * axis_lengths(fields)).cpu(), pairs, strict=True)
     ]

@@ -1,6 +1,7 @@
 """`deform/pair` on drawn objects whose true motion is known, and its files as SimpleITK reads them."""
 
 import json
+from dataclasses import replace
 
 import nibabel
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.spatial.transform import Rotation
 
 import engines
 from data.scans import read_labels
+from funcs.deform import registration
 from funcs.deform.stages.similarity import LocalFit
 from tests.deform.scenes import load, oblique_affine, save, smooth_field, texture, warped_by_simpleitk
 from tests.volume.dicoms import write_series
@@ -115,6 +117,18 @@ def test_a_pose_from_a_thin_mask_is_warned_of(tmp_path, thickness, is_warned):
     mask[24 : 24 + thickness] = 1
     line = register(tmp_path, fixed=(image,), moving=(image,), fixed_mask=(mask,))
     assert any("voxels thick" in warning for warning in line.get("warnings", [])) == is_warned
+
+
+def test_a_trained_preset_keeps_a_pose_only_if_it_helps(tmp_path, monkeypatch):
+    run_dir, (image, labels), truth = tmp_path / "run", organ(FLAT), motion(2, 50, 10)
+    engines.Engine("deform/smoke", run_dir=run_dir, overrides=["train.max_steps=1", "eval.sets=[]"]).train()
+    stages = "task.inference.stages=[rigid,network]"
+    line = register(tmp_path, stages, source=run_dir, fixed=(image, np.eye(4)), moving=(image, truth))
+    assert misplacement(line, truth, np.eye(4), labels) < 0.5
+
+    monkeypatch.setattr(registration, "align", lambda pair, *_: replace(pair, linear=truth[:3, :3]))
+    line = register(tmp_path, stages, source=run_dir, fixed=(image, np.eye(4)), moving=(image.copy() + 1, np.eye(4)))
+    assert misplacement(line, np.eye(4), np.eye(4), labels) < 0.01
 
 
 def test_unrelated_images_are_warned_of(tmp_path):
