@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -45,8 +46,11 @@ def point_out_idle_dropout(model: nn.Module) -> None:
 def compile_in_place(model: nn.Module, is_root: bool = True) -> None:
     """The model and each of its parts, since a loss may call either. Parameter names stay as they are."""
     has_forward = type(model).forward is not nn.Module.forward  # a ModuleDict, for one, has none
-    if has_forward:
+    if has_forward and not type(model).forward.__module__.startswith("torch.nn."):
         model.compile()
+    elif has_forward and any(True for _ in model.parameters()):
+        # `compile` leaves torch's own classes, such as Sequential, as they are, unless other code calls them.
+        model._compiled_call_impl = torch.compile(lambda *args, **kwargs: model._call_impl(*args, **kwargs))
     if is_root or not has_forward:
         for part in model.children():
             compile_in_place(part, is_root=False)

@@ -264,13 +264,15 @@ def test_the_average_of_bfloat16_weights_keeps_moving(train):
     )
 
 
-def test_the_parts_of_a_module_dict_are_compiled(train, monkeypatch):
+@pytest.mark.parametrize("part", [Net, lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))])
+def test_the_parts_of_a_module_dict_are_compiled(train, monkeypatch, part):
+    torch.compiler.reset()
     graphs = []
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
     task = task_with(
-        network=lambda self: nn.ModuleDict({"net": Net()}), loss=lambda self, m, batch, step: error(m.net, batch)
+        network=lambda self: nn.ModuleDict({"net": part()}), loss=lambda self, m, batch, step: error(m.net, batch)
     )
     train(task, "train.compile=true", "train.max_steps=1")
     assert graphs
