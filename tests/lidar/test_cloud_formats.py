@@ -129,11 +129,9 @@ def test_pdal_reads_the_same_system_and_points_from_an_upgraded_copy(shared_data
     ]
     before, after = (json.loads(run.stdout)["summary"] for run in runs)
     assert not runs[1].stderr
-    assert (
-        pyproj.CRS(after["srs"]["horizontal"]).to_epsg()
-        == pyproj.CRS(before["srs"]["horizontal"]).to_epsg()
-        is not None
-    )
+    codes = [pyproj.CRS(info["srs"]["horizontal"]).to_epsg() if "srs" in info else None for info in (before, after)]
+    assert codes[0] == codes[1]
+    assert (codes[0] is None) == ("copc" in name)  # whose WKT record states no system
     assert (after["num_points"], after["bounds"]) == (before["num_points"], pytest.approx(before["bounds"], abs=0.011))
     assert "score" in after["dimensions"]
 
