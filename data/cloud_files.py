@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.input_errors import InputError
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 POINT_SUFFIXES = (".ply", ".pcd", ".e57")
 

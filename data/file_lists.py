@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from data.input_errors import InputError
-from engines.files import is_stray as is_stray
-from engines.files import walk
+from stepkeel_base.files import is_stray as is_stray
+from stepkeel_base.files import walk
 
 log = logging.getLogger("stepkeel.data")
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from data.input_errors import InputError
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 COMMON_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm")
 HEIF_SUFFIXES = (".heic", ".heif", ".hif", ".heics", ".heifs")

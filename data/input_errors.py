@@ -1,6 +1,6 @@
 """The error that readers raise for a file or folder the user can fix."""
 
-from engines.errors import UserError
+from stepkeel_base.errors import UserError
 
 
 class InputError(UserError, ValueError):

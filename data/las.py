@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from data import las_records
 from data.crs import metres_per_unit as metres_per_unit
 from data.input_errors import InputError
-from engines.files import staged
+from stepkeel_base.files import staged
 
 LAS_SUFFIXES = (".las", ".laz")
 CHUNK_POINTS = 1_000_000

@@ -13,8 +13,8 @@ from laspy.vlrs.known import WktCoordinateSystemVlr
 from numpy.typing import NDArray
 
 from data.crs import geotiff_keys, read_crs, stated_wkt
-from engines.errors import warn
-from engines.files import staged
+from stepkeel_base.errors import warn
+from stepkeel_base.files import staged
 
 WAVEFORM_RECORD_ID = 65535
 

@@ -16,13 +16,13 @@ from torch.utils.data import default_collate
 from engines.config import Config
 from engines.errors import UserError
 from engines.eval_func import EvalFuncLike
-from engines.files import walk
 from engines.hooks import Run, Scheduled
 from engines.infer_io import InferInput, Outputs
 from engines.objective import Losses, Objective, Step
 from engines.optimizers import default_optimizer, parameter_groups
 from engines.renaming import accept_old_names
 from engines.streams import Collate, Stream
+from stepkeel_base.files import walk
 
 FuncT = TypeVar("FuncT", bound=EvalFuncLike)
 

@@ -12,15 +12,16 @@ import engines
 from engines.moved import NEW_PATHS
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ("engines", "funcs", "models", "data")
+BASE = "stepkeel_base"
+PACKAGES = ("engines", "funcs", "models", "data", BASE)
 RECIPES = {path.name for path in (ROOT / "configs").iterdir() if path.is_dir()}
 # Not networks: tensor arithmetic that datasets need as much as models do.
 GEOMETRY = {"models.devices", "models.warping"}
 GEOMETRY |= {f"models.mesh.{name}" for name in ("body", "boxes", "camera", "keypoints", "rotations")}
 # Recipe -> the one that it builds on.
 BUILDS_ON = {"segmentation": {"image"}, "fusion": {"image", "segmentation"}}
-# Modules of the engine that import nothing of it but each other, for readers and networks to use.
-PLUMBING = {f"engines.{name}" for name in ("errors", "files", "hub", "moved", "renaming")}
+# Modules of the engine that import nothing of it but each other, for tasks to use.
+PLUMBING = {f"engines.{name}" for name in ("errors", "hub", "moved", "renaming")}
 ENTRY = {"__init__", "main", "engine", "commands"}
 # A row imports only from itself and from later rows. The last is every other top module: the task's contract.
 ENGINE_ROWS = ["entry", "train", "report", "use", "saving", "feeding", "configuration", "runtime", "contract"]
@@ -49,7 +50,7 @@ def is_allowed(path, module):
     part = rest.partition(".")[0]
     if package != "engines" and module.startswith(("torch.distributed", "accelerate")):
         return False
-    if target not in PACKAGES or module in PLUMBING:
+    if target not in PACKAGES or target == BASE or (module in PLUMBING and package in ("engines", "funcs")):
         return True
     if package == "engines":
         return target == "engines" and f"engines.{owner}" not in PLUMBING and engine_row(part) >= engine_row(owner)
@@ -72,7 +73,11 @@ def test_imports_run_one_way():
         ("engines/use/x.py", "engines.train.learner"),
         ("engines/task.py", "engines.runtime.ranks"),
         ("engines/runtime/x.py", "engines"),
-        ("engines/files.py", "engines.config"),
+        ("engines/hub.py", "engines.config"),
+        ("stepkeel_base/files.py", "engines.config"),
+        ("stepkeel_base/files.py", "engines.errors"),
+        ("data/x.py", "engines.errors"),
+        ("models/image/x.py", "engines.hub"),
         ("models/image/x.py", "engines"),
         ("data/image/x.py", "models.image.classifier"),
         ("funcs/image/x.py", "engines.runtime.ranks"),

@@ -17,7 +17,7 @@ from data.fusion.batch_files import UNLABELLED
 from data.fusion.cameras import Floats
 from data.fusion.options import PrepareOptions
 from data.input_errors import InputError
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 CLOUD_SUFFIXES = (*las.LAS_SUFFIXES, *POINT_SUFFIXES)
 BYTES_PER_POINT = 150  # what preparing a scene keeps in memory, with 8 views

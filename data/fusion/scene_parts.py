@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from data.input_errors import InputError
-from engines.files import is_stray
+from stepkeel_base.files import is_stray
 
 LAYOUT = (
     "A scene is an OpenDroneMap project, or a folder with images/, a cloud, and poses: a COLMAP model in sparse/, "

@@ -23,7 +23,7 @@ from data.image_files import IMAGE_SUFFIXES
 from data.input_errors import InputError
 from data.split_names import find_splits, read_folder_splits
 from data.text_files import encoding_advice
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 _ODM_CLOUDS = (
     *(f"odm_georeferencing/odm_georeferenced_model{ending}" for ending in (".laz", ".las", ".copc.laz", ".ply")),

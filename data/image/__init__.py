@@ -1,6 +1,6 @@
 """Image datasets and augmentation."""
 
-from engines.moved import keep_old_paths
+from stepkeel_base.moved import keep_old_paths
 
 keep_old_paths(
     {f"data.image.segment_{name}": f"data.segmentation.{name}" for name in ("folders", "masks", "samples", "shapes")}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from data.file_lists import LeftOut
 from data.image_files import COMMON_SUFFIXES, IMAGE_SUFFIXES, is_image
-from engines.files import walk
+from stepkeel_base.files import walk
 
 Key = str  # an image's POSIX path below the root
 

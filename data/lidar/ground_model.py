@@ -10,7 +10,7 @@ from data.input_errors import InputError
 from data.lidar.surface import Surface, cell_keys
 from data.lidar.survey_files import SurveyFile
 from data.lidar.terrain import one_per_cell
-from engines.files import staged
+from stepkeel_base.files import staged
 
 NO_DATA = -9999.0
 MAX_RASTER_CELLS = 10**10  # of the bounding box; only the blocks near points are written

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from data import las
 from data.cloud_files import read_points
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 _FORMAT = laspy.PointFormat(7)
 _COLOURS = ("red", "green", "blue")

@@ -17,7 +17,7 @@ from data.lidar.scan import Case, Piece, Scan
 from data.lidar.survey import Survey, SurveySettings, Windows, tile_survey
 from data.lidar.survey_profile import Profile, profile_of
 from data.split_names import SplitChoice, find_splits
-from engines.files import staged
+from stepkeel_base.files import staged
 
 LAYOUT = "classified .las or .laz files, loose or in train/ and val/"
 _LAS_SUFFIXES = (".las", ".laz")

@@ -15,7 +15,7 @@ from data.cloud_files import POINT_SUFFIXES
 from data.input_errors import InputError
 from data.lidar.survey_conversion import convert_to_las
 from data.lidar.survey_settings import SurveySettings
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 _ALWAYS_METRES = (".e57", ".pcd")  # by the standard, and by custom
 # Both are 0 throughout a file that records no returns.

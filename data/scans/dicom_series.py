@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.input_errors import InputError
-from engines.files import is_stray
+from stepkeel_base.files import is_stray
 
 SAME_PLACE_MM = 0.01
 _SAME_DIRECTION = 1e-3

@@ -14,7 +14,7 @@ from data.scans.dicom import DicomSeries
 from data.scans.dicom_series import series_at
 from data.scans.grid import Grid, Volume
 from data.scans.segments import SEGMENTS_SUFFIX, merge_segments, segment_fields, segment_names
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 VOLUME_SUFFIXES = (*nifti.SUFFIXES, SEGMENTS_SUFFIX, *itk.FORMATS)  # DICOM is known by its content
 Order = Literal["C", "K"]  # "K" keeps the file's order in memory, which spares a large scan a slow transposition

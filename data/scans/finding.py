@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from data.input_errors import InputError
 from data.scans.dicom_series import Series, sort_into_series
 from data.scans.files import scan_files, volume_stem, volume_suffix
-from engines.files import walk
+from stepkeel_base.files import walk
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 

@@ -14,7 +14,7 @@ from data.image_files import IMAGE_SUFFIXES
 from data.input_errors import InputError
 from data.segmentation.coco import CocoFile, Outlines, PhotoIndex, find_coco_files
 from data.split_names import SPLITS, SplitChoice, find_splits, read_folder_splits, split_named
-from engines.files import walk
+from stepkeel_base.files import walk
 
 logger = logging.getLogger("stepkeel.segmentation")
 

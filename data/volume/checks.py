@@ -9,8 +9,8 @@ from data.input_errors import InputError
 from data.scans import channel_number, find_scans, volume_stem
 from data.scans.files import volume_suffix
 from data.volume.survey import Survey
-from engines.errors import warn
-from engines.files import walk
+from stepkeel_base.errors import warn
+from stepkeel_base.files import walk
 
 Findings = Mapping[Case, Survey | InputError]
 

@@ -21,7 +21,7 @@ from data.volume.plan import Placed, Plan, place, read_scan
 from data.volume.resampling import obliquity
 from data.volume.store import Store
 from data.volume.workers import map_cases
-from engines.errors import warn
+from stepkeel_base.errors import warn
 
 _MOST_COPIED = 2**25  # bytes of one case
 

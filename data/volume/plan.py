@@ -23,8 +23,8 @@ from data.volume.resampling import covered_by, obliquity, upright_grid
 from data.volume.resampling import interpolate_axes as interpolate_axes
 from data.volume.resampling import on_grid as on_grid
 from data.volume.resampling import read_by as read_by
-from engines.errors import warn
 from models.warping import resample
+from stepkeel_base.errors import warn
 
 Placement = Literal["sliding_window", "align_top", "centre", "image"]
 

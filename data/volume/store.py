@@ -28,8 +28,8 @@ from data.volume.augmentation import Source
 from data.volume.intensity import Standardisation
 from data.volume.plan import Placed
 from data.volume.survey import Survey
-from engines.errors import RunFailed
-from engines.files import staged
+from stepkeel_base.errors import RunFailed
+from stepkeel_base.files import staged
 
 _VERSION = 1  # raise it when preparation gives other values, or entries change their form
 _ABANDONED_SECONDS = 3600

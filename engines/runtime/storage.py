@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from engines.errors import RunFailed, UserError
-from engines.files import staged
+from stepkeel_base.files import staged
 
 _LOCK_WAIT_SECONDS = 3  # for the processes of a killed run to notice and exit
 

@@ -8,12 +8,12 @@ from operator import attrgetter
 from pathlib import Path
 
 from engines.errors import UserError
-from engines.files import walk
 from engines.infer_io import InferInput
 from engines.runtime.run_log import log
 from engines.runtime.storage import writing
 from engines.task import Task
 from engines.use.journal import JOURNALS, read_records
+from stepkeel_base.files import walk
 
 _SOURCE = "source"  # in the journals' folder: the absolute path of the input that they describe
 _MOST_ENDINGS = 8

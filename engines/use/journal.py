@@ -9,9 +9,9 @@ from typing import Any
 
 from engines.config import Config
 from engines.configuration.config_files import to_values
-from engines.files import walk
 from engines.infer_io import InferInput
 from engines.runtime.storage import json_line, read_json_lines, write_text, writing
+from stepkeel_base.files import walk
 
 JOURNALS = ".progress"  # one file per rank, with a record per finished input
 _CHUNK = 1 << 16

@@ -20,7 +20,6 @@ from data.deform.texts import Vectors
 from data.file_lists import LeftOut, describe_dataset, require_folder
 from data.scans import VOLUME_SUFFIXES
 from engines import EvalSet, InferInput, Objective, Outputs, Stream, Task, UserError
-from engines.files import walk
 from funcs.deform.captions import case_vectors, prompt_vector
 from funcs.deform.evaluation import PairScores, TextRetrieval
 from funcs.deform.inference import write_result, write_variants
@@ -29,6 +28,7 @@ from funcs.deform.objectives import Objectives
 from funcs.deform.registration import register_together
 from funcs.deform.settings import RENAMED_KEYS, DeformSettings
 from models.deform.network import DeformationNet
+from stepkeel_base.files import walk
 
 
 class DeformTask(Task):

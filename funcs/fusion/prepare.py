@@ -23,10 +23,10 @@ from data.fusion.scene_views import SceneViews
 from data.fusion.scenes import Scene, open_scene, split_scenes
 from data.split_names import SPLITS
 from engines import Parser, UserError, load_config, run_command
-from engines.files import staged
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
+from stepkeel_base.files import staged
 
 logger = logging.getLogger("stepkeel.fusion")
 

@@ -1,6 +1,6 @@
 """Image classification."""
 
-from engines.moved import keep_old_paths
+from stepkeel_base.moved import keep_old_paths
 
 keep_old_paths(
     {

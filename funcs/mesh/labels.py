@@ -15,7 +15,7 @@ import numpy as np
 from data.file_lists import LeftOut, require_folder
 from data.text_files import read_text
 from engines import Parser, UserError, run_command
-from engines.files import staged
+from stepkeel_base.files import staged
 
 NOTE = "model-labelled"
 _PARAMETERS = {"pose": "poses", "shape": "shapes", "translation": "translations"}

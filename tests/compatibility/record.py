@@ -16,7 +16,7 @@ from unittest import mock
 
 import engines
 
-PACKAGES = ("engines", "funcs", "models", "data")
+PACKAGES = ("engines", "funcs", "models", "data", "stepkeel_base")
 STORED_STEP = 4
 SMALLER = {
     "lidar/smoke": ["optimizer.name=sgd", "optimizer.momentum=0"],  # Adam's moments would triple its size

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engines import Parser, UserError, run_command
-from engines.files import staged
+from stepkeel_base.files import staged
 
 WHEEL, NPM_PACKAGE = "mediapipe==0.10.21", "@mediapipe/pose@0.5.1675469404"
 SHA256 = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from engines.errors import UserError
+from stepkeel_base.errors import UserError
 
 _LONGEST_KEPT_NAME = 200  # bytes; file systems allow 255, and a staged name adds to it
 
