@@ -126,12 +126,11 @@ def _recovered(
     text: NDArray[np.float32] | None,
     device: torch.device,
 ) -> list[_Start]:
-    pairs = [start.pair for start in starts]
-    fixed, moving = torch.stack([place_pair(pair, settings.grid) for pair in pairs]).to(device).split(1, dim=1)
-    times = sent(evenly_spaced_times(settings.inference.network_steps), device)[:, None].expand(-1, len(pairs))
-    texts = repeated_text(text, len(pairs), device)
+    fixed, moving = torch.stack([place_pair(start.pair, settings.grid) for start in starts]).to(device).split(1, dim=1)
+    times = sent(evenly_spaced_times(settings.inference.network_steps), device)[:, None].expand(-1, len(starts))
+    texts = repeated_text(text, len(starts), device)
     fields = recover(network, moving, fixed, times, text=texts, gain=settings.registration.gain)
     return [
-        start._replace(field=carry_field(field, settings.grid.around(pair.fixed.grid), pair.fixed.grid))
-        for start, field, pair in zip(starts, (fields * axis_lengths(fields)).cpu(), pairs, strict=True)
+        start._replace(field=carry_field(field, settings.grid.around(start.pair.fixed.grid), start.pair.fixed.grid))
+        for start, field in zip(starts, (fields * axis_lengths(fields)).cpu(), strict=True)
     ]

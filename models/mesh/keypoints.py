@@ -53,6 +53,10 @@ class Keypoints:
     crop: np.ndarray | None = None  # (2, 2): the model's own two points that frame the person, for a second look
 
     @property
+    def depths_or_flat(self) -> np.ndarray:
+        return np.zeros(LIMBS.stop - LIMBS.start) if self.depths is None else self.depths
+
+    @property
     def box(self) -> np.ndarray:
         """Left, top, right and bottom of the points that are in frame."""
         seen = self.pixels[self.confidences > 0] if self.confidences.any() else self.pixels

@@ -21,7 +21,7 @@ from funcs.mesh.photo.settings import PhotoSettings
 from models.mesh.body import Body
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth
-from models.mesh.keypoints import LIMBS, SURE_SCORE, Keypoints
+from models.mesh.keypoints import SURE_SCORE, Keypoints
 from models.mesh.lifter import Lifter, LifterSizes
 
 LIFTER_FILE = Path(__file__).parents[1] / "lifter" / "lifter.safetensors"
@@ -113,8 +113,7 @@ class PhotoRoute(nn.Module):
         if not people:
             return Placed.join([])
         rays = (np.array([seen.pixels for seen in people]) - intrinsics[:2, 2]) / intrinsics.diagonal()[:2]
-        depths = [np.zeros(LIMBS.stop - LIMBS.start) if seen.depths is None else seen.depths for seen in people]
-        columns = (rays, [seen.confidences for seen in people], depths)
+        columns = (rays, [seen.confidences for seen in people], [seen.depths_or_flat for seen in people])
         inputs = [torch.tensor(np.array(column), dtype=torch.float32) for column in columns]
         device = next(self.lifter.parameters()).device
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):

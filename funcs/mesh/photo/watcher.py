@@ -87,8 +87,7 @@ class PhotoWatcher:
         pixels, sizes = np.array([seen.pixels for seen in people]), np.array([seen.size for seen in people])
         order, rows = true_sides(times, pixels, sizes), np.arange(len(times))[:, None]
         pixels, confidences = pixels[rows, order], np.array([seen.confidences for seen in people])[rows, order]
-        depths = np.array([np.zeros(LIMBS.stop - LIMBS.start) if one.depths is None else one.depths for one in people])
-        depths = depths[rows, order[:, LIMBS] - LIMBS.start]
+        depths = np.array([seen.depths_or_flat for seen in people])[rows, order[:, LIMBS] - LIMBS.start]
         if hertz := self.settings.smoothing:
             for point in range(KEYPOINTS):
                 trust = confidences[:, point] ** 2 + 0.01
