@@ -20,11 +20,11 @@ import torch
 from scipy.interpolate import make_interp_spline
 
 import engines
-from data.decathlon import read_layout, read_splits
 from data.deform.grids import carry_image
 from data.deform.pairs import PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.transforms import Transform
+from data.formats.decathlon import read_layout, read_splits
 from funcs.deform.metrics import pair_scores
 from funcs.deform.registration import register
 from models.deform.diffusion import ForwardProcess

@@ -17,7 +17,7 @@ from pyproj import CRS, Transformer
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from data import las
+from data.formats import las
 from engines import Engine
 
 ZONE, ORIGIN = 32631, np.array([650_000.0, 5_400_000.0, 0.0])

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data import las
+from data.formats import las
 from data.fusion.cameras import Camera, Lens
 from data.fusion.metashape import write_calibration
 from data.fusion.omega_phi_kappa import write_poses

@@ -20,7 +20,7 @@ import numpy as np
 import pyproj
 
 import engines
-from data import las
+from data.formats import las
 
 CLASSES = {"ground": [2], "vegetation": [3, 4, 5], "building": [6]}
 COPIED = ("intensity", "return_number", "number_of_returns")

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from data.image_files import read_rgb
+from data.formats.images import read_rgb
 from data.segmentation.samples import as_tensor
 from funcs.confusion import confusion_matrix, iou_summary
 from models.image.backbones import Backbone, describe_backbone

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.scans import Grid, read_image, read_labels, write_volume
+from data.formats.scans import Grid, read_image, read_labels, write_volume
 
 SHAPE = (512, 512, 300)
 PATCHES = """

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.scans import Grid, read_grid, write_volume
+from data.formats.scans import Grid, read_grid, write_volume
 from data.volume.intensity import Normalisation
 from data.volume.plan import Plan
 from engines import load_config, save_weights

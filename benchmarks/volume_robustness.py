@@ -16,7 +16,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import engines
-from data.scans import Grid, Volume
+from data.formats.scans import Grid, Volume
 from engines.errors import input_warnings
 from funcs.overlap import dice_scores
 

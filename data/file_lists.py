@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from data.input_errors import InputError
-from stepkeel_base.files import is_stray as is_stray
-from stepkeel_base.files import walk
+from engines.errors import InputError
+from engines.files import walk
 
 log = logging.getLogger("stepkeel.data")
 

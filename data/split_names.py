@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from data.input_errors import InputError
-from data.text_files import read_json
+from data.formats.text import read_json
+from engines.errors import InputError
 
 SPLITS = ("train", "val", "test")
 _WORDS = {

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from engines.moved import NEW_PATHS
-
 if TYPE_CHECKING:
     from engines.config import Config
     from engines.configuration.config_files import load_config
@@ -49,6 +47,4 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"engines.{module}"), name)
-    if f"engines.{name}" in NEW_PATHS:
-        return import_module(f"engines.{name}")
     raise AttributeError(f"module 'engines' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import MutableMapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,8 @@ from typing import Any, Literal
 import torch
 
 from engines.config import Config
-from engines.configuration.config_files import ConfigSource, load_config
-from engines.configuration.presets import DEFAULT_PRESET, read_yaml
-from engines.configuration.stored_values import keep_stored_values
+from engines.configuration.config_files import ConfigSource, Launch
+from engines.configuration.presets import DEFAULT_PRESET
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
 from engines.report.tables import console_tables, headline
@@ -24,11 +23,10 @@ from engines.runtime.run_log import log
 from engines.runtime.seeding import use_deterministic_kernels
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked
-from engines.saving.checkpoints import CONFIG, Checkpoint, by_step
+from engines.saving.changes import config_to_resume, config_to_use
+from engines.saving.checkpoints import CHECKPOINTS, CONFIG, Checkpoint, by_step
 from engines.saving.locating import (
     ATTEMPTS,
-    CHECKPOINTS,
-    config_from,
     find_checkpoint,
     pruned_too_fast,
     read_checkpoint,
@@ -77,7 +75,7 @@ class Engine:
                 f"and train.init_from={checkpoint}."
             )
         self._started = time.monotonic()
-        self.mode, self._source, self._given_task, self._overrides = mode, config, task, overrides
+        self.mode, self._launch, self._overrides = mode, Launch(config, overrides, task), overrides
         self._choice, self._restart, self._accept_changes = checkpoint, restart, accept_changes
         self._input_dir, self._output_dir, self._single_process = _path(input_dir), _path(output_dir), single_process
         self._checkpoint: Checkpoint | None = None
@@ -87,7 +85,7 @@ class Engine:
 
     @property
     def eval_func_maps(self) -> MutableMapping[str, Any]:
-        return (self._given_task or import_task_class(self.config.task_class)).eval_func_maps
+        return (self._launch.task or import_task_class(self.config.task_class)).eval_func_maps
 
     def train(self) -> TrainResult:
         """Start the run, or resume it from its newest sound checkpoint. The loop is `Training._loop`."""
@@ -140,40 +138,33 @@ class Engine:
         return FolderInference(task, predictor.forward, identities, ranks, output_dir, predictor.batch_size).run(source)
 
     def _configure_training(self, run_dir: Path | None) -> tuple[Config, Path]:
-        if self._source is None and run_dir and (run_dir / CONFIG).is_file() and (run_dir / CHECKPOINTS).is_dir():
-            config = config_from(run_dir / CONFIG, None, self._overrides, self._given_task)
-        else:
-            default: ConfigSource = {} if self._given_task else DEFAULT_PRESET
-            config = load_config(default if self._source is None else self._source, self._overrides, self._given_task)
-            run_dir = run_dir or Path("outputs", config.name)
-            if not self._restart and (run_dir / CONFIG).is_file() and by_step(run_dir / CHECKPOINTS):
-                config = keep_stored_values(config, read_yaml(run_dir / CONFIG), self._given_task)
-        return config, run_dir
+        launch, folder = self._launch, run_dir or self._default_run_dir()
+        is_run = (folder / CONFIG).is_file() and (folder / CHECKPOINTS).is_dir()
+        resumes = is_run and not self._restart and by_step(folder / CHECKPOINTS)
+        if resumes or (is_run and run_dir and launch.source is None):
+            return config_to_resume(launch, folder), folder
+        if launch.source is None and not launch.task:
+            launch = Launch(DEFAULT_PRESET, self._overrides)
+        return launch.config(), folder
 
     def _configure_use(self, run_dir: Path | None) -> tuple[Config, Path]:
-        name = "run" if self._given_task else DEFAULT_PRESET
-        if self._source is not None:
-            config = load_config(self._source, self._overrides, self._given_task)
-            name = config.name
-            task = self._given_task or import_task_class(config.task_class)(config.task)
-            if not task.needs_checkpoint():
+        launch, folder = self._launch, run_dir or self._default_run_dir()
+        if launch.source is not None or (launch.task and not self._choice and not (folder / CHECKPOINTS).is_dir()):
+            config = launch.config()
+            if not bind_task(config, copy(launch.task), folder, torch.device("cpu")).needs_checkpoint():
                 if self._choice:
-                    log.warning(f"--checkpoint {self._choice} is not used: these settings need no checkpoint.")
-                return config, run_dir or Path("outputs", name)
-        elif self._given_task and not self._choice and not (run_dir and (run_dir / CHECKPOINTS).is_dir()):
-            with suppress(UserError):  # the overrides may need the stored config under them
-                config = load_config({}, self._overrides, self._given_task)
-                if not bind_task(config, copy(self._given_task), Path(), torch.device("cpu")).needs_checkpoint():
-                    return config, run_dir or Path("outputs", config.name)
-        found, config = read_checkpoint(
-            self._choice,
-            run_dir or Path("outputs", name),
-            lambda found: (found, config_from(found.folder / CONFIG, self._source, self._overrides, self._given_task)),
+                    raise UserError(f"These settings use no checkpoint. Leave out --checkpoint {self._choice}.")
+                return config, folder
+        self._checkpoint, config = read_checkpoint(
+            self._choice, folder, lambda found: (found, config_to_use(launch, found, self.mode, self._accept_changes))
         )
-        self._checkpoint = found
-        if self._choice in (None, "best", "latest"):
-            return config, run_dir or Path("outputs", name)
-        return config, run_dir or run_dir_of(found, config)
+        is_named = self._choice not in (None, "best", "latest")
+        return config, run_dir or (run_dir_of(self._checkpoint, config) if is_named else folder)
+
+    def _default_run_dir(self) -> Path:
+        launch = self._launch
+        is_bare = launch.source is None and not launch.task
+        return Path("outputs", (Launch(DEFAULT_PRESET, self._overrides) if is_bare else launch).name)
 
     def start(self, **accelerator_options: Any) -> tuple[Ranks, Task]:
         """Join the other processes and create the task. Each mode begins with this, and so do the commands."""
@@ -186,7 +177,7 @@ class Engine:
             use_deterministic_kernels()
         ranks = Ranks(self._single_process, **accelerator_options)
         self.accelerator = ranks.accelerator
-        self.task = bind_task(config, self._given_task, self.run_dir, ranks.device)
+        self.task = bind_task(config, self._launch.task, self.run_dir, ranks.device)
         return ranks, self.task
 
     def _start_training(self) -> tuple[Ranks, Task]:

@@ -1,8 +1,9 @@
-"""How a run ends when it does not finish, and the exit code of each way."""
+"""The errors and warnings that any layer may give a user, and the exit code of each. It loads no torch."""
 
 import difflib
 import errno
 import io
+import logging
 import os
 import re
 import select
@@ -10,12 +11,28 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
+from functools import lru_cache
 from importlib import metadata
 
-from stepkeel_base.errors import RunFailed as RunFailed
-from stepkeel_base.errors import UserError as UserError
-from stepkeel_base.errors import input_warnings as input_warnings
-from stepkeel_base.errors import warn as warn
+# Set by the engine while it reads or infers on one input.
+input_warnings: ContextVar[list[str] | None] = ContextVar("input_warnings", default=None)
+
+
+class UserError(Exception):
+    """A mistake the user can fix: shown as one message, without a traceback. Name the file or key, and the fix."""
+
+    exit_code = 2
+
+
+class InputError(UserError, ValueError):
+    """A reader's refusal of a file or folder."""
+
+
+class RunFailed(Exception):
+    """The run cannot go on (a full disk, too many non-finite updates). Raised on every rank."""
+
+    exit_code = 1
 
 
 class Interrupted(Exception):
@@ -24,6 +41,22 @@ class Interrupted(Exception):
     def __init__(self, signal_number: int, advice: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}. {advice}")
         self.exit_code = 128 + signal_number
+
+
+def warn(text: str) -> None:
+    """Say that a result may be wrong, and why: an input that the model was not made for, a file that is cut short.
+
+    In inference the text goes on the line of the input at hand, and into the summary. Elsewhere it is logged, once.
+    """
+    if (warnings := input_warnings.get()) is None:
+        _log_once(text)
+    else:
+        warnings.append(text)
+
+
+@lru_cache(maxsize=1024)
+def _log_once(text: str) -> None:
+    logging.getLogger("stepkeel").warning(text)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

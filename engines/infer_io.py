@@ -1,11 +1,12 @@
 """What an infer func is given: one input, and the place for its files."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+
+from engines.files import digest
 
 T = TypeVar("T")
 
@@ -76,4 +77,4 @@ def _fitting(stem: str, ending: str) -> str:
     encoded = os.fsencode(stem)
     if len(encoded) + len(os.fsencode(ending)) <= _LONGEST_NAME:
         return stem + ending
-    return f"{encoded[:_KEPT_START].decode(errors='ignore')}~{hashlib.sha256(encoded).hexdigest()[:12]}{ending}"
+    return f"{encoded[:_KEPT_START].decode(errors='ignore')}~{digest(encoded)[:12]}{ending}"

@@ -20,7 +20,7 @@ _COMMANDS = {
     "replay": "run one training step again, and name the samples and operation at fault",
     "doctor": "check this machine's devices, exact resume and precisions, for a bug report",
 }
-_TRAINING_FLAGS = ("restart", "accept_changes", "dry_run")
+_TRAINING_FLAGS = ("restart", "dry_run")
 
 
 class Parser(argparse.ArgumentParser):
@@ -75,7 +75,7 @@ def _parser() -> Parser:
     add("--input_dir", metavar="DIR", help="the folder tree to infer on, or one file")
     add("--output_dir", metavar="DIR", help="default: <run_dir>/eval, or <run_dir>/infer/<input folder's name>")
     add("--restart", action="store_true", help="move the old run aside and train from the start")
-    add("--accept_changes", action="store_true", help="resume although settings or data have changed")
+    add("--accept_changes", action="store_true", help="go on although settings or data differ from the run's")
     add("--dry_run", action="store_true", help="rehearse training in a scratch folder, and print sizes and costs")
     add("--list", action="store_true", help="list the presets")
     add("--print_config", action="store_true", help="print the resulting config and stop")

@@ -5,26 +5,27 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
+from typing_extensions import TypeVar
 
 from engines.config import Config
 from engines.errors import UserError
 from engines.eval_func import EvalFuncLike
+from engines.files import walk
 from engines.hooks import Run, Scheduled
 from engines.infer_io import InferInput, Outputs
 from engines.objective import Losses, Objective, Step
 from engines.optimizers import default_optimizer, parameter_groups
-from engines.renaming import accept_old_names
 from engines.streams import Collate, Stream
-from stepkeel_base.files import walk
 
 FuncT = TypeVar("FuncT", bound=EvalFuncLike)
+SettingsT = TypeVar("SettingsT", default=Any)
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class NoSettings:
     pass
 
 
-class Task:
+class Task(Generic[SettingsT]):
     """Subclass this. `build_model`, `streams` and `loss` are enough to train; the rest have defaults.
+
+    Write `class Mine(Task[MySettings])`, and a type checker knows `self.settings`.
 
     The constructor must be cheap and read no data. The engine then sets `config`, `run_dir` and `device`, and on a new
     run calls `prepare_data`, `derive_facts`, `streams`, `eval_sets`, `build_model` and `init_weights`. When resuming,
@@ -49,25 +52,27 @@ class Task:
     that read data run on the main process first, so they may download and cache.
     """
 
-    # The dataclass of the `task:` section. A ValueError from its __post_init__ is reported as the user's mistake.
+    # The dataclass of the `task:` section. Declare ranges on its fields, as in `Annotated[int, Ge(1)]`. A ValueError
+    # from its __post_init__ is reported as the user's mistake.
     Settings: ClassVar[type] = NoSettings
     # Evaluation set name or kind -> eval func. A subclass's entries add to those of its bases.
     eval_func_maps: ClassVar[MutableMapping[str, EvalFuncLike]] = {}
     # Keys or sections of `task:` that may change on resume, because they do not alter training.
     harmless_keys: ClassVar[Sequence[str]] = ("root",)
-    # Old key or section of `task:` -> today's, such as {"overlap": "inference.overlap"}. The old one keeps working in
-    # overrides, files, stored configs and on resume, and as an argument and attribute of `Settings`.
-    renamed_keys: ClassVar[Mapping[str, str]] = {}
+    # Further keys or sections that eval and infer may change: they say what to score or write, and leave the model and
+    # its preprocessing as they were trained.
+    inference_keys: ClassVar[Sequence[str]] = ("inference",)
     # Lower-case endings of the files that inference reads.
     input_suffixes: ClassVar[Sequence[str]] = ()
 
-    settings: Any
+    settings: SettingsT
     config: Config
     run_dir: Path
     device: torch.device
 
-    def __init__(self, settings: Any = None) -> None:
+    def __init__(self, settings: SettingsT | None = None) -> None:
         self.settings = self.Settings() if settings is None else settings
+        self.was_given_settings = settings is not None
         self.facts: dict[str, Any] = {}
 
     def __init_subclass__(cls) -> None:
@@ -75,8 +80,6 @@ class Task:
         # A view, so that a func registered on a base later on reaches this class too.
         own, *inherited = (vars(ancestor).get("eval_func_maps", {}) for ancestor in cls.__mro__)
         cls.eval_func_maps = ChainMap(dict(own), *(getattr(entries, "maps", [entries])[0] for entries in inherited))
-        if cls.renamed_keys:
-            accept_old_names(cls.Settings, cls.renamed_keys)
 
     # Data
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from data.scans import Grid, Reorientation
+from data.formats.scans import Grid, Reorientation
 from funcs.palette import blend_labels, class_colours
 
 _CAPTION_HEIGHT = 16

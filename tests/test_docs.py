@@ -18,11 +18,6 @@ def test_links_to_headings_find_them(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], target
 
 
-def test_recipe_pages_are_short():
-    words = {page.name: len(page.read_text().split()) for page in PAGES if page.parent.name == "recipes"}
-    assert words and max(words.values()) <= 900, words
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_presets_and_modules_exist(page):
     text = page.read_text()

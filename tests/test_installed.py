@@ -13,7 +13,7 @@ import pytest
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ("engines", "funcs", "models", "data", "configs", "stepkeel_base")
+PACKAGES = ("engines", "funcs", "models", "data", "configs")
 
 
 def call(*command, cwd=None, code=0):

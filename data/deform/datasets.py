@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.decathlon import Case
 from data.deform.augmentation import Augmentation
 from data.deform.grids import WorkingGrid, carry_image
 from data.deform.landmarks import SLICER_SUFFIXES
 from data.deform.pairs import Alignment, Pair, PairFiles, read_pair
 from data.deform.scans import Scan, ScanFiles, ScanReader
 from data.file_lists import fingerprint_files
-from data.scans import Grid, scan_files
+from data.formats.decathlon import Case
+from data.formats.scans import Grid, scan_files
 
 
 @dataclass(frozen=True)

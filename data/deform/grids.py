@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from data.scans import Grid
+from data.formats.scans import Grid
 from models.warping import resample, transform_coordinates
 
 MIN_SIDE = 4

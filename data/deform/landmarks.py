@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from data.input_errors import InputError
-from data.tables import MAX_BYTES, Sheet, column_names, is_total, read_sheet
-from data.text_files import read_json
+from data.formats.tables import MAX_BYTES, Sheet, column_names, is_total, read_sheet
+from data.formats.text import read_json
+from engines.errors import InputError
 
 Frame = Literal["ras", "lps"]
 SLICER_SUFFIXES = (".mrk.json", ".fcsv")

@@ -11,9 +11,9 @@ from scipy import ndimage
 
 from data.deform.grids import to_world, upright
 from data.deform.scans import Scan, ScanFiles, ScanReader
-from data.input_errors import InputError
-from data.scans import Grid
-from data.tables import listed_path, read_table
+from data.formats.scans import Grid
+from data.formats.tables import listed_path, read_table
+from engines.errors import InputError
 
 Alignment = Literal["header", "grid_centre", "centre_of_mass"]
 OPTIONAL_COLUMNS = ("fixed_labels", "moving_labels", "fixed_points", "moving_points", "fixed_mask", "moving_mask")

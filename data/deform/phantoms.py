@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from data.scans import Grid, write_volume
+from data.formats.scans import Grid, write_volume
 
 SIDE = 64
 GRID = Grid((SIDE, SIDE), np.diag([4.0, 4.0, 1.0, 1.0]))

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from data.deform.grids import MIN_SIDE, DisputedGrid, as_itk_has_it, largest_gap, to_world, upright
 from data.deform.landmarks import Landmarks, read_landmarks
-from data.input_errors import InputError
-from data.scans import Grid, Volume, itk_grid, read_grid, read_image, read_labels
+from data.formats.scans import Grid, Volume, itk_grid, read_grid, read_image, read_labels
+from engines.errors import InputError
 from models.warping import sample_nearest, transform_coordinates, voxel_coordinates
 
 MAX_VOXELS = 2**27  # 512³: a field takes 12 bytes per voxel, and registering holds about ten such arrays

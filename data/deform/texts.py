@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from data.input_errors import InputError
-from data.scans import VOLUME_SUFFIXES, volume_stem
-from data.tables import read_table
+from data.formats.scans import VOLUME_SUFFIXES, volume_stem
+from data.formats.tables import read_table
+from engines.errors import InputError
 
 Vectors = dict[str, NDArray[np.float32]]
 ValueT = TypeVar("ValueT")

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from data.deform.grids import as_itk_has_it, convert_vectors
 from data.deform.scans import Scan
-from data.input_errors import InputError
-from data.scans import Grid, write_volume
-from data.scans.grid import LPS_TO_RAS
+from data.formats.scans import Grid, write_volume
+from data.formats.scans.grid import LPS_TO_RAS
+from engines.errors import InputError
 from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
 
 INVERSION_TOLERANCE = 1e-3  # voxels

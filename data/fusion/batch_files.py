@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 CUE_NAMES = ("angle", "distance", "contrast", "sharpness", "snr", "saturation")
 UNLABELLED = 255

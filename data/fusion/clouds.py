@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from data import las
-from data.cloud_files import POINT_SUFFIXES, read_points
-from data.crs import read_crs
+from data.formats import las
+from data.formats.clouds import POINT_SUFFIXES, read_points
+from data.formats.crs import read_crs
 from data.fusion import colmap
 from data.fusion.batch_files import UNLABELLED
 from data.fusion.cameras import Floats
 from data.fusion.options import PrepareOptions
-from data.input_errors import InputError
-from stepkeel_base.errors import warn
+from engines.errors import InputError, warn
 
 CLOUD_SUFFIXES = (*las.LAS_SUFFIXES, *POINT_SUFFIXES)
 BYTES_PER_POINT = 150  # what preparing a scene keeps in memory, with 8 views

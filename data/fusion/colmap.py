@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
+from data.formats.text import read_text
 from data.fusion.cameras import Camera, Floats, Lens
-from data.input_errors import InputError
-from data.text_files import read_text
+from engines.errors import InputError
 
 _MODELS_BY_ID = (
     "SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "OPENCV_FISHEYE", "FULL_OPENCV", "FOV",

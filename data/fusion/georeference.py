@@ -11,7 +11,7 @@ from pyproj.exceptions import ProjError
 
 from data.fusion.cameras import Camera, Floats
 from data.fusion.clouds import locate_cloud
-from data.input_errors import InputError
+from engines.errors import InputError
 
 EARTH_CENTRED = CRS.from_epsg(4978)
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from data import las
+from data.formats import las
 from data.fusion.batch_files import UNLABELLED
 from data.fusion.cameras import Floats
 from data.fusion.clouds import Cloud, is_las, read_cloud
-from data.input_errors import InputError
+from engines.errors import InputError
 
 PREDICTION = np.dtype([("pred_class", "u1"), ("confidence", "f4"), ("n_views", "u1")])
 _COLOURS = ("red", "green", "blue")

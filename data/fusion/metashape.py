@@ -9,10 +9,10 @@ from pyproj import CRS
 from pyproj.crs import GeocentricCRS
 from pyproj.exceptions import CRSError
 
+from data.formats.text import read_text
 from data.fusion.cameras import Camera, Floats, Lens
 from data.fusion.georeference import EARTH_CENTRED, Poses, moved
-from data.input_errors import InputError
-from data.text_files import read_text
+from engines.errors import InputError
 
 _TERMS = ("width", "height", "f", "cx", "cy", "b1", "b2", "k1", "k2", "k3", "k4", "p1", "p2")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")

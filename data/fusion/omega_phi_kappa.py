@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from data.formats.tables import Row, Sheet, is_total, read_sheet
 from data.fusion.cameras import Camera, Lens
-from data.input_errors import InputError
-from data.tables import Row, Sheet, is_total, read_sheet
+from engines.errors import InputError
 
 _COLUMNS = ("id", "x", "y", "z", "omega", "phi", "kappa")
 _MATRIX = tuple(f"r{row}{column}" for row in "123" for column in "123")

@@ -10,10 +10,10 @@ import numpy as np
 from pyproj import CRS, Transformer
 from scipy.spatial.transform import Rotation
 
+from data.formats.text import read_json
 from data.fusion.cameras import Camera, Floats, Lens
 from data.fusion.georeference import EARTH_CENTRED, Poses, east_north_up, utm_zone
-from data.input_errors import InputError
-from data.text_files import read_json
+from engines.errors import InputError
 
 _MODELS = ("perspective", "simple_radial", "radial", "brown")
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)

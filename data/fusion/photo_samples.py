@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from data.formats.images import read_rgb
 from data.fusion.cameras import Floats, Lens
 from data.fusion.scenes import Photo
-from data.image_files import read_rgb
-from data.input_errors import InputError
+from engines.errors import InputError
 
 
 def read_photo(photo: Photo) -> NDArray[np.uint8]:

@@ -12,7 +12,7 @@ from data.fusion.georeference import Poses
 from data.fusion.omega_phi_kappa import read_pose_table
 from data.fusion.options import PrepareOptions
 from data.fusion.scene_parts import LAYOUT, files_in, named_part, only_file, some
-from data.input_errors import InputError
+from engines.errors import InputError
 
 _MODEL_FOLDERS = ("sparse/0", "sparse", "reconstruction", "colmap", ".")
 _RECONSTRUCTIONS = ("opensfm/reconstruction.json", "reconstruction.json")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from data.input_errors import InputError
-from stepkeel_base.files import is_stray
+from engines.errors import InputError
+from engines.files import is_stray
 
 LAYOUT = (
     "A scene is an OpenDroneMap project, or a folder with images/, a cloud, and poses: a COLMAP model in sparse/, "

@@ -28,8 +28,8 @@ from data.fusion.photo_samples import read_photo, read_score_map, sample_mask, s
 from data.fusion.scenes import Photo, Scene, no_coverage
 from data.fusion.score_masks import ScoreMasks, has_mask
 from data.fusion.visibility import BlockedCloud, NearestViews
-from data.input_errors import InputError
-from stepkeel_base.files import staged
+from engines.errors import InputError
+from engines.files import staged
 
 Segmenter = Callable[[Path], NDArray[Any]]  # a photo's (C, h, w) probabilities
 Progress = Callable[[Iterable[int], str], Iterable[int]]  # goes through the numbers of a named stage

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data.file_lists import find_files, is_stray
+from data.file_lists import find_files
+from data.formats.images import IMAGE_SUFFIXES
+from data.formats.text import encoding_advice
 from data.fusion import colmap
 from data.fusion.cameras import Camera, Floats
 from data.fusion.clouds import CLOUD_SUFFIXES
@@ -19,11 +21,9 @@ from data.fusion.options import PrepareOptions
 from data.fusion.poses import read_scene_poses
 from data.fusion.scene_parts import LAYOUT as LAYOUT
 from data.fusion.scene_parts import named_part, only_file, some
-from data.image_files import IMAGE_SUFFIXES
-from data.input_errors import InputError
 from data.split_names import find_splits, read_folder_splits
-from data.text_files import encoding_advice
-from stepkeel_base.errors import warn
+from engines.errors import InputError, warn
+from engines.files import is_stray
 
 _ODM_CLOUDS = (
     *(f"odm_georeferencing/odm_georeferenced_model{ending}" for ending in (".laz", ".las", ".copc.laz", ".ply")),

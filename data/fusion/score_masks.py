@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from data.fusion.options import MaskOptions
 from data.fusion.scenes import Photo
-from data.input_errors import InputError
 from data.segmentation.masks import MaskCoding, survey_masks
 from data.segmentation.orientation import as_stored, exif_orientation
+from engines.errors import InputError
 
 _SECTION = "task.prepare.masks"
 

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from data.file_lists import LeftOut, find_files, is_stray, require_folder
+from data.file_lists import LeftOut, find_files, require_folder
 from data.fusion.batch_files import BatchFile
-from data.input_errors import InputError
 from data.split_names import SPLITS, find_splits, split_named
+from engines.errors import InputError
+from engines.files import is_stray
 
 logger = logging.getLogger("stepkeel.fusion")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data import las
+from data.formats import las
 from data.fusion import synthetic
 from data.fusion.cameras import Camera
 from data.fusion.metashape import write_calibration

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from data.file_lists import LeftOut, without_second_routes
 from data.image.image_tree import ImageTree, Key
-from data.input_errors import InputError
 from data.split_names import SplitChoice, find_splits, split_named
+from engines.errors import InputError
 
 Labels = dict[str, dict[Key, str]]  # split -> image -> class
 

@@ -4,11 +4,11 @@ import unicodedata
 from pathlib import Path
 
 from data.file_lists import LeftOut
+from data.formats.images import COMMON_SUFFIXES
 from data.image.class_folders import FOLDER_LAYOUT, Labels, by_subfolder, count_the_rest
 from data.image.image_tree import ImageTree, Key
 from data.image.layouts import Layout, as_sets
-from data.image_files import COMMON_SUFFIXES
-from data.input_errors import InputError
+from engines.errors import InputError
 
 FIRST_SPLIT_NAMES = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test",

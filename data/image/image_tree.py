@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from data.file_lists import LeftOut
-from data.image_files import COMMON_SUFFIXES, IMAGE_SUFFIXES, is_image
-from stepkeel_base.files import walk
+from data.formats.images import COMMON_SUFFIXES, IMAGE_SUFFIXES, is_image
+from engines.files import walk
 
 Key = str  # an image's POSIX path below the root
 

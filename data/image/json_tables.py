@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from data.input_errors import InputError
-from data.tables import Row, Sheet
-from data.text_files import read_json, read_text
+from data.formats.tables import Row, Sheet
+from data.formats.text import read_json, read_text
+from engines.errors import InputError
 
 
 def read_json_sheet(path: Path, max_bytes: int) -> Sheet:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 VERBATIM = "none"  # as task.label_separator
 _MISSING = re.compile(r"|nan|NaN|NA|[Nn]/[Aa]|null|NULL|\?|#(N/A|[A-Z/0]+[!?])")  # of pandas, R, SQL and Excel

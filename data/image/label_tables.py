@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from data.formats.tables import HEADER_SEARCH_ROWS, Row, Sheet, column_names, read_sheet
+from data.formats.text import encoding_advice
 from data.image.image_tree import ImageTree, Key
 from data.image.json_tables import read_json_sheet
-from data.input_errors import InputError
 from data.split_names import SplitChoice, split_named
-from data.tables import HEADER_SEARCH_ROWS, Row, Sheet, column_names, read_sheet
-from data.text_files import encoding_advice
+from engines.errors import InputError
 
 MAX_BYTES = 256 * 2**20
 _SAMPLE_ROWS = 1000

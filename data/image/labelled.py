@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 Label = str | tuple[str, ...]  # a tuple where images may have several classes, or none
 

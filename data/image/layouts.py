@@ -21,8 +21,8 @@ from data.image.class_folders import (
 from data.image.image_tree import ImageTree
 from data.image.label_tables import LabelTable, LayoutKeys, NoLabels
 from data.image.table_labels import LabelSets, table_labels
-from data.input_errors import InputError
 from data.split_names import split_mentioned
+from engines.errors import InputError
 
 log = logging.getLogger("stepkeel.data")
 

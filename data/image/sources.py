@@ -12,14 +12,14 @@ import numpy as np
 from PIL import Image
 
 from data.file_lists import LeftOut, fingerprint_files
+from data.formats.images import as_rgb, read_rgb
 from data.image.class_folders import FOLDER_LAYOUT as FOLDER_LAYOUT
 from data.image.first_layout import FIRST_SPLIT_NAMES
 from data.image.label_tables import LayoutKeys
 from data.image.labelled import Label, LabelledImages
 from data.image.layouts import FOLDERS, Layout, read_layout
-from data.image_files import as_rgb, read_rgb
-from data.input_errors import InputError
 from data.split_names import SplitChoice, find_splits
+from engines.errors import InputError
 
 log = logging.getLogger("stepkeel.data")
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from data.file_lists import LeftOut
+from data.formats.text import encoding_advice
 from data.image.image_tree import ImageTree, Key
 from data.image.label_cells import VERBATIM, read_cells, refuse_look_alikes
 from data.image.label_tables import Entry, LabelTable, LayoutKeys
-from data.input_errors import InputError
 from data.split_names import SPLITS, SplitChoice, find_splits, split_mentioned, split_named
-from data.text_files import encoding_advice
+from engines.errors import InputError
 
 LabelSets = dict[str, dict[Key, tuple[str, ...]]]  # split -> image -> its classes
 

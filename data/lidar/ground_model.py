@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from data.crs import read_crs
-from data.input_errors import InputError
+from data.formats.crs import read_crs
 from data.lidar.surface import Surface, cell_keys
 from data.lidar.survey_files import SurveyFile
 from data.lidar.terrain import one_per_cell
-from stepkeel_base.files import staged
+from engines.errors import InputError
+from engines.files import staged
 
 NO_DATA = -9999.0
 MAX_RASTER_CELLS = 10**10  # of the bounding box; only the blocks near points are written

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 MAX_RAW_ID = 2**16 - 1
 GROUND, LOW_NOISE = 2, 7  # ASPRS codes

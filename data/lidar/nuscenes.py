@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from data.input_errors import InputError
 from data.lidar.scan_files import ScanFiles
+from engines.errors import InputError
 
 LAYOUT = "samples/LIDAR_TOP/, lidarseg/ and the tables in v1.0-trainval/ or v1.0-mini/"
 TEST_VERSION = "v1.0-test"

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.file_lists import fingerprint_files
-from data.input_errors import InputError
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import NO_RING, Case, Scan, join
+from engines.errors import InputError
 
 SCAN_SUFFIXES = (".bin", ".npy")
 MAX_SCAN_POINTS = 5_000_000  # a scan goes through the network whole

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data.file_lists import LeftOut, find_files
-from data.input_errors import InputError
 from data.lidar.scan_files import ScanFiles
+from engines.errors import InputError
 
 LAYOUT = "sequences/NN/velodyne/*.bin and sequences/NN/labels/*.label"
 SEQUENCES = {"train": [0, 1, 2, 3, 4, 5, 6, 7, 9, 10], "val": [8], "test": list(range(11, 22))}

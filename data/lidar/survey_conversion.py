@@ -8,9 +8,9 @@ import laspy
 import numpy as np
 from numpy.typing import NDArray
 
-from data import las
-from data.cloud_files import read_points
-from stepkeel_base.errors import warn
+from data.formats import las
+from data.formats.clouds import read_points
+from engines.errors import warn
 
 _FORMAT = laspy.PointFormat(7)
 _COLOURS = ("red", "green", "blue")

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from data.cloud_files import POINT_SUFFIXES
 from data.file_lists import LeftOut, find_files, fingerprint_files, without_second_routes
-from data.input_errors import InputError
+from data.formats.clouds import POINT_SUFFIXES
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Case, Piece, Scan
 from data.lidar.survey import Survey, SurveySettings, Windows, tile_survey
 from data.lidar.survey_profile import Profile, profile_of
 from data.split_names import SplitChoice, find_splits
-from stepkeel_base.files import staged
+from engines.errors import InputError
+from engines.files import staged
 
 LAYOUT = "classified .las or .laz files, loose or in train/ and val/"
 _LAS_SUFFIXES = (".las", ".laz")

@@ -10,12 +10,11 @@ import laspy
 import numpy as np
 from numpy.typing import NDArray
 
-from data import crs, las
-from data.cloud_files import POINT_SUFFIXES
-from data.input_errors import InputError
+from data.formats import crs, las
+from data.formats.clouds import POINT_SUFFIXES
 from data.lidar.survey_conversion import convert_to_las
 from data.lidar.survey_settings import SurveySettings
-from stepkeel_base.errors import warn
+from engines.errors import InputError, warn
 
 _ALWAYS_METRES = (".e57", ".pcd")  # by the standard, and by custom
 # Both are 0 throughout a file that records no returns.

@@ -3,9 +3,9 @@
 from pathlib import Path, PureWindowsPath
 
 from data.file_lists import LeftOut, find_files
-from data.input_errors import InputError
+from data.formats.text import read_text
 from data.lidar.scan_files import ScanFiles
-from data.text_files import read_text
+from engines.errors import InputError
 
 LAYOUT = "train/ and val_with_label/, each with first/ and second/ folders of .npy frames"
 FOLDERS = {"train": "train", "val": "val_with_label"}

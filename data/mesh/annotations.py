@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from data.image_files import read_rgb
-from data.input_errors import InputError
+from data.formats.images import read_rgb
 from data.mesh.body_files import GENDERS, Bodies
 from data.mesh.scenes import Scene, pose_people
+from engines.errors import InputError
 from models.mesh.body import BONES, SHAPES
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.input_errors import InputError
 from data.mesh.pickles import read_arrays, to_array
+from engines.errors import InputError
 from models.mesh.body import BONES, PARENTS, SHAPES, Body
 
 ANNY_FILE = Path(__file__).with_name("anny_body.npz")

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from data.input_errors import InputError
-from data.text_files import read_text
+from data.formats.text import read_text
+from engines.errors import InputError
 from models.mesh.body import BONE_NAMES, BONES, PARENTS
 
 CENTIMETRES = 100

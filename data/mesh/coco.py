@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from data.file_lists import require_folder
-from data.image_files import read_rgb
-from data.input_errors import InputError
-from data.text_files import read_json
+from data.formats.images import read_rgb
+from data.formats.text import read_json
+from engines.errors import InputError
 from models.mesh.keypoints import COCO_KEYPOINTS, LIMBS, NAMES, plain_name
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from data.file_lists import LeftOut, find_files
-from data.input_errors import InputError
 from data.mesh.body_files import read_anny
 from data.mesh.bvh import read_bvh
 from data.mesh.retargeting import retarget
+from engines.errors import InputError, warn
 from models.mesh.body import BONES
-from stepkeel_base.errors import warn
 
 SUFFIXES = (".bvh", ".npz", ".npy")
 MOST_ANGLE = 2 * np.pi + 0.01

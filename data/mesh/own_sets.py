@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from data.input_errors import InputError
+from data.formats.text import read_text
 from data.mesh.annotations import AnnotatedImages, Record
 from data.mesh.body_files import Bodies
-from data.text_files import read_text
+from engines.errors import InputError
 from models.mesh.body import BONES, SHAPES
 
 IMAGE_KEYS = ("image", "people", "intrinsics", "all_labelled", "has_3d", "notes")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy._core import multiarray, numeric
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 MAX_DENSE_VALUES = 100_000_000
 

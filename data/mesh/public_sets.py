@@ -11,11 +11,11 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from data.file_lists import find_files, fingerprint_files
-from data.image_files import IMAGE_SUFFIXES
-from data.input_errors import InputError
+from data.formats.images import IMAGE_SUFFIXES
 from data.mesh.annotations import AnnotatedImages, Record
 from data.mesh.body_files import Bodies
 from data.mesh.pickles import read_arrays, to_array
+from engines.errors import InputError
 from models.mesh.body import BONES, SHAPES
 
 AGORA_TEST = "agora_test"

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from data.input_errors import InputError
 from data.mesh.bvh import Motion
+from engines.errors import InputError, warn
 from models.mesh.body import BONES, PARENTS
-from stepkeel_base.errors import warn
 
 # What rigs call a joint, best first: "Shoulder" is the collar bone where there is also an "Arm", and "Leg" the shin.
 _NAMES = {

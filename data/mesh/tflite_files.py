@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 _OPTIONS = {
     "CONV_2D": ("Conv2DOptions", ("Padding", "StrideH", "StrideW", "FusedActivationFunction")),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 TICK = Fraction(1, 90_000)  # of the written video's clock, in seconds

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data.image_files import MAX_PIXELS
-from data.input_errors import InputError
+from data.formats.images import MAX_PIXELS
+from data.formats.text import read_json
 from data.split_names import split_named
-from data.text_files import read_json
+from engines.errors import InputError
 
 MAX_BYTES = 2**30
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)

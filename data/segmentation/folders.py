@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data.file_lists import LeftOut
-from data.image_files import IMAGE_SUFFIXES
-from data.input_errors import InputError
+from data.formats.images import IMAGE_SUFFIXES
 from data.segmentation.coco import CocoFile, Outlines, PhotoIndex, find_coco_files
 from data.split_names import SPLITS, SplitChoice, find_splits, read_folder_splits, split_named
-from stepkeel_base.files import walk
+from engines.errors import InputError
+from engines.files import walk
 
 logger = logging.getLogger("stepkeel.segmentation")
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from data.image_files import open_image
-from data.input_errors import InputError
+from data.formats.images import open_image
 from data.segmentation.coco import Outlines
+from engines.errors import InputError
 
 IGNORED = 255
 _MAX_FOUND_COLOURS = 64

@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from data.file_lists import fingerprint_files
-from data.image_files import read_rgb
-from data.input_errors import InputError
+from data.formats.images import read_rgb
 from data.segmentation.folders import Pair
 from data.segmentation.masks import IGNORED, MaskCoding
+from engines.errors import InputError
 
 
 @dataclass

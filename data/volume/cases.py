@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from data.decathlon import Case, find_cases
-from data.input_errors import InputError
-from data.scans import Grid, Reorientation, Volume, read_grid, read_image, read_labels, volume_stem
-from data.scans.files import read_segment_names
+from data.formats.decathlon import Case, find_cases
+from data.formats.scans import Grid, Reorientation, Volume, read_grid, read_image, read_labels, volume_stem
+from data.formats.scans.files import read_segment_names
 from data.volume.resampling import copied_onto, covered_by, on_grid
+from engines.errors import InputError, warn
 from models.warping import resample_labels
-from stepkeel_base.errors import warn
 
 # Labels are laid on their scan through the two headers. `check` also refuses what looks like a damaged header, and
 # `voxels` gives labels the header of their scan.

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from data.decathlon import Case, Layout
-from data.input_errors import InputError
-from data.scans import channel_number, find_scans, volume_stem
-from data.scans.files import volume_suffix
+from data.formats.decathlon import Case, Layout
+from data.formats.scans import channel_number, find_scans, volume_stem
+from data.formats.scans.files import volume_suffix
 from data.volume.survey import Survey
-from stepkeel_base.errors import warn
-from stepkeel_base.files import walk
+from engines.errors import InputError, warn
+from engines.files import walk
 
 Findings = Mapping[Case, Survey | InputError]
 

@@ -12,16 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.decathlon import Case
 from data.file_lists import fingerprint_files
-from data.scans import Grid, Volume
+from data.formats.decathlon import Case
+from data.formats.scans import Grid, Volume
 from data.volume.augmentation import Augmenter, Source
 from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_fault, lay_truth, open_truth
 from data.volume.plan import Placed, Plan, place, read_scan
 from data.volume.resampling import obliquity
 from data.volume.store import Store
 from data.volume.workers import map_cases
-from stepkeel_base.errors import warn
+from engines.errors import warn
 
 _MOST_COPIED = 2**25  # bytes of one case
 

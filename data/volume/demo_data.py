@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from data.scans import Grid, read_image, write_volume
+from data.formats.scans import Grid, read_image, write_volume
 from data.volume.augment_settings import AugmentSettings
 from data.volume.augmentation import Augmenter, Source
 

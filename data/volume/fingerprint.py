@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from data.decathlon import Case
-from data.input_errors import InputError
+from data.formats.decathlon import Case
 from data.volume.cases import LabelRules
 from data.volume.intensity import Method, Normalisation
 from data.volume.plan import Placement
 from data.volume.survey import MAX_CLASSES as MAX_CLASSES
 from data.volume.survey import Survey, too_many_classes
+from engines.errors import InputError
 
 # By the lower-case name of a channel: nnU-Net's names, and ours.
 _METHODS: dict[str, Method] = {"nonorm": "as_is", "rescale_to_0_1": "min_max", "rgb_to_0_1": "rgb"}

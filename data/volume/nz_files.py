@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data.input_errors import InputError
+from engines.errors import InputError
 
 Records = dict[str, NDArray[Any]]
 

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from data.input_errors import InputError
-from data.scans import Grid, Reorientation, Volume, channel_number, read_image
+from data.formats.scans import Grid, Reorientation, Volume, channel_number, read_image
 from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading, spike_limits
 from data.volume.resampling import Box as Box
 from data.volume.resampling import bounding_box as bounding_box
@@ -23,8 +22,8 @@ from data.volume.resampling import covered_by, obliquity, upright_grid
 from data.volume.resampling import interpolate_axes as interpolate_axes
 from data.volume.resampling import on_grid as on_grid
 from data.volume.resampling import read_by as read_by
+from engines.errors import InputError, warn
 from models.warping import resample
-from stepkeel_base.errors import warn
 
 Placement = Literal["sliding_window", "align_top", "centre", "image"]
 

@@ -11,7 +11,7 @@ from nibabel.affines import apply_affine, from_matvec
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.scans import Grid, Volume
+from data.formats.scans import Grid, Volume
 from models.warping import resample
 
 Box = tuple[slice, ...]

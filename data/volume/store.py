@@ -21,15 +21,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.decathlon import Case
-from data.input_errors import InputError
-from data.scans import Grid, channel_number, scan_files
+from data.formats.decathlon import Case
+from data.formats.scans import Grid, channel_number, scan_files
 from data.volume.augmentation import Source
 from data.volume.intensity import Standardisation
 from data.volume.plan import Placed
 from data.volume.survey import Survey
-from stepkeel_base.errors import RunFailed
-from stepkeel_base.files import staged
+from engines.errors import InputError, RunFailed
+from engines.files import staged
 
 _VERSION = 1  # raise it when preparation gives other values, or entries change their form
 _ABANDONED_SECONDS = 3600

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data.decathlon import Case
-from data.input_errors import InputError
-from data.scans import Reorientation, Volume
+from data.formats.decathlon import Case
+from data.formats.scans import Reorientation, Volume
 from data.volume.cases import LabelRules, header_fault, lay_truth, open_truth, runs
 from data.volume.plan import TENSOR_AXES, read_scan
 from data.volume.resampling import bounding_box, covered_by, obliquity
+from engines.errors import InputError
 
 MAX_CLASSES = 512
 _INTENSITIES_PER_CASE = 10_000

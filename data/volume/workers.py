@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from data.decathlon import Case
+from data.formats.decathlon import Case
 
 T = TypeVar("T")
 log = logging.getLogger("stepkeel.volume")

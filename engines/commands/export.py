@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from engines.configuration.presets import read_yaml
+import torch
+
+from engines.configuration.config_files import Launch
 from engines.main import Parser
 from engines.report.model_card import model_card
-from engines.saving.checkpoints import CONFIG, Checkpoint
+from engines.saving.changes import config_to_use
+from engines.saving.checkpoints import Checkpoint
 from engines.saving.hugging_face import add_pretrained_files
 from engines.saving.locating import read_checkpoint
 from engines.saving.scoreboard import HISTORY, read_results
 from engines.saving.weights import save_weights
-from engines.use.predictor import Predictor, load, run_dir_of
+from engines.use.predictor import Predictor, bind_task, run_dir_of
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -25,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.run_dir is None and options.checkpoint in (None, "best", "latest"):
         parser.error("Pass --run_dir, or a checkpoint's path")
 
-    checkpoint, predictor = read_checkpoint(options.checkpoint, options.run_dir, partial(_load, config=options.config))
+    checkpoint, predictor = read_checkpoint(options.checkpoint, options.run_dir, partial(_load, source=options.config))
     results = read_results(run_dir_of(checkpoint, predictor.config) / HISTORY / checkpoint.folder.name)
     model, card = predictor.model, model_card(predictor, checkpoint.manifest.get("step"), results)
     add_files = partial(add_pretrained_files, model)
@@ -34,8 +37,10 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _load(checkpoint: Checkpoint, config: str | None) -> tuple[Checkpoint, Predictor]:
-    predictor = load(checkpoint.folder, config=config, device="cpu")
-    # The training command's overrides may have shaped the model, and must outlast a --config given with the export too.
-    predictor.config.overridden = read_yaml(checkpoint.folder / CONFIG).get("overridden", [])
-    return checkpoint, predictor
+def _load(checkpoint: Checkpoint, source: str | None) -> tuple[Checkpoint, Predictor]:
+    """`source` only vouches for the task's code: the export states what the weights were trained with."""
+    launch = Launch(source)
+    config_to_use(launch, checkpoint, "export")  # refuses a file that has been edited since
+    config = config_to_use(launch.bare(), checkpoint, "export")
+    task = bind_task(config, None, run_dir_of(checkpoint, config), torch.device("cpu"))
+    return checkpoint, Predictor(task, checkpoint)

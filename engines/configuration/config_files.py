@@ -1,11 +1,12 @@
 """From plain values and dotted overrides to a checked `Config`, and back."""
 
+import copy
 import dataclasses
 import json
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from functools import reduce
 from pathlib import Path
@@ -16,16 +17,18 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from engines.config import Config
+from engines.configuration.bounds import check_bounds
 from engines.configuration.presets import DEFAULT_PRESET, layers_of, merged, read_layers
-from engines.configuration.task_lookup import current_task_path, import_task_class
+from engines.configuration.task_lookup import import_task_class, upgrade_of
 from engines.configuration.yaml_values import as_typed, parse
 from engines.errors import UserError, did_you_mean
-from engines.renaming import current_key, with_current_keys
+from engines.files import digest
 
 if TYPE_CHECKING:
     from engines.task import Task
 
 ConfigSource = Config | Mapping[str, Any] | str | Path
+_SILENT = "nothing"
 
 
 def load_config(
@@ -35,59 +38,77 @@ def load_config(
 
     A `task` object stands in for `task_class`, and its settings are the defaults of the `task:` section.
     """
-    return load_layers(source_layers(source), overrides, task, f" in {source}" * isinstance(source, str | Path))
+    return Launch(source, overrides, task).config()
 
 
-def load_layers(
-    layers: Sequence[Mapping[str, Any]], overrides: Sequence[str], task: "Task | None", origin: str = ""
-) -> Config:
-    """`load_config` of several files' values, each on top of the one before."""
-    assignments = [_split(override) for override in overrides]
-    if task is None:
-        named = dict(assignments).get("task_class", reduce(merged, layers).get("task_class"))
-        settings_type, task_class = import_task_class(named).Settings, current_task_path(str(named))
-        assignments = [(key, task_class if key == "task_class" else text) for key, text in assignments]
-    else:
-        settings_type, task_class = type(task.settings), f"{type(task).__module__}.{type(task).__qualname__}"
-    layers = [with_current_keys(layer, settings_type, origin) for layer in layers]
-    values: dict[str, Any] = reduce(merged, layers, {})
-    values["task_class"] = task_class
-    assignments = [(current_key(key, settings_type), text) for key, text in assignments]
-    if not dataclasses.is_dataclass(settings_type):
-        raise UserError(f"The Settings of {values['task_class']} must be a dataclass.")
+class Launch:
+    """What one launch sets on purpose: in its files, on its command line and in its task object."""
 
-    schema = typing.get_type_hints(Config) | {"task": settings_type}
-    values = _checked(values, schema, "", origin)
-    for key, text in assignments:
-        assign(values, key, _parse(key, text, schema))
-    values["overridden"] = sorted({*(values.get("overridden") or []), *(key for key, _ in assignments)})
-    if values.get("origin", {}).keys() == {"preset"}:  # read from a preset's file, not from a stored config
-        edited = {key for layer in layers if "origin" not in layer for key in flatten(layer)}
-        values["origin"]["edited"] = sorted(edited.union(_own_settings(task)) - {"name", "task_class"})
-    values = _checked(values, schema, "", "")
-    if task is not None:
-        values["task"] = merged(as_text(_plain(task.settings)), values.get("task", {}))
-    return _build(values, settings_type)
+    def __init__(self, source: ConfigSource | None, overrides: Sequence[str] = (), task: "Task | None" = None) -> None:
+        self.source, self.task = source, task
+        self._overrides = [_split(override) for override in overrides]
+        self._sets_settings = task is not None and _has_own_settings(task)
+        self._where = f" in {source}" if isinstance(source, str | Path) else ""
+        if isinstance(source, Config):
+            self._files = as_text({key: value for key, value in to_values(source).items() if value is not None})
+        elif isinstance(source, str | Path):
+            self._files = reduce(merged, read_layers(source))
+        else:
+            self._files = reduce(merged, layers_of(source or {}, Path()))
 
+    @property
+    def task_path(self) -> Any:
+        """The task that this launch names, if any."""
+        if self.task is not None:
+            return f"{type(self.task).__module__}.{type(self.task).__qualname__}"
+        return dict(self._overrides).get("task_class", self._files.get("task_class"))
 
-def _own_settings(task: "Task | None") -> list[str]:
-    """The keys in which a task object's settings are not the defaults."""
-    if task is None:
-        return []
-    try:
-        return list(differences({"task": _plain(type(task.settings)())}, {"task": _plain(task.settings)}))
-    except (TypeError, ValueError):  # some have no default
-        return ["task"]
+    @property
+    def name(self) -> str:
+        name = dict(self._overrides).get("name") or as_typed(self._files.get("name", Config.name), str)
+        return self.config().name if "${" in str(name) else str(name)
 
+    def bare(self) -> "Launch":
+        """A launch of the same task that sets nothing."""
+        bare = copy.copy(self)
+        bare.source, bare._overrides, bare._files, bare._sets_settings = None, [], {"task_class": self.task_path}, False
+        return bare
 
-def source_layers(source: ConfigSource) -> list[dict[str, Any]]:
-    if isinstance(source, Config):
-        return [as_text(to_values(source))]
-    return read_layers(source) if isinstance(source, str | Path) else layers_of(source, Path())
+    def config(self, stored: Mapping[str, Any] | None = None) -> Config:
+        """These settings over the defaults, or over the values of a `stored` config that has been upgraded."""
+        task_path = self.task_path or (stored or {}).get("task_class")
+        task_class = type(self.task) if self.task else import_task_class(task_path)
+        settings_type = type(self.task.settings) if self.task else task_class.Settings
+        if not dataclasses.is_dataclass(settings_type):
+            raise UserError(f"The Settings of {task_path} must be a dataclass.")
+        schema = typing.get_type_hints(Config) | {"task": settings_type}
+        renamed = getattr(upgrade_of(task_class), "RENAMED_KEYS", {})
 
+        files = _checked(self._files, schema, "", self._where, renamed)
+        values = as_text(known_keys(stored or {}, schema))
+        held = {
+            key: said
+            for key, said in value_at(values, "record.overridden", {}).items()
+            if value_at(values, key, ...) is not ... and (self._said(key) in (said, _SILENT) or not said)
+        }
+        held = {} if isinstance(self.source, Config) else held  # an object sets every key
+        earlier = {key: value_at(values, key) for key in held}
+        if self.task and (stored is None or self._sets_settings):
+            files["task"] = merged(as_text(_plain(self.task.settings)), files.get("task", {}))
+        values = _overlaid(values, files, schema)
+        for key, value in earlier.items():
+            assign(values, key, value)
+        for key, text in self._overrides:
+            assign(values, key, _parse(key, text, schema))
+        if not isinstance(self.source, Config):
+            given = {key: self._said(key) for key, _ in self._overrides if key != "task_class"}
+            values["record"] = {"overridden": held | given}
+        return _build(_checked(values | {"task_class": task_path}, schema, "", "", renamed), settings_type)
 
-def source_values(source: ConfigSource) -> dict[str, Any]:
-    return as_typed(reduce(merged, source_layers(source)))
+    def _said(self, key: str) -> str:
+        """A digest of what the files, or a Config, say of this key."""
+        value = value_at(self._files, key, ...)
+        return _SILENT if value is ... else digest(repr(as_typed(value)))[:8]
 
 
 def to_values(config: Config) -> dict[str, Any]:
@@ -142,6 +163,44 @@ def assign(values: dict[str, Any], dotted_key: str, value: Any) -> None:
     values[last] = value
 
 
+def value_at(values: Any, dotted_key: str, default: Any = None) -> Any:
+    for name in dotted_key.split("."):
+        if not isinstance(values, Mapping) or name not in values:
+            return default
+        values = values[name]
+    return values
+
+
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def known_keys(values: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that the settings do not have."""
+    known = {name: value for name, value in values.items() if name in schema}
+    for name, value in known.items():
+        if isinstance(value, Mapping) and (inner := _section(schema[name])) is not None:
+            known[name] = known_keys(value, inner)
+    return known
+
+
+def _overlaid(base: Mapping[str, Any], changes: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key. A mapping that is one key's value is replaced, or no entry could be taken out."""
+    result = dict(base)
+    for name, value in changes.items():
+        inner, old = _section(schema[name]), result.get(name)
+        result[name] = _overlaid(old, value, inner) if inner and old and value is not None else value
+    return result
+
+
+def _section(annotation: Any) -> dict[str, Any] | None:
+    return typing.get_type_hints(kind) if dataclasses.is_dataclass(kind := _required(annotation)) else None
+
+
+def _has_own_settings(task: "Task") -> bool:
+    return getattr(task, "was_given_settings", True) or task.settings != task.Settings()
+
+
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
@@ -184,13 +243,17 @@ def _parse(key: str, text: str, schema: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def _checked(values: Mapping[str, Any], schema: Mapping[str, Any], prefix: str, origin: str) -> dict[str, Any]:
+def _checked(
+    values: Mapping[str, Any], schema: Mapping[str, Any], prefix: str, origin: str, renamed: Mapping[str, str]
+) -> dict[str, Any]:
     """Refuse unknown keys and misshapen sections, and undo YAML's guesses where the type is known."""
     result = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if name not in schema:
-            raise UserError(f"Unknown key '{key}'{origin}. {did_you_mean(key, _keys(schema, prefix))}")
+            new = renamed.get(key.removeprefix("task.")) if prefix else None
+            advice = f"It is now task.{new}." if new else did_you_mean(key, _keys(schema, prefix))
+            raise UserError(f"Unknown key '{key}'{origin}. {advice}")
         annotation = _required(schema[name])
         is_section = dataclasses.is_dataclass(annotation)
         value = value if is_section and isinstance(value, Mapping) else as_typed(value, annotation)
@@ -199,7 +262,7 @@ def _checked(values: Mapping[str, Any], schema: Mapping[str, Any], prefix: str, 
         if (is_section or typing.get_origin(annotation) is dict) and not isinstance(value, Mapping | None):
             raise UserError(f"{key}{origin} is {value!r}, but it holds keys: write {key}.<key>=<value>.")
         if is_section and value is not None:
-            value = _checked(value, typing.get_type_hints(annotation), f"{key}.", origin)
+            value = _checked(value, typing.get_type_hints(annotation), f"{key}.", origin, renamed)
         elif annotation is int and isinstance(value, float) and value.is_integer():
             value = int(value)
         elif value is False and "no" in typing.get_args(annotation):
@@ -223,7 +286,11 @@ def _build(values: Mapping[str, Any], settings_type: type) -> Config:
     try:
         typed = OmegaConf.structured(Config)
         typed.task = OmegaConf.structured(settings_type)
-        config = OmegaConf.to_object(OmegaConf.merge(typed, values))
+        whole = OmegaConf.merge(typed, values)
+        plain: Any = OmegaConf.to_container(whole, resolve=True)
+        check_bounds(plain, Config, "")
+        check_bounds(plain["task"], settings_type, "task")
+        config = OmegaConf.to_object(whole)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0].rstrip('.')}.") from None
     except ValueError as error:  # from a Settings.__post_init__

@@ -1,9 +1,11 @@
 """Finding and reading YAML configs: presets under `configs/`, users' files, and their `base:` chains."""
 
 from collections.abc import Mapping
-from functools import reduce
+from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import yaml
@@ -29,6 +31,14 @@ def find_presets() -> dict[str, Path]:
     for folder in [BUILT_IN_FOLDER, *reversed(theirs)]:
         found |= presets_in(folder)
     return dict(sorted(found.items()))
+
+
+def recipe_upgrade(recipe: str) -> ModuleType | None:
+    """A built-in recipe's `upgrade.py`, which `engines.saving.upgrade` describes."""
+    if recipe.isidentifier() and (BUILT_IN_FOLDER.parent / "funcs" / recipe / "upgrade.py").is_file():
+        with suppress(ModuleNotFoundError):  # hidden by a user's package, which importing the task will explain
+            return import_module(f"funcs.{recipe}.upgrade")
+    return None
 
 
 def summary(path: Path) -> str:
@@ -89,21 +99,12 @@ def read_layers(source: str | Path, near: Path = Path(), children: tuple[Path, .
         name = str(source).removesuffix(".yaml")
         if name not in presets:
             where = f" (the base of {children[-1]})" if children else ""
-            raise UserError(f"'{source}'{where} is neither a file nor a preset. {did_you_mean(name, presets)}")
+            new = getattr(recipe_upgrade(name.partition("/")[0]), "RENAMED_PRESETS", {}).get(name)
+            advice = f"That preset is now {new}." if new else did_you_mean(name, presets)
+            raise UserError(f"'{source}'{where} is neither a file nor a preset. {advice}")
         path = presets[name]
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself through `base:`. Remove one link of the circle.")
-    values, real, ours = {"name": name} | _read_as_spelt(path), path.resolve(), BUILT_IN_FOLDER.resolve()
-    values.pop("origin", None)  # in a copy of a stored config, every value is the user's choice
-    if real.is_relative_to(ours):
-        values["origin"] = {"preset": real.relative_to(ours).with_suffix("").as_posix()}
-    return layers_of(values, path.parent, (*children, real))
-
-
-def with_base(values: Mapping[str, Any], near: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    return as_typed(reduce(merged, layers_of(values, near, children)))
-
-
-def read_source(source: str | Path, near: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The values of a file or preset, on top of its bases."""
-    return as_typed(reduce(merged, read_layers(source, near, children)))
+    values = {"name": name} | _read_as_spelt(path)
+    values.pop("record", None)  # in a copy of a stored config, every value is the user's choice
+    return layers_of(values, path.parent, (*children, path.resolve()))

@@ -1,21 +1,19 @@
 """From a dotted path to a Task class."""
 
-from contextlib import suppress
 from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, read_yaml
+from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, read_yaml, recipe_upgrade
 from engines.errors import UserError
-from engines.moved import NEW_PATHS
 
 if TYPE_CHECKING:
     from engines.task import Task
 
 ENTRY_POINT_GROUP = "stepkeel.tasks"
-RECIPES = "funcs"  # the namespace package with a folder for each
 
 
 @cache
@@ -25,20 +23,23 @@ def _trusted_paths() -> frozenset[str]:
     return frozenset(built_in | registered) - {""}
 
 
-def current_task_path(dotted_path: str) -> str:
-    """Today's path of a built-in task whose module has moved. Any other is left as it is."""
-    module, _, name = dotted_path.rpartition(".")
-    package, _, rest = module.partition(".")
-    recipe = rest.partition(".")[0]
-    if package == RECIPES and recipe.isidentifier() and (BUILT_IN_FOLDER.parent / RECIPES / recipe).is_dir():
-        with suppress(ModuleNotFoundError):  # hidden by a user's package, which importing the task will explain
-            import_module(f"{RECIPES}.{recipe}")  # which adds its old paths to NEW_PATHS
-    return f"{NEW_PATHS[module]}.{name}" if module in NEW_PATHS else dotted_path
+def _upgrade_beside(dotted_path: str) -> ModuleType | None:
+    package, _, rest = dotted_path.partition(".")
+    return recipe_upgrade(rest.partition(".")[0]) if package == "funcs" else None
+
+
+def upgrade_of(task_class: type) -> ModuleType | None:
+    """The `upgrade.py` of the built-in recipe that this task is, or derives from."""
+    return next(filter(None, (_upgrade_beside(ancestor.__module__) for ancestor in task_class.__mro__)), None)
+
+
+def renamed_task(dotted_path: str) -> str | None:
+    return getattr(_upgrade_beside(dotted_path), "RENAMED_TASKS", {}).get(dotted_path)
 
 
 def require_trusted(dotted_path: object, origin: Path) -> None:
     """Importing runs code, so a file that may have come from a stranger cannot choose just any module."""
-    if not isinstance(dotted_path, str) or current_task_path(dotted_path) not in _trusted_paths():
+    if not isinstance(dotted_path, str) or dotted_path not in _trusted_paths():
         raise UserError(
             f"{origin} names the task {dotted_path!r}, which is neither built in nor registered under the "
             f"'{ENTRY_POINT_GROUP}' entry point. If you trust it, pass its config with --config "
@@ -61,6 +62,8 @@ def _refuse_if_hidden(missing_module: str) -> None:
 def import_task_class(dotted_path: object) -> "type[Task]":
     if not isinstance(dotted_path, str) or "." not in dotted_path.replace(":", ".").strip("."):
         raise UserError(f"task_class is {dotted_path!r}; set it to a dotted path such as my_project.tasks.MyTask.")
+    if new := renamed_task(dotted_path):
+        raise UserError(f"task_class: {dotted_path} is now {new}.")
     module_name, _, class_name = dotted_path.replace(":", ".").strip(".").rpartition(".")
     try:
         module = import_module(module_name)

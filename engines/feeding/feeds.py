@@ -1,6 +1,5 @@
 """Training data: from a Task's streams to this rank's micro-batches of each step."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ from engines.feeding.bulk_reading import bulk_reader
 from engines.feeding.ordering import Draw, Order
 from engines.feeding.plan import Batching, Slot, SlotSampler, Timeline
 from engines.feeding.streaming import StreamingReader
+from engines.files import digest
 from engines.runtime.batches import Loaded
 from engines.runtime.loaders import Loader, WorkerDied
 from engines.runtime.ranks import Ranks, shared
@@ -28,21 +28,17 @@ _STAND_IN_TRIES = 100
 def fingerprint(dataset: Any) -> str:
     """Identifies the data without reading a sample: its size, and whatever digest comes cheaply."""
     if hasattr(dataset, "fingerprint"):
-        digest = dataset.fingerprint()
+        found = dataset.fingerprint()
     elif isinstance(dataset, TensorDataset):
         spread = [tensor[:: len(tensor) // 64 + 1].detach().cpu().flatten().clone() for tensor in dataset.tensors]
-        digest = _digest(b"".join(part.view(torch.uint8).numpy().tobytes() for part in spread))
+        found = digest(*(part.view(torch.uint8).numpy().data for part in spread))[:16]
     elif isinstance(dataset, Subset):
         indices = [int(index) for index in dataset.indices[:: len(dataset) // 1024 + 1]]
-        digest = _digest(f"{fingerprint(dataset.dataset)}{indices}".encode())
+        found = digest(f"{fingerprint(dataset.dataset)}{indices}")[:16]
     else:
-        digest = getattr(dataset, "_fingerprint", None)  # a `datasets.Dataset`
+        found = getattr(dataset, "_fingerprint", None)  # a `datasets.Dataset`
     size = "streamed" if isinstance(dataset, IterableDataset) else f"{len(dataset)} samples"
-    return f"{size}, digest {digest}" if digest else size
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+    return f"{size}, digest {found}" if found else size
 
 
 class SampleReader:

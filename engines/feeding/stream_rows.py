@@ -54,22 +54,20 @@ class Rows:
         return place | ({"dataset": self._dataset.state_dict()} if self._has_state else {})
 
     def resume(self, state: Mapping[str, Any], position: int) -> None:
-        """Return to `state`, at which the next row has `position`. Older checkpoints hold only `pass` and `dataset`."""
+        """Return to `state`, at which the next row has `position`. Its count and checksum may be unknown."""
+        stop = position if state["read"] is None else state["start"] + state["read"]
         if self._has_state and "dataset" in state:
             self._rewind(state["pass"])
-            self._pass_start, self._read_in_pass = state.get("start", position), state.get("read", 0)
-            self._checksum, self._rows = state.get("checksum", 0), self._open(state["dataset"])
+            self._pass_start, self._read_in_pass = state["start"], stop - state["start"]
+            self._checksum, self._rows = state["checksum"] or 0, self._open(state["dataset"])
             return
-        stop = state["start"] + state["read"] if "start" in state else position
         # The current pass is enough, unless the dataset carries something over from earlier ones.
-        for first_pass, start in dict.fromkeys(
-            [(state["pass"], state["start"]) if "start" in state else (0, 0), (0, 0)]
-        ):
+        for first_pass, start in dict.fromkeys([(state["pass"] if state["start"] else 0, state["start"]), (0, 0)]):
             log.info(f"Reading {stop - start:,} samples of stream '{self._name}' again, to resume at the same one.")
             self._rewind(first_pass)
             for earlier in range(start, stop):
                 self.read(earlier)
-            if state.get("checksum", self._checksum) == self._checksum:
+            if state["checksum"] in (None, self._checksum):
                 return
         log.warning(
             f"Stream '{self._name}' gave other samples when it was read again, so this resume is not exact. Draw its "

@@ -187,5 +187,5 @@ def _config(runs: Sequence[Run]) -> str:
     if len(runs) == 1:
         return f"<details><summary>All keys</summary>{_side_by_side('key', runs, configs)}</details>"
     differing = {key for config in configs for key in config if len({c.get(key) for c in configs}) > 1}
-    differing -= {"overridden", "origin.edited"}
+    differing = {key for key in differing if not key.startswith("record.")}
     return _side_by_side("key", runs, [{key: config.get(key) for key in sorted(differing)} for config in configs])

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engines.configuration.presets import read_yaml
 from engines.errors import UserError
 from engines.runtime.storage import read_json_lines
+from engines.saving.changes import stored_config
 from engines.saving.checkpoints import CONFIG, by_step
 from engines.saving.run_folder import EVENTS, METRICS_LOG
 from engines.saving.scoreboard import HISTORY, read_results
@@ -29,7 +29,7 @@ class Run:
             )
         evaluation = next(reversed(by_step(folder / HISTORY).values()), None)
         logs = read_json_lines(folder / METRICS_LOG), read_json_lines(folder / EVENTS)
-        return cls(label, read_yaml(folder / CONFIG), *logs, evaluation, read_results(evaluation) if evaluation else {})
+        return cls(label, stored_config(folder), *logs, evaluation, read_results(evaluation) if evaluation else {})
 
     def curve(self, key: str) -> list[tuple[float, float]]:
         return [(line["step"], line[key]) for line in self.lines if isinstance(line.get(key), int | float)]

@@ -1,11 +1,9 @@
 """Writing files so that a crash leaves them whole or absent."""
 
 import dataclasses
-import hashlib
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from engines.errors import RunFailed, UserError
-from stepkeel_base.files import staged
+from engines.files import staged
 
 _LOCK_WAIT_SECONDS = 3  # for the processes of a killed run to notice and exit
 
@@ -65,30 +63,12 @@ def write_text(path: Path, text: str) -> None:
         sync(unfinished)
 
 
-def staging_for(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
-
-
-def remove_folder(folder: Path) -> None:
-    """Renamed first, so that a crash leaves no half-deleted folder under its real name."""
-    if folder.exists():
-        doomed = folder.with_name(f".{folder.name}.removed.partial")
-        shutil.rmtree(doomed, ignore_errors=True)
-        folder.rename(doomed)
-        shutil.rmtree(doomed)
-
-
 def unused_path(path: Path) -> Path:
     candidate, number = path, 1
     while candidate.exists():
         number += 1
         candidate = path.with_name(f"{path.name}.{number}")
     return candidate
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def jsonable(value: Any) -> Any:

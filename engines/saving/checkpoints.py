@@ -1,6 +1,5 @@
 """Checkpoint folders: publishing, verifying, finding and pruning them. `docs/run_folder.md` gives the format."""
 
-import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -10,14 +9,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from engines.errors import UserError
-from engines.runtime.run_log import log
-from engines.runtime.storage import file_digest, remove_folder, sync, unused_path
+from safetensors.torch import load_file
 
-FORMAT_VERSION = 1
+from engines.config import FORMAT_VERSION
+from engines.configuration.presets import read_yaml
+from engines.errors import UserError
+from engines.files import digest, file_digest, remove
+from engines.runtime.run_log import log
+from engines.runtime.storage import sync, unused_path
+from engines.saving.state_codec import unpack
+from engines.saving.upgrade import Stored, upgrade
+
+CHECKPOINTS = "ckpts"  # their folder in a run's
 MANIFEST, CONFIG, FACTS = "manifest.json", "config.yaml", "facts.json"
 WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "ema.safetensors"
 EXTRA_STATE = "extra_state.safetensors"  # what modules' get_extra_state gave, where that is no tensor
+STATE, STATE_TENSORS = "state.json", "state.safetensors"  # what only a resume needs, but for the moments
 FILES_FOR_USE = (CONFIG, FACTS, WEIGHTS, AVERAGED_WEIGHTS, EXTRA_STATE)  # all that eval and infer read
 _NAME = re.compile(r"epoch_\d+_step_(\d+)")
 
@@ -44,8 +51,19 @@ class Checkpoint:
         entries = [self.manifest["files"].get(name) for name in (self.weights_file.name, FACTS, EXTRA_STATE)]
         return "+".join(entry["sha256"] for entry in [*entries, self.manifest.get("frozen")] if entry)
 
-    def read_json(self, name: str) -> Any:
-        return json.loads((self.folder / name).read_bytes())
+    @property
+    def run_dir(self) -> Path | None:
+        parent = self.folder.absolute().parent
+        return parent.parent if parent.name == CHECKPOINTS else None
+
+    def read(self, task_class: type, with_state: bool = False) -> Stored:
+        """In today's format, whichever release wrote it."""
+        stored = Stored(read_yaml(self.folder / CONFIG), self.manifest, json.loads((self.folder / FACTS).read_bytes()))
+        if with_state:
+            stored.state = unpack(
+                json.loads((self.folder / STATE).read_bytes()), load_file(self.folder / STATE_TENSORS)
+            )
+        return upgrade(stored, task_class)
 
 
 def by_step(parent: Path) -> dict[int, Path]:
@@ -65,7 +83,7 @@ def _versions() -> dict[str, str]:
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
     content = {key: value for key, value in manifest.items() if key != "checksum"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return digest(json.dumps(content, sort_keys=True))
 
 
 def publish(staging: Path, folder: Path, fields: Mapping[str, Any]) -> None:
@@ -154,4 +172,4 @@ def prune(parent: Path, keep: int, protected_step: int | None) -> None:
             except Damaged as damage:  # evidence of a failing disk, so never deleted
                 _set_aside(folder, damage)
             else:
-                remove_folder(folder)
+                remove(folder)

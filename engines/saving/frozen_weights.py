@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from engines.runtime.storage import file_digest, sync
+from engines.files import file_digest
+from engines.runtime.storage import sync
 from engines.saving.weights import write_tensors
 
 

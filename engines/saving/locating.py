@@ -1,27 +1,29 @@
-"""From `latest`, `best`, a path or a Hub name to a verified checkpoint, and from that to its config."""
+"""From `latest`, `best`, a path or a Hub name to a verified checkpoint."""
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
-from engines.config import CheckpointConfig, Config
-from engines.configuration.config_files import ConfigSource, as_text, assign, flatten, load_layers, source_layers
-from engines.configuration.presets import read_yaml
-from engines.configuration.stored_values import BEFORE_BATCHING, keep_stored_values
-from engines.configuration.task_lookup import require_trusted
+from engines.config import CheckpointConfig
 from engines.errors import UserError
 from engines.runtime.run_log import log
-from engines.saving.checkpoints import CONFIG, FILES_FOR_USE, MANIFEST, Checkpoint, Damaged, by_step, verify
+from engines.saving.changes import stored_config
+from engines.saving.checkpoints import (
+    CHECKPOINTS,
+    CONFIG,
+    FILES_FOR_USE,
+    MANIFEST,
+    Checkpoint,
+    Damaged,
+    by_step,
+    verify,
+)
 from engines.saving.scoreboard import Scoreboard
-
-if TYPE_CHECKING:
-    from engines.task import Task
 
 T = TypeVar("T")
 
-CHECKPOINTS = "ckpts"
 ATTEMPTS = 10  # at reading a checkpoint of a live run before it is pruned
 
 
@@ -124,31 +126,6 @@ def _first_sound(run_dir: Path, choice: str | Path | None) -> Checkpoint | None:
 
 
 def _scoreboard(run_dir: Path, steps: Collection[int]) -> Scoreboard:
-    saved = read_yaml(run_dir / CONFIG).get("checkpoint", {}) if (run_dir / CONFIG).is_file() else {}
-    config = CheckpointConfig(best_metric=saved.get("best_metric"), best_mode=saved.get("best_mode", "max"))
+    saved = stored_config(run_dir)["checkpoint"] if (run_dir / CONFIG).is_file() else {}
+    config = CheckpointConfig(best_metric=saved.get("best_metric"), best_mode=saved.get("best_mode"))
     return Scoreboard(run_dir, config, steps)
-
-
-def config_from(saved_file: Path, source: ConfigSource | None, overrides: Sequence[str], task: "Task | None") -> Config:
-    """A stored config, for using or continuing what it trained.
-
-    A `source` vouches for the task's code and brings its edits, but keys that the training command overrode keep their
-    stored values, since they may have shaped the model, and so do those that it leaves to a built-in preset.
-    """
-    stored = read_yaml(saved_file)
-    stored.pop("base", None)
-    saved: dict[str, Any] = as_text(stored)
-    if task is not None:
-        saved["task"] = {}  # the object's own settings hold
-    if source is None:
-        if task is None:
-            require_trusted(saved.get("task_class"), saved_file)
-        return load_layers([BEFORE_BATCHING, *source_layers(saved)], overrides, task)
-    kept: dict[str, Any] = {}
-    if not isinstance(source, Config):
-        for key, value in flatten(saved).items():
-            if any(f"{key}.".startswith(f"{overridden}.") for overridden in saved.get("overridden", [])):
-                assign(kept, key, value)
-        if kept.pop("task_class", None):  # still not the stored file's to choose
-            kept.pop("task", None)
-    return keep_stored_values(load_layers([*source_layers(source), kept], overrides, task), stored, task)

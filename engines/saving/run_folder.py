@@ -10,19 +10,18 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from engines.errors import UserError
+from engines.files import remove
 from engines.runtime.run_log import log, logging_to
 from engines.runtime.storage import (
     append_json_line,
     json_line,
     locked,
     read_json_lines,
-    remove_folder,
     unused_path,
     write_text,
     writing,
 )
-from engines.saving.checkpoints import CONFIG, Checkpoint, by_step, newest_sound
-from engines.saving.locating import CHECKPOINTS
+from engines.saving.checkpoints import CHECKPOINTS, CONFIG, Checkpoint, by_step, newest_sound
 from engines.saving.scoreboard import HISTORY
 
 METRICS_LOG, EVENTS, STATUS = "metrics.jsonl", "logs/events.jsonl", "status.json"
@@ -66,7 +65,7 @@ class RunFolder:
                 (self.path / name).mkdir(exist_ok=True)
             stack.enter_context(logging_to(self.path / "logs" / "train.log"))
             for parent in (CHECKPOINTS, HISTORY):
-                for leftover in (self.path / parent).glob(".*.partial"):
+                for leftover in (self.path / parent).glob(".*partial*"):
                     shutil.rmtree(leftover)
             checkpoint = newest_sound(self.path / CHECKPOINTS)
         saved = [event["step"] for event in read_json_lines(self.path / EVENTS) if event["event"] in _SAVED_STATES]
@@ -97,7 +96,7 @@ class RunFolder:
             write_text(self.path / CONFIG, config_text)
             for evaluated, folder in by_step(self.path / HISTORY).items():
                 if evaluated > step:
-                    remove_folder(folder)
+                    remove(folder)
             last_logged = self._cut_metrics(step)
             events = read_json_lines(self.path / EVENTS)
             kept = [event for event in events if event["step"] <= step or not event["event"].startswith("skipped")]

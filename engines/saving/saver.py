@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engines.files import staging_path
 from engines.runtime.ranks import Ranks, gloo_group
 from engines.runtime.sharding import whole, write_shards
-from engines.runtime.storage import staging_for, writing
+from engines.runtime.storage import writing
 from engines.saving import checkpoints
 from engines.saving.frozen_weights import FrozenWeights
 from engines.saving.weights import write_tensors
@@ -97,7 +98,7 @@ class Saver:
         return copies
 
     def _write(self, folder: Path, contents: Contents, protected_step: int | None, group: Any) -> None:
-        staging = staging_for(folder)
+        staging = staging_path(folder)
         try:
             try:
                 contents.tensor_files |= {

@@ -39,14 +39,10 @@ def write_scores(folder: Path, scores: Mapping[str, float | None]) -> None:
     write_text(folder / _SCORES, json.dumps(scores))
 
 
-def _read_scores(folder: Path, may_write: bool) -> dict[str, float | None]:
+def _read_scores(folder: Path) -> dict[str, float | None]:
     with suppress(OSError, ValueError):
         return json.loads((folder / _SCORES).read_bytes())
-    scores = scalars(read_results(folder))  # an evaluation by an earlier release
-    if may_write:
-        with suppress(OSError):
-            write_scores(folder, scores)
-    return scores
+    return scalars(read_results(folder))
 
 
 def _question_mode(config: CheckpointConfig) -> None:
@@ -66,9 +62,9 @@ def _question_mode(config: CheckpointConfig) -> None:
 
 class Scoreboard:
     def __init__(self, run_dir: Path, config: CheckpointConfig, only: Collection[int] | None = None) -> None:
-        """The training process reads every evaluation. Any other names the steps that it needs, and writes nothing."""
+        """With `only`, the evaluations of those steps alone are read."""
         self.scores = {
-            step: _read_scores(folder, may_write=only is None)
+            step: _read_scores(folder)
             for step, folder in by_step(run_dir / HISTORY).items()
             if only is None or step in only
         }

@@ -16,8 +16,9 @@ from torch.nn.parameter import is_lazy
 from engines.config import Config
 from engines.configuration.config_files import to_values, to_yaml
 from engines.errors import UserError
+from engines.files import staging_path
 from engines.runtime.run_log import log
-from engines.runtime.storage import jsonable, staging_for, writing
+from engines.runtime.storage import jsonable, writing
 from engines.saving import checkpoints
 from engines.saving.checkpoints import Checkpoint
 from engines.saving.locating import read_checkpoint
@@ -79,7 +80,7 @@ def save_weights(
     folder = Path(folder).absolute()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Choose a new folder, or remove it first.")
-    staging = staging_for(folder)
+    staging = staging_path(folder)
     with writing(folder):
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)

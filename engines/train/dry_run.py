@@ -18,7 +18,7 @@ from engines.errors import RunFailed, UserError
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.signals import StopRequest
 from engines.saving import checkpoints
-from engines.saving.locating import CHECKPOINTS
+from engines.saving.checkpoints import CHECKPOINTS
 from engines.saving.saver import Saver
 from engines.saving.scoreboard import scalars
 from engines.task import Task

@@ -14,7 +14,6 @@ from engines.train.held_modules import HeldModules
 from engines.train.model_setup import enter_training_mode, point_out_idle_dropout
 from engines.train.rehearsal import materialise
 from engines.train.switches import Switches, flipped_since, read_switches, set_switches
-from engines.train.training_state import read_state
 
 
 class Built(NamedTuple):
@@ -47,11 +46,7 @@ def resumed_model(task: Task, checkpoint: Checkpoint) -> Built:
     model, advice = task.build_model(), "Pass --restart or a new --run_dir to train the changed model."
     held_modules = HeldModules(task, model)
     load_into(model, read_model_state(checkpoint, averaged=False), checkpoint.folder, advice)
-    flipped = read_state(checkpoint).get("flipped_by_init")
-    set_switches(model, flipped or {})
-    if enter_training_mode(model) and flipped is None:
-        log.warning(
-            "An earlier Stepkeel never called this model's train(), so its dropout and batch statistics were as "
-            "build_model left them. From here on it is in training mode. Pass --restart to train all of it so."
-        )
-    return Built(model, held_modules, flipped or {})
+    flipped = checkpoint.read(type(task), with_state=True).state["flipped_by_init"]
+    set_switches(model, flipped)
+    enter_training_mode(model)
+    return Built(model, held_modules, flipped)

@@ -111,13 +111,13 @@ def load_optimizer(
     current, live = optimizer.state_dict(), list(optimizer.param_groups)
     for place, (group, numbered) in enumerate(zip(live, current["param_groups"], strict=True)):
         if len(saved["groups"]) == len(live):
-            stored = saved["groups"][place] | (saved["changes"][place]["settings"] if "changes" in saved else {})
+            stored = saved["groups"][place] | saved["changes"][place]["settings"]
             numbered.update({key: value for key, value in stored.items() if not (rescheduled and key in _SCHEDULED)})
         for parameter, number in zip(group["params"], numbered["params"], strict=True):
             if names[parameter] in saved["slots"]:
                 current["state"][number] = saved["slots"][names[parameter]]
-    current["state"] |= saved.get("general", {})
-    optimizer.load_state_dict(current | saved.get("more", {}))
+    current["state"] |= saved["general"]
+    optimizer.load_state_dict(current | saved["more"])
     # Loading replaces the groups' dicts, but LBFGS and a task may have kept hold of the ones that they built.
     for group, loaded in zip(live, optimizer.param_groups, strict=True):
         group.update(loaded)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from engines.configuration.config_files import to_yaml
 from engines.errors import Interrupted, RunFailed, UserError, describe
+from engines.files import staging_path
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.runtime.signals import StopRequest
-from engines.runtime.storage import staging_for, writing
+from engines.runtime.storage import writing
 from engines.saving import checkpoints
-from engines.saving.locating import CHECKPOINTS
+from engines.saving.checkpoints import CHECKPOINTS
 from engines.saving.run_folder import RunFolder
 from engines.saving.scoreboard import HISTORY, Scoreboard, scalars
 from engines.task import Task
@@ -175,11 +176,11 @@ class Training:
     def _evaluate(self) -> None:
         folder = self.folder.path / HISTORY / self.timeline.checkpoint_name(self.step)
         with self.logbook.meter.timing("evaluation"), self.setup.learner.evaluating() as forward:
-            results = self.evaluator.run(forward, staging_for(folder), self.stop)
+            results = self.evaluator.run(forward, staging_path(folder), self.stop)
         self.scoreboard.add(self.step, scalars(results))
-        self.logbook.add_evaluation(self.step, results, staging_for(folder), is_best=self._best_step() == self.step)
+        self.logbook.add_evaluation(self.step, results, staging_path(folder), is_best=self._best_step() == self.step)
         with writing(folder):  # from here on the evaluation counts as made
-            self.ranks.on_main(partial(staging_for(folder).rename, folder))
+            self.ranks.on_main(partial(staging_path(folder).rename, folder))
         self.ranks.on_main(partial(self.logbook.refresh_report, at_once=False))
         self._act_on(scalars(results))
 

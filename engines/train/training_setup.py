@@ -12,10 +12,9 @@ from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.storage import jsonable
-from engines.saving.checkpoints import FACTS, Checkpoint
+from engines.saving.changes import changed_data, changed_settings, refuse_to_resume
+from engines.saving.checkpoints import CHECKPOINTS, Checkpoint
 from engines.saving.frozen_weights import FrozenWeights
-from engines.saving.locating import CHECKPOINTS
-from engines.saving.resume_check import changed_data, changed_settings, refuse_unless_accepted
 from engines.task import Task
 from engines.train import training_state
 from engines.train.initial_model import new_model, resumed_model
@@ -49,8 +48,8 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
 
     changes = changed_settings(checkpoint, task) if checkpoint else []
     if checkpoint:
-        refuse_unless_accepted(checkpoint, changes, accept_changes)
-        task.facts = checkpoint.read_json(FACTS)
+        refuse_to_resume(checkpoint, changes, accept_changes)
+        task.facts = checkpoint.read(type(task)).facts
     ranks.on_main(lambda: seeded("data", task.prepare_data))
     if not checkpoint:  # through JSON, so that a new run sees the very values that a resumed one will
         task.facts = ranks.on_main(lambda: json.loads(json.dumps(jsonable(seeded("data", task.derive_facts)))))
@@ -62,7 +61,11 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     feeds = ranks.main_first(lambda: Feeds(seeded("data", task.streams), config, micro_batch_size))
     fingerprints, total_steps = ranks.on_main(feeds.fingerprints), feeds.timeline.total_steps
     if checkpoint:
-        refuse_unless_accepted(checkpoint, changed_data(checkpoint, fingerprints, total_steps), accept_changes)
+        refuse_to_resume(
+            checkpoint,
+            changed_data(checkpoint.read(type(task)).manifest, fingerprints, total_steps),
+            accept_changes,
+        )
 
     build = partial(resumed_model, task, checkpoint) if checkpoint else partial(new_model, task, feeds)
     model, held_modules, flipped_by_init = ranks.main_first(partial(seeded, "init", build))
@@ -77,8 +80,6 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     learner.run.step, feeds.resume_states = step, loop_state.get("streams", {})
     objectives = task.objectives()
     updater = Updater(learner, objectives, list(feeds.readers), feeds.timeline, config, ranks)
-    if checkpoint and "rates" not in training_state.read_state(checkpoint):
-        updater.point_out_idle_optimizers()
     if searches:
         micro_batch_size = largest_micro_batch(task, learner, feeds, ranks, whole_share)
         feeds.split_into(micro_batch_size)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from engines.runtime.sharding import is_sharded, laid_out_like, read_shards
 from engines.saving import checkpoints
-from engines.saving.checkpoints import Checkpoint
+from engines.saving.checkpoints import STATE, STATE_TENSORS, Checkpoint
 from engines.saving.saver import SHARDS, Contents
-from engines.saving.state_codec import pack, unpack
+from engines.saving.state_codec import pack
 from engines.saving.weights import describing_files, model_files, read_model_state
 from engines.train.averaging import WeightAverage
 from engines.train.learner import Learner
@@ -20,7 +20,6 @@ from engines.train.switches import flipped_since, set_switches
 from engines.train.updates import overrides
 
 MOMENTS = "optimizer.safetensors"  # parameter-shaped state, under "<optimizer>/<parameter>/<slot>"
-STATE, STATE_TENSORS = "state.json", "state.safetensors"  # everything else
 
 
 def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest: dict[str, Any]) -> Contents:
@@ -58,35 +57,28 @@ def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest
     return Contents(files, shards, text_files, manifest, frozen, [MOMENTS] if is_out_of_reach else [])
 
 
-def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
-    return unpack(checkpoint.read_json(STATE), load_file(checkpoint.folder / STATE_TENSORS))
-
-
 def restore(checkpoint: Checkpoint, learner: Learner, task: Any, replanned: bool = False) -> dict[str, Any]:
     """Load all but the weights, which go in before the model is prepared. Returns the loop's own state.
 
-    A `replanned` run has another length or other settings than the checkpoint's. Older checkpoints lack some keys.
+    A `replanned` run has another length or other settings than the checkpoint's.
     """
-    state = read_state(checkpoint)
-    set_switches(learner.model, state.get("flipped", {}))
-    for parameter, (saved, is_trained) in zip(learner.parameters.outside, state.get("outside", ()), strict=False):
+    state = checkpoint.read(type(task), with_state=True).state
+    set_switches(learner.model, state["flipped"])
+    for parameter, (saved, is_trained) in zip(learner.parameters.outside, state["outside"], strict=False):
         parameter.requires_grad_(is_trained).detach().copy_(saved)
     # A fresh scheduler knows the new length, but not what the task has written over the old one's rates.
     rescheduled = (
-        replanned
-        and not state.get("rates", {}).get("overruled")
-        and learner.rates.run_through(checkpoint.manifest["step"])
+        replanned and not state["rates"]["overruled"] and learner.rates.run_through(checkpoint.manifest["step"])
     )
     _restore_optimizers(checkpoint, state["optimizers"], learner, rescheduled)
-    if "rates" in state:
-        learner.rates.load_state_dict(state["rates"], with_schedulers=not rescheduled)
+    learner.rates.load_state_dict(state["rates"], with_schedulers=not rescheduled)
     if learner.scaler and state["scaler"]:
         learner.scaler.load_state_dict(state["scaler"])
     if isinstance(learner.average, WeightAverage):
-        learner.average.follow(set(state.get("averaged", ())))
+        learner.average.follow(set(state["averaged"]))
         learner.average.load_state_dict(read_model_state(checkpoint))
     task.load_state_dict(state["task"])
-    learner.held_modules.load_state_dict(state.get("held", {}))
+    learner.held_modules.load_state_dict(state["held"])
     return state["loop"]
 
 
@@ -111,5 +103,5 @@ def _restore_optimizers(checkpoint: Checkpoint, stored: dict[str, Any], learner:
     for label, optimizer in learner.optimizers.items():
         saved = stored.get(label)
         if saved and saved["kind"] == type(optimizer).__name__:  # otherwise an accepted change: it starts afresh
-            regrow(optimizer, saved.get("changes", []), parameters)
+            regrow(optimizer, saved["changes"], parameters)
             load_optimizer(optimizer, saved, names, rescheduled and not learner.rates.follows_config(label))

@@ -11,7 +11,6 @@ from engines.feeding.plan import Timeline
 from engines.objective import Objective, Step
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks, shared
-from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.task import Task
 from engines.train.accumulation import Accumulation, Update, Work
@@ -103,11 +102,6 @@ class Updater:
             getattr(learner.task, name)(learner.model, learner.run, *arguments)
             learner.groups.require_only_grown(learner.optimizers)
             learner.rates.take_in_edits()
-
-    def point_out_idle_optimizers(self) -> None:
-        """For a run from when an objective that named no optimizer stepped the first alone."""
-        for name in {name for route in self._routes if not route.objective.optimizer for name in route.optimizers[1:]}:
-            log.warning(f"An earlier Stepkeel never stepped the optimizer '{name}' in this run. From here on it does.")
 
     def _work(self, route: Route, number: int, loaded: Mapping[str, list[Loaded]], notes: "_Notes") -> Work:
         epoch, total = number // self._timeline.steps_per_epoch, self._timeline.total_steps

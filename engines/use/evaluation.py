@@ -13,6 +13,7 @@ import torch
 
 from engines.errors import Interrupted, RunFailed, UserError, did_you_mean, is_out_of_memory
 from engines.eval_func import EvalFunc, Totals
+from engines.files import remove, staging_path
 from engines.runtime.batches import Loaded, to_device
 from engines.runtime.forward import Forward
 from engines.runtime.loaders import Loader
@@ -20,7 +21,7 @@ from engines.runtime.progress import Progress
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.seeding import derive_seed, seed_all, seed_host
 from engines.runtime.signals import StopRequest
-from engines.runtime.storage import jsonable, remove_folder, staging_for, write_text, writing
+from engines.runtime.storage import jsonable, write_text, writing
 from engines.saving.scoreboard import METRICS, scalars, write_scores
 from engines.task import EvalSet, Task
 from engines.use import sum_check, totals
@@ -99,7 +100,7 @@ class Evaluator:
         for name in self.sets:
             folder = output_dir / name
             self._ranks.on_main(partial(_stage, folder))
-            func = self._funcs[name](self._task, name, staging_for(folder))
+            func = self._funcs[name](self._task, name, staging_path(folder))
             parts, telling = zip(*self._ranks.gather(self._score(name, func, forward, stop)), strict=True)
             results[name], averaged = self._ranks.on_main(partial(self._summarise, func, parts))
             firsts = {key: min(found) for key in averaged if (found := [own[key] for own in telling if key in own])}
@@ -211,9 +212,9 @@ class Evaluator:
 
 def _publish(metrics: Mapping[str, Any], folder: Path) -> None:
     with writing(folder):
-        write_text(staging_for(folder) / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False) + "\n")
-        remove_folder(folder)
-        staging_for(folder).rename(folder)
+        write_text(staging_path(folder) / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False) + "\n")
+        remove(folder)
+        staging_path(folder).rename(folder)
 
 
 def _stage(folder: Path) -> None:
@@ -222,8 +223,8 @@ def _stage(folder: Path) -> None:
             f"{folder} holds other files than evaluation results, and would be replaced. Choose another --output_dir."
         )
     with writing(folder):
-        shutil.rmtree(staging_for(folder), ignore_errors=True)
-        staging_for(folder).mkdir(parents=True)
+        shutil.rmtree(staging_path(folder), ignore_errors=True)
+        staging_path(folder).mkdir(parents=True)
 
 
 def _holds_results(folder: Path) -> bool:

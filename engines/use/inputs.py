@@ -8,12 +8,12 @@ from operator import attrgetter
 from pathlib import Path
 
 from engines.errors import UserError
+from engines.files import walk
 from engines.infer_io import InferInput
 from engines.runtime.run_log import log
 from engines.runtime.storage import writing
 from engines.task import Task
-from engines.use.journal import JOURNALS, read_records
-from stepkeel_base.files import walk
+from engines.use.journal import JOURNALS
 
 _SOURCE = "source"  # in the journals' folder: the absolute path of the input that they describe
 _MOST_ENDINGS = 8
@@ -106,9 +106,8 @@ def _names_for(source: Path) -> Iterator[str]:
 def holds_other_results(output_dir: Path, source: Path) -> bool:
     try:
         return (output_dir / JOURNALS / _SOURCE).read_bytes() != os.fsencode(source.resolve())
-    except (FileNotFoundError, NotADirectoryError):  # new, or from before sources were recorded
-        names = [record["line"]["input"] for record in read_records(output_dir).values()]
-        return not all(os.path.lexists(source / name) for name in names)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def record_source(output_dir: Path, source: Path) -> None:

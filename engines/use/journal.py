@@ -1,6 +1,5 @@
 """What an inference job has finished, so that a rerun can reuse it while nothing that decides it has changed."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -9,12 +8,11 @@ from typing import Any
 
 from engines.config import Config
 from engines.configuration.config_files import to_values
+from engines.files import digest, file_digest, walk
 from engines.infer_io import InferInput
 from engines.runtime.storage import json_line, read_json_lines, write_text, writing
-from stepkeel_base.files import walk
 
 JOURNALS = ".progress"  # one file per rank, with a record per finished input
-_CHUNK = 1 << 16
 
 Record = dict[str, Any]  # key, stamp, and unless the stamp is empty: files (name -> size) and line
 
@@ -27,37 +25,23 @@ class Stamper:
     def __init__(self, config: Config, identities: Sequence[str], output_dir: Path) -> None:
         values = to_values(config)
         relevant = [list(identities), *(values.get(key) for key in ("task_class", "task", "seed", "precision"))]
-        self._setting = hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()
+        self._setting = digest(json.dumps(relevant, sort_keys=True))
         self._output_dir = output_dir.resolve()
 
     def __call__(self, item: InferInput) -> str:
         contents = " ".join([self._setting, *map(self._digest, (item.path, *item.also_reads))])
         values = json_line(item.values) if item.values else ""
-        return hashlib.sha256((contents + values).encode("utf-8", "backslashreplace")).hexdigest()
+        return digest(contents, values)
 
     def _digest(self, path: Path) -> str:
         try:
-            return _file_digest(path)
+            return file_digest(path)
         except OSError:
             if not path.is_dir():
                 return "unreadable"  # which reading it will report, if it is needed
-        real, digest = path.resolve(), hashlib.sha256()
-        for file in walk(real):
-            if not file.is_relative_to(self._output_dir):
-                digest.update(os.fsencode(f"{file.relative_to(real).as_posix()}\0{self._digest(file)}\0"))
-        return digest.hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    """Without Python's file objects, which cost more than hashing a small image. A named pipe does not block."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0))
-    try:
-        digest = hashlib.sha256()
-        while chunk := os.read(descriptor, _CHUNK):
-            digest.update(chunk)
-        return digest.hexdigest()
-    finally:
-        os.close(descriptor)
+        real = path.resolve()
+        files = (file for file in walk(real) if not file.is_relative_to(self._output_dir))
+        return digest(*(f"{file.relative_to(real).as_posix()}\0{self._digest(file)}\0" for file in files))
 
 
 def file_sizes(folder: Path, names: Iterable[str]) -> dict[str, int | None]:

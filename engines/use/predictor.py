@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.config import Config
-from engines.configuration.config_files import ConfigSource, load_config
+from engines.configuration.config_files import ConfigSource, Launch, load_config
 from engines.configuration.presets import find_presets
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
@@ -27,8 +27,9 @@ from engines.runtime.forward import Forward
 from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_host
 from engines.runtime.storage import jsonable
-from engines.saving.checkpoints import CONFIG, FACTS, MANIFEST, Checkpoint
-from engines.saving.locating import config_from, read_checkpoint
+from engines.saving.changes import config_to_use
+from engines.saving.checkpoints import MANIFEST, Checkpoint
+from engines.saving.locating import read_checkpoint
 from engines.saving.weights import load_into, read_model_state
 from engines.task import Task
 from engines.use.inputs import list_inputs, warn_of
@@ -42,8 +43,7 @@ def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.de
 
 
 def run_dir_of(checkpoint: Checkpoint, config: Config) -> Path:
-    parent = checkpoint.folder.absolute().parent
-    return parent.parent if parent.name == "ckpts" else Path("outputs", config.name)
+    return checkpoint.run_dir or Path("outputs", config.name)
 
 
 def forward_size(config: Config, checkpoint: Checkpoint | None, processes: int = 1) -> int:
@@ -61,7 +61,7 @@ class Predictor:
         self.batch_size = self.config.infer.batch_size or known_to_fit
         if checkpoint:
             # Before the model is built, which takes long enough for a live run to prune this checkpoint.
-            task.facts, weights = checkpoint.read_json(FACTS), read_model_state(checkpoint)
+            task.facts, weights = checkpoint.read(type(task)).facts, read_model_state(checkpoint)
             seed_host(derive_seed(task.config.seed, "init"))
             self.model = task.build_model()
             advice = "Use the settings it was trained with: leave out --config and any override that shapes the model."
@@ -188,6 +188,7 @@ def load(
     config: ConfigSource | None = None,
     task: Task | None = None,
     device: str | torch.device | None = None,
+    accept_changes: bool = False,
 ) -> Predictor:
     """Load a checkpoint folder, a run folder (its best checkpoint, else its latest), a Hub repository, or a preset or
     config file: its pretrained models if it needs no checkpoint, else its default run folder.
@@ -205,7 +206,7 @@ def load(
             return Predictor(bound, None)
 
     def predictor_of(found: Checkpoint) -> Predictor:
-        stored = config_from(found.folder / CONFIG, config, overrides, task)
+        stored = config_to_use(Launch(config, overrides, task), found, "infer", accept_changes)
         return Predictor(bind_task(stored, task, run_dir_of(found, stored), place), found)
 
     return read_checkpoint(checkpoint, None, predictor_of)

@@ -13,7 +13,7 @@ from data.deform.landmarks import write_markups
 from data.deform.pairs import Pair
 from data.deform.scans import RAS_TO_LPS, Scan, ScanReader
 from data.deform.transforms import Transform
-from data.scans import write_segments, write_volume
+from data.formats.scans import write_segments, write_volume
 from engines import Outputs
 from funcs.deform.diagnosis import diagnose
 from funcs.deform.metrics import field_scores, jacobian, staged_scores

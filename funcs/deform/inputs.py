@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from data.decathlon import find_cases
 from data.deform.pairs import PairFiles, list_pairs
 from data.deform.scans import ScanFiles
-from data.input_errors import InputError
-from data.scans import scan_files, volume_stem
-from data.scans.segments import SEGMENTS_SUFFIX
+from data.formats.decathlon import find_cases
+from data.formats.scans import scan_files, volume_stem
+from data.formats.scans.segments import SEGMENTS_SUFFIX
 from engines import InferInput, UserError
+from engines.errors import InputError
 
 LABEL_ENDINGS = ("_labels", "_label", "_seg", "_gt")
 FOLDER_PAIRS = (("imagesTr", "labelsTr"), ("images", "labels"))

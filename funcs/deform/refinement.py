@@ -8,7 +8,7 @@ from torch import Tensor
 
 from data.deform.grids import carry_field, carry_image, rescaled, smoothed_for, upright
 from data.deform.pairs import Pair
-from data.scans import Grid
+from data.formats.scans import Grid
 from funcs.deform.losses import LocalCorrelation, fold_penalty
 from funcs.deform.settings import RefineSettings
 from models.deform.fields import filter_axes, forward_gradient

@@ -8,13 +8,11 @@ from data.deform.augmentation import Augmentation
 from data.deform.grids import WorkingGrid
 from data.deform.pairs import Alignment
 from data.deform.scans import PointUnits
-from engines.renaming import accept_old_names
 from models.deform.conditions import DEGRADATIONS
 from models.deform.diffusion import NOISE_GRIDS
 from models.deform.network import TIME_STEPS, NetworkSettings
 
 STAGES = ("rigid", "affine", "network", "deformable", "refine")
-RENAMED_KEYS = {key: f"inference.{key}" for key in ("action", "network_steps", "refine", "variants", "output")}
 MAX_VARIANTS = 1000
 TINY = 1e-12  # the lower bound of what must be positive
 
@@ -222,6 +220,3 @@ class DeformSettings:
             raise ValueError("task.diffusion.every and task.registration.every are both 0; set one to 1.")
         if self.phantoms and not self.root and (self.phantoms < 5 or len(self.grid.shape) != 2):
             raise ValueError("task.phantoms draws 2D images: ask for 5 or more, with two numbers in task.grid.shape.")
-
-
-accept_old_names(DeformSettings, RENAMED_KEYS)  # also for a program that never imports the task

@@ -11,32 +11,30 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from data.decathlon import Case, Layout, Splits, read_layout, read_splits
 from data.deform.datasets import Collection, EvalPairs, SingleImages, TrainingPairs
 from data.deform.pairs import PairFiles, list_pairs, read_pair
 from data.deform.phantoms import write_phantoms, write_samples
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.texts import Vectors
 from data.file_lists import LeftOut, describe_dataset, require_folder
-from data.scans import VOLUME_SUFFIXES
+from data.formats.decathlon import Case, Layout, Splits, read_layout, read_splits
+from data.formats.scans import VOLUME_SUFFIXES
 from engines import EvalSet, InferInput, Objective, Outputs, Stream, Task, UserError
+from engines.files import walk
 from funcs.deform.captions import case_vectors, prompt_vector
 from funcs.deform.evaluation import PairScores, TextRetrieval
 from funcs.deform.inference import write_result, write_variants
 from funcs.deform.inputs import ImageInput, PairInput, image_input, image_inputs, pair_inputs
 from funcs.deform.objectives import Objectives
 from funcs.deform.registration import register_together
-from funcs.deform.settings import RENAMED_KEYS, DeformSettings
+from funcs.deform.settings import DeformSettings
 from models.deform.network import DeformationNet
-from stepkeel_base.files import walk
 
 
-class DeformTask(Task):
+class DeformTask(Task[DeformSettings]):
     Settings = DeformSettings
-    settings: DeformSettings
     eval_func_maps = {"pairs": PairScores, "text": TextRetrieval}
     harmless_keys = ("root", "eval_pairs", "point_units", "text.prompt", "inference")
-    renamed_keys = RENAMED_KEYS
     input_suffixes = VOLUME_SUFFIXES
 
     def prepare_data(self) -> None:

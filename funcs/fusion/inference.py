@@ -17,8 +17,8 @@ from data.fusion.labelled_clouds import LabelledCloud, place_on_source, read_sou
 from data.fusion.options import PrepareOptions
 from data.fusion.scene_views import SceneViews
 from data.fusion.scenes import LAYOUT, find_scenes, open_scene
-from data.input_errors import InputError
 from engines import InferInput, Outputs, Task, UserError, warn
+from engines.errors import InputError
 from funcs.cloud_pictures import birds_eye
 from funcs.fusion.deciding import decide, known_class_names, selection
 from funcs.fusion.pictures import alignment_picture

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,11 @@ from data.fusion.options import PrepareOptions
 from data.fusion.scene_views import SceneViews
 from data.fusion.scenes import Scene, open_scene, split_scenes
 from data.split_names import SPLITS
-from engines import Parser, UserError, load_config, run_command
+from engines import Parser, UserError, load_config
+from engines.files import staged
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
-from stepkeel_base.files import staged
 
 logger = logging.getLogger("stepkeel.fusion")
 
@@ -207,7 +206,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
         f"{sum(len(report['files']) for report in reports)} batch files of {len(reports)} scene(s) are in "
         f"{args.output_dir}. Check the alignment pictures in {args.output_dir / 'reports'}."
     )
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

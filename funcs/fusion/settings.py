@@ -6,9 +6,6 @@ from typing import Literal
 
 from data.fusion.batch_files import CUE_NAMES
 from data.fusion.options import PrepareOptions
-from engines.renaming import accept_old_names
-
-RENAMED_KEYS = {"export": "inference"}
 
 
 def _require_positive(section: str, settings: object, *keys: str) -> None:
@@ -105,6 +102,3 @@ class FusionSettings:
         groups = self.prepare.label_ids
         if groups and self.class_names and len(groups) != len(self.class_names):
             raise ValueError(f"task.prepare.label_ids has {len(groups)} lists; give one for each of task.class_names.")
-
-
-accept_old_names(FusionSettings, RENAMED_KEYS)  # also for a program that never imports the task

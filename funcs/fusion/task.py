@@ -25,7 +25,7 @@ from funcs.fusion.inference import CloudLabeller, find_inputs
 from funcs.fusion.losses import balancing_weights, scored_points, summed_loss
 from funcs.fusion.prepare import prepare_scenes
 from funcs.fusion.segmenter import TrainedSegmenter
-from funcs.fusion.settings import RENAMED_KEYS, FusionSettings
+from funcs.fusion.settings import FusionSettings
 from models.fusion import blending
 from models.fusion.weighting import ViewMlp, ViewTransformer, ViewWeights
 
@@ -34,12 +34,10 @@ logger = logging.getLogger("stepkeel.fusion")
 _STATISTICS_FILES = 512  # spread over the training set; millions of views
 
 
-class FusionTask(Task):
+class FusionTask(Task[FusionSettings]):
     Settings = FusionSettings
-    settings: FusionSettings
     eval_func_maps = {"fusion": FusionScores}
     harmless_keys = ("root", "split_roots", "inference", "prepare.segmenter", "prepare.scores")
-    renamed_keys = RENAMED_KEYS
     input_suffixes = (".pt",)
 
     # Data

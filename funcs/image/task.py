@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data.file_lists import describe_dataset, require_folder
+from data.formats.images import IMAGE_SUFFIXES, read_rgb, rgb_from
 from data.image import sources
 from data.image.first_layout import read_first_layout
 from data.image.label_tables import LayoutKeys
 from data.image.labelled import ClassificationDataset, classes_of
 from data.image.layouts import read_layout
 from data.image.views import centre_view, random_view
-from data.image_files import IMAGE_SUFFIXES, read_rgb, rgb_from
 from data.split_names import SPLITS
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Task, UserError
 from funcs.image.evaluation import ScoreClasses, ScoreLabelSets
@@ -25,9 +25,8 @@ from models.image.backbones import Backbone, describe_backbone
 from models.image.classifier import Classifier, SmallCNN
 
 
-class ClassifyTask(Task):
+class ClassifyTask(Task[ClassifySettings]):
     Settings = ClassifySettings
-    settings: ClassifySettings
     eval_func_maps = {"classification": ScoreClasses, "multi_label": ScoreLabelSets}
     # Where the data is and how to read it: its fingerprint catches other data.
     harmless_keys = ("root", "dataset", "labels", "max_matrix_classes")

@@ -12,11 +12,9 @@ from data.lidar.simulated import Simulation
 from data.lidar.survey import SurveySettings
 from data.lidar.views import GEOMETRIC_FEATURES, CylinderGrid, Pooling, RangeImage
 from data.split_names import SplitChoice
-from engines.renaming import accept_old_names
 from models.lidar.minkunet import BLOCKS
 
 SENSOR_CENTRED_MODELS = ("cylinder3d", "rpvnet", "cenet")
-RENAMED_KEYS = {name: f"inference.{name}" for name in ("class_bias", "tta", "range_vote", "pictures")}
 
 _LABEL_MAPS = {
     "semantickitti": label_maps.SEMANTICKITTI,
@@ -172,6 +170,3 @@ class LidarSettings:
     @property
     def paste_classes(self) -> list[str]:
         return list(_PASTED) if self.augment.paste_classes is None else self.augment.paste_classes
-
-
-accept_old_names(LidarSettings, RENAMED_KEYS)  # also for a program that never imports the task

@@ -10,9 +10,9 @@ from typing import Any
 from data.lidar import semantickitti
 from data.lidar.scan import Case
 from engines import EvalFunc, Metrics, Totals
+from engines.files import staged
 from funcs.lidar.inference import encode_labels
 from funcs.lidar.prediction import Labeller, predict
-from stepkeel_base.files import staged
 
 
 class Submission(EvalFunc[Labeller]):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from data import las
+from data.formats import las
 from data.lidar.ground_model import GroundModel
 from data.lidar.label_maps import GROUND, LOW_NOISE
 from data.lidar.survey import Survey, Windows, tile_survey

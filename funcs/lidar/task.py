@@ -21,7 +21,7 @@ from funcs.lidar.datasets import Splits
 from funcs.lidar.evaluation import PointScores, SemanticKittiScores, WaymoScores
 from funcs.lidar.losses import cell_losses, cross_entropy, range_losses
 from funcs.lidar.networks import CREDITS, build_network, to_view, training_batch
-from funcs.lidar.settings import RENAMED_KEYS, LidarSettings
+from funcs.lidar.settings import LidarSettings
 from funcs.lidar.submissions import NuScenesSubmission, SemanticKittiSubmission
 from models.devices import sent
 
@@ -29,9 +29,8 @@ _DEMO_SAMPLES = 3
 _MOST_PROFILES = 32
 
 
-class LidarTask(Task):
+class LidarTask(Task[LidarSettings]):
     Settings = LidarSettings
-    settings: LidarSettings
     eval_func_maps = {
         "semantickitti": SemanticKittiScores,
         "scribblekitti": SemanticKittiScores,
@@ -46,7 +45,6 @@ class LidarTask(Task):
     harmless_keys = (
         "root", "ignore_unknown", "inference", "las.output_field", "las.cache_dir", "las.max_points", "maps_in_loader",
     )  # fmt: skip
-    renamed_keys = RENAMED_KEYS
     input_suffixes = (*SCAN_SUFFIXES, *SURVEY_SUFFIXES)
 
     @property

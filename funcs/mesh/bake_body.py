@@ -7,7 +7,6 @@ Anny's first load takes about two minutes and caches 0.8 GB (set ANNY_CACHE_DIR 
 """
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from engines import UserError, run_command
+from engines import UserError
 from models.mesh.body import SHAPES
 
 # Anny's bones that form SMPL's tree, in SMPL's order. A name that ends in a dot is a pair: left, then right.
@@ -108,7 +107,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arrays, residual = bake(model)
     np.savez_compressed(output, allow_pickle=False, **arrays)
     print(f"Wrote {output}: {len(arrays['template'])} vertices; 10 shapes fit Anny to {1000 * residual:.1f} mm.")
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

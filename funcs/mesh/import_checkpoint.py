@@ -8,7 +8,6 @@ The sizes are read from the tensors. The SMPL data inside the file is left behin
 import argparse
 import pickle
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from engines import UserError, load_config, run_command, save_weights
+from engines import UserError, load_config, save_weights
 from models.mesh.architecture import PATCH
 from models.mesh.network import SatHmr
 
@@ -146,7 +145,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     import_checkpoint(options.source, options.folder, options.overrides)
     print(f"Wrote {options.folder}. Next: stepkeel --mode infer --checkpoint {options.folder} --input_dir PHOTOS")
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

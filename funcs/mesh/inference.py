@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data.image_files import as_rgb, open_image
+from data.formats.images import as_rgb, open_image
 from data.mesh.augmentation import resize_image
 from data.mesh.exif import exif_focal_share
 from data.mesh.scenes import People

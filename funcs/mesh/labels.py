@@ -5,7 +5,6 @@ To leave a photo out, delete its .people.npz. Unsure people are left out, and th
 
 import json
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from data.file_lists import LeftOut, require_folder
-from data.text_files import read_text
-from engines import Parser, UserError, run_command
-from stepkeel_base.files import staged
+from data.formats.text import read_text
+from engines import Parser, UserError
+from engines.files import staged
 
 NOTE = "model-labelled"
 _PARAMETERS = {"pose": "poses", "shape": "shapes", "translation": "translations"}
@@ -88,7 +87,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
         f"Next: stepkeel --mode train --config mesh/own_photos task.root={target.parent} "
         f"'task.train_sets=[{target.stem}]'"
     )
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

@@ -6,7 +6,6 @@ from typing import Literal
 
 from data.mesh.augmentation import Augmentation
 from data.mesh.synthetic import Synthetic
-from engines.renaming import accept_old_names
 from models.mesh.architecture import Architecture
 from models.mesh.camera import ASSUMED_FOV, focal_length
 from models.mesh.denoising import Denoising
@@ -136,7 +135,3 @@ class MeshSettings:
                 "task.smpl_dir is set, but task.body is 'anny'. To train on SMPL, set task.body=smpl. "
                 "A model trained on one body cannot drive the other."
             )
-
-
-RENAMED_KEYS = {"infer": "inference"}
-accept_old_names(MeshSettings, RENAMED_KEYS)  # also for a program that never imports the task

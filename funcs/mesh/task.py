@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from data.file_lists import describe_dataset, require_folder
-from data.image_files import IMAGE_SUFFIXES, rgb_from
+from data.formats.images import IMAGE_SUFFIXES, rgb_from
 from data.mesh.batches import Batch, Concatenation, Framing, Samples, collate, pad_images
 from data.mesh.body_files import Bodies
 from data.mesh.coco import CocoKeypoints, find_keypoint_file
@@ -27,7 +27,7 @@ from funcs.mesh.inference import Photo, as_photo, is_video, open_video, read_pho
 from funcs.mesh.keypoint_scores import KeypointScores
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
-from funcs.mesh.settings import RENAMED_KEYS, MeshSettings
+from funcs.mesh.settings import MeshSettings
 from funcs.mesh.video.inference import infer_video
 from funcs.mesh.video.one_pass import OnePassWatcher
 from models.devices import sent
@@ -43,11 +43,9 @@ NOT_RENDERED = (
 )
 
 
-class MeshTask(Task):
+class MeshTask(Task[MeshSettings]):
     Settings = MeshSettings
-    settings: MeshSettings
     input_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-    renamed_keys = RENAMED_KEYS
     harmless_keys = ("root", "smpl_dir", "eval_sets", "threshold", "scoring", "inference", "synthetic.eval_scenes")
     eval_func_maps = {
         "agora_validation": AgoraScores,

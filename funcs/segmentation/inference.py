@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from data.image_files import read_rgb
+from data.formats.images import read_rgb
 from data.segmentation.orientation import as_stored, exif_orientation
 from data.segmentation.samples import as_tensor
 from engines import Outputs, Task, UserError

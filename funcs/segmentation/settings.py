@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 
 from data.segmentation.samples import Augmentation
 from data.split_names import SplitChoice
-from engines.renaming import accept_old_names
 
-RENAMED_KEYS = {"outputs": "inference.outputs", "score_max_side": "inference.score_max_side"}
 OUTPUT_KINDS = ("mask", "overlay", "scores")
 
 
@@ -87,6 +85,3 @@ class SegmentSettings:
         counts = {f"task.{key}": len(getattr(self, key)) for key in keys if getattr(self, key)}
         if len(set(counts.values())) > 1 or not all(2 <= count <= 255 for count in counts.values()):
             raise ValueError(f"These need one entry for each of 2 to 255 classes, but have: {counts}.")
-
-
-accept_old_names(SegmentSettings, RENAMED_KEYS)  # also for a program that never imports the task

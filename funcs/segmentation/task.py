@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from data.file_lists import describe_dataset, require_folder
-from data.image_files import IMAGE_SUFFIXES, as_rgb, read_rgb
+from data.formats.images import IMAGE_SUFFIXES, as_rgb, read_rgb
 from data.segmentation.folders import Layout, Pair, is_below, read_layout
 from data.segmentation.masks import IGNORED, MaskCoding, balancing_weights, survey_masks
 from data.segmentation.samples import MaskedPhotos, RandomCrops
@@ -22,17 +22,15 @@ from data.segmentation.shapes import write_shapes
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
 from funcs.segmentation.evaluation import PixelScores, ignored_classes
 from funcs.segmentation.inference import Loaded, PhotoSegmenter, mask_colours
-from funcs.segmentation.settings import RENAMED_KEYS, SegmentSettings
+from funcs.segmentation.settings import SegmentSettings
 from models.image.backbones import Backbone, describe_backbone
 from models.segmentation.segmenter import Segmenter
 
 
-class SegmentTask(Task):
+class SegmentTask(Task[SegmentSettings]):
     Settings = SegmentSettings
-    settings: SegmentSettings
     eval_func_maps = {"segmentation": PixelScores}
     harmless_keys = ("root", "inference")
-    renamed_keys = RENAMED_KEYS
     input_suffixes = IMAGE_SUFFIXES
 
     # Data

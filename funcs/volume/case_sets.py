@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, cast
 
-from data.dataset_json import Description
-from data.decathlon import Case, Layout, read_splits
 from data.file_lists import LeftOut
-from data.input_errors import InputError
-from data.scans.files import volume_suffix
+from data.formats.dataset_json import Description
+from data.formats.decathlon import Case, Layout, read_splits
+from data.formats.scans.files import volume_suffix
 from data.volume.cases import LabelRules, paired_cases, segments_by_id
 from data.volume.checks import require_sound, unread_files
 from data.volume.fingerprint import Fingerprint
@@ -17,6 +16,7 @@ from data.volume.plan import Plan
 from data.volume.store import Store
 from data.volume.survey import Survey
 from data.volume.workers import map_cases
+from engines.errors import InputError
 from funcs.volume.settings import VolumeSettings
 
 FIT_SET = "fit"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from data.decathlon import Case
+from data.formats.decathlon import Case
 from data.volume.cases import paired_cases
 from data.volume.demo_data import write_demo
 from funcs.volume.case_sets import FIT_SET

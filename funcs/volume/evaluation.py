@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from data.scans import Volume
+from data.formats.scans import Volume
 from data.volume.datasets import LabelledScan
 from data.volume.plan import Plan
 from data.volume.resampling import bounding_box

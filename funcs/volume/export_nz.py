@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from data.volume.nz_files import write_records
-from engines import UserError, run_command
+from engines import UserError
 from funcs.volume.import_nz import MASK_STEPS
 from funcs.volume.task import load_volume_model
 from models.volume.architecture import parse_architecture
@@ -82,7 +82,3 @@ def main(words: Sequence[str] | None = None) -> None:
     for warning in export_nz(arguments.checkpoint, arguments.model):
         print(f"warning: {warning}", file=sys.stderr)
     print(f"Wrote {arguments.model}")
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

@@ -16,7 +16,7 @@ from torch import nn
 from data.volume.intensity import Normalisation
 from data.volume.nz_files import Records, read_records, text_of
 from data.volume.plan import Placement, Plan, axes_after
-from engines import UserError, load_config, run_command, save_weights
+from engines import UserError, load_config, save_weights
 from funcs.volume.planning import require_multiple, unique_class_names
 from models.volume.architecture import ArchitectureError
 from models.volume.unet import UNet
@@ -110,7 +110,3 @@ def main(words: Sequence[str] | None = None) -> None:
     if ignored := import_nz(arguments.model, arguments.checkpoint):
         print(f"warning: the processing steps {', '.join(ignored)} are not supported and left out.", file=sys.stderr)
     print(f"Wrote {arguments.checkpoint}")
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

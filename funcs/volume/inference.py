@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data import scans
-from data.scans import FoundScan, Volume, volume_stem, write_segments, write_volume
-from data.scans.segments import SEGMENTS_SUFFIX
+from data.formats import scans
+from data.formats.scans import FoundScan, Volume, volume_stem, write_segments, write_volume
+from data.formats.scans.segments import SEGMENTS_SUFFIX
 from data.volume.plan import Plan
 from engines import InferInput, Outputs
 from funcs.volume.pictures import image_picture, label_picture

@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from data.scans import Volume
+from data.formats.scans import Volume
 from funcs.slice_pictures import captioned_sheet, centre_of, three_planes
 
 _SIZE = 256

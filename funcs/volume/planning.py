@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from data.dataset_json import Description
-from data.decathlon import Case
+from data.formats.dataset_json import Description
+from data.formats.decathlon import Case
 from data.volume.augment_settings import AugmentSettings
 from data.volume.fingerprint import Fingerprint, fit_patch, halvings
 from data.volume.plan import Plan

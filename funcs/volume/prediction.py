@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.scans import Reorientation, Volume
+from data.formats.scans import Reorientation, Volume
 from data.volume.cases import class_dtype
 from data.volume.plan import Plan
 from engines import UserError

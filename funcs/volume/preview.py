@@ -1,7 +1,6 @@
 """Write a sheet of augmented training samples, each without and with its labels."""
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +10,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from data.scans import Grid
-from engines import Config, UserError, import_task_class, load_config, run_command
+from data.formats.scans import Grid
+from engines import Config, UserError, import_task_class, load_config
 from funcs.slice_pictures import captioned_sheet, three_planes
 from funcs.volume.task import VolumeTask
 
@@ -65,7 +64,3 @@ def main(words: Sequence[str] | None = None) -> None:
         raise UserError(f"--output is {arguments.output}; name a .png or .jpg file in a folder that exists.")
     preview(load_config(arguments.config, arguments.overrides), arguments.count, arguments.whole).save(arguments.output)
     print(f"Wrote {arguments.output}")
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

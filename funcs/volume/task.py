@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import engines
-from data.decathlon import Case, Layout, read_layout
 from data.file_lists import describe_dataset, require_folder
-from data.scans import VOLUME_SUFFIXES, Volume, find_scans
+from data.formats.decathlon import Case, Layout, read_layout
+from data.formats.scans import VOLUME_SUFFIXES, Volume, find_scans
 from data.volume.augmentation import Augmenter
 from data.volume.cases import LabelRules
 from data.volume.datasets import TrainingWindows, WholeScans
@@ -37,17 +37,15 @@ from models.volume.windows import averaged_over_flips
 _PLAN_OVERRIDES = ("clip_spikes", "straighten_above")  # keys of task.inference
 
 
-class VolumeTask(Task):
+class VolumeTask(Task[VolumeSettings]):
     """A 3D U-Net on labelled templates, a dataset of subjects, or both. Its facts are a plan and an architecture."""
 
     Settings = VolumeSettings
-    settings: VolumeSettings
     eval_func_maps = {"labels": LabelScores, "image": ImageScores}
     harmless_keys = (
         *("root", "image", "label", "val_images", "val_labels", "test_images", "test_labels"),
         *("cache_dir", "cache_gb", "prepare_workers", "inference"),
     )
-    renamed_keys = {"predict": "inference"}
     input_suffixes = VOLUME_SUFFIXES
 
     @property

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from data.scans import Reorientation, Volume
+from data.formats.scans import Reorientation, Volume
 from data.volume.plan import Plan, place
 from data.volume.resampling import Box, interpolate_axes, obliquity, read_by
 from engines import warn

@@ -7,8 +7,8 @@ from data.deform.landmarks import read_points
 from data.deform.pairs import list_pairs
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.texts import by_case, read_captions, read_vectors
-from data.input_errors import InputError
 from engines import UserError
+from engines.errors import InputError
 from funcs.deform.inputs import image_inputs, pair_inputs
 from tests.deform.scenes import oblique_affine, save, texture
 

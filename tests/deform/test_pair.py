@@ -13,7 +13,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import engines
-from data.scans import read_labels
+from data.formats.scans import read_labels
 from funcs.deform import registration
 from funcs.deform.stages.similarity import LocalFit
 from tests.deform.scenes import load, oblique_affine, save, smooth_field, texture, warped_by_simpleitk

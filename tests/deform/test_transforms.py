@@ -10,8 +10,8 @@ from data.deform.grids import WorkingGrid, carry_field, to_world
 from data.deform.pairs import PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.transforms import Transform
-from data.input_errors import InputError
-from data.scans import Grid
+from data.formats.scans import Grid
+from engines.errors import InputError
 from funcs.deform.metrics import field_scores, jacobian, pair_scores
 from funcs.deform.refinement import refine
 from funcs.deform.settings import RefineSettings

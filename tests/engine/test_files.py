@@ -3,7 +3,7 @@ import os
 import pytest
 
 from engines import UserError
-from stepkeel_base.files import staged, walk
+from engines.files import staged, walk
 
 
 def test_a_walk_is_sorted_follows_links_once_and_leaves_out_strays(tmp_path):

@@ -13,10 +13,9 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 from transformers import get_cosine_schedule_with_warmup
 
-from engines import Engine, Logged, Objective, Stream, Summed, UserError
+from engines import Engine, Logged, Objective, Stream, Summed, UserError, errors
 from engines.runtime.storage import read_json_lines
 from engines.saving import checkpoints
-from stepkeel_base import errors
 from tests.support import habits
 from tests.support.habits import CONFIG, Net, error, table
 from tests.support.processes import Job, die_in_step, run, saved_steps

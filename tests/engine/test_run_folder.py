@@ -15,8 +15,9 @@ from PIL import Image
 import engines
 from engines import Engine, UserError
 from engines.config import CheckpointConfig
+from engines.files import remove
 from engines.runtime.run_log import log
-from engines.runtime.storage import read_json_lines, remove_folder
+from engines.runtime.storage import read_json_lines
 from engines.saving.checkpoints import by_step
 from engines.saving.run_folder import RunFolder
 from engines.saving.scoreboard import Scoreboard, read_results, scalars
@@ -42,7 +43,7 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read(copy, monkeypatch, command
     original, newest = pydoc.locate(moment), copy / "ckpts/epoch_3_step_12"
 
     def after_pruning(*arguments, **keywords):
-        remove_folder(newest)
+        remove(newest)
         return original(*arguments, **keywords)
 
     monkeypatch.setattr(moment, after_pruning)
@@ -70,7 +71,7 @@ def test_a_start_parses_no_past_evaluation_and_an_old_runs_only_once(copy, monke
     assert Scoreboard(copy, config).scores == truth and not parsed
     for path in copy.glob("eval_history/*/.scores.json"):
         path.unlink()
-    remove_folder(copy / "ckpts/epoch_1_step_6")
+    remove(copy / "ckpts/epoch_1_step_6")
     engines.load(copy, config=toy.CONFIG)
     assert [path.name for path in parsed] == ["epoch_3_step_12"] and not list(copy.glob("eval_history/*/.scores.json"))
     assert Scoreboard(copy, config).scores == Scoreboard(copy, config).scores == truth and len(parsed) == 3

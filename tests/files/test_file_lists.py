@@ -1,8 +1,8 @@
 import pytest
 
 from data.file_lists import LeftOut, describe_dataset, find_files
-from data.input_errors import InputError
 from data.split_names import SplitChoice, find_splits, split_named
+from engines.errors import InputError
 
 NAMES = {
     "train": ["Train Data", "training_set", "seg_train", "train_images", "TRAIN", "TrainSet", "trainset", "train2017"],

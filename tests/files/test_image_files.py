@@ -5,9 +5,9 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageDraw
 
-from data import image_files
-from data.image_files import IMAGE_SUFFIXES, as_rgb, read_rgb, rgb_from
-from data.input_errors import InputError
+from data.formats import images as image_files
+from data.formats.images import IMAGE_SUFFIXES, as_rgb, read_rgb, rgb_from
+from engines.errors import InputError
 
 
 def scene():

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from data.input_errors import InputError
-from data.tables import read_sheet, read_table
-from data.text_files import encoding_advice, read_json, read_text
+from data.formats.tables import read_sheet, read_table
+from data.formats.text import encoding_advice, read_json, read_text
+from engines.errors import InputError
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data import las
+from data.formats import las
 from data.fusion.batch_files import CUE_NAMES
 from data.fusion.cameras import Camera, Lens
 from data.fusion.metashape import write_calibration

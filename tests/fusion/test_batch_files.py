@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from data.fusion.batch_files import BatchFile, BatchFiles, Selection
-from data.input_errors import InputError
+from engines.errors import InputError
 from tests.fusion.builders import UTM, batch, save
 
 FOUR_VIEWS = Selection(max_views=4, num_classes=3)

@@ -9,7 +9,7 @@ from data.fusion import colmap
 from data.fusion.cameras import Camera, Lens
 from data.fusion.metashape import read_calibration
 from data.fusion.omega_phi_kappa import read_pose_table, read_poses
-from data.input_errors import InputError
+from engines.errors import InputError
 from tests.fusion.builders import LENS
 
 

@@ -4,7 +4,7 @@ import plyfile
 import pytest
 import torch
 
-from data import las
+from data.formats import las
 from data.fusion import colmap
 from data.fusion.options import PrepareOptions
 from engines import Engine, load_config

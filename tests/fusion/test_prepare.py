@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from data import las
+from data.formats import las
 from data.fusion import scene_views
 from data.fusion.batch_files import BatchFile, Selection
 from data.fusion.options import PrepareOptions

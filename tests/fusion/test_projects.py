@@ -18,7 +18,7 @@ from data.fusion.omega_phi_kappa import write_poses
 from data.fusion.options import PrepareOptions
 from data.fusion.scenes import open_scene
 from data.fusion.synthetic_files import write_village
-from data.input_errors import InputError
+from engines.errors import InputError
 from tests.fusion.builders import field_scene, infer
 
 ZONE, ORIGIN = 32651, np.array([292632.0, 2731169.0, 0])  # 2° from the zone's meridian: grid north is 0.85° off

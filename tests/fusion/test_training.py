@@ -10,8 +10,8 @@ from sklearn.metrics import f1_score, jaccard_score
 import engines
 from data.fusion.batch_files import BatchFiles
 from data.fusion.splits import hold_out, split_files
-from data.input_errors import InputError
 from engines import Engine, UserError, load_config
+from engines.errors import InputError
 from engines.runtime.storage import read_json_lines
 from funcs.fusion.evaluation import FusionScores
 from models.fusion.weighting import ViewMlp

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import engines
 from data.image.sources import class_folders, hub_dataset, mnist_digits
-from data.input_errors import InputError
+from engines.errors import InputError
 from engines.runtime.storage import read_json_lines
 from funcs.confusion import class_scores, confusion_matrix
 from funcs.image.evaluation import ScoreClasses, ScoreLabelSets

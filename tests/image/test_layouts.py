@@ -9,8 +9,8 @@ import pytest
 from data.image.first_layout import read_first_layout
 from data.image.label_tables import LayoutKeys
 from data.image.layouts import read_layout
-from data.input_errors import InputError
 from data.split_names import SplitChoice
+from engines.errors import InputError
 
 CLASSES = ("cat", "dög")
 SAMPLES = [

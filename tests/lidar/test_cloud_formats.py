@@ -12,10 +12,10 @@ import pyproj
 import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct
 
-from data import las
-from data.cloud_files import read_points
-from data.crs import read_crs
-from data.input_errors import InputError
+from data.formats import las
+from data.formats.clouds import read_points
+from data.formats.crs import read_crs
+from engines.errors import InputError
 
 US_FOOT = 1200 / 3937
 XYZ = np.array([[1.5, 2, 3], [40, 50.25, 6], [7, 8, 9.125]])

@@ -5,11 +5,11 @@ import laspy
 import numpy as np
 import pytest
 
-from data.input_errors import InputError
 from data.lidar import label_maps, waymo
 from data.lidar.scan import NO_RING
 from data.lidar.scan_files import BinLayout, ScanDataset, ScanFiles, read_scan, rings_from_order
 from data.lidar.survey import SurveySettings, Windows, read_survey
+from engines.errors import InputError
 from funcs.lidar.datasets import Splits
 from funcs.lidar.settings import LidarSettings
 from tests.lidar.datasets import POINTS, write_kitti, write_nuscenes, write_survey, write_waymo

@@ -2,8 +2,8 @@ import laspy
 import numpy as np
 import pytest
 
-from data import las
-from data.input_errors import InputError
+from data.formats import las
+from engines.errors import InputError
 from funcs.cloud_pictures import BACKGROUND, UNLABELLED, birds_eye
 
 UTM = np.array([515_000.0, 6_618_000.0, 100.0])

@@ -8,10 +8,10 @@ import pytest
 import rasterio
 
 from data.file_lists import LeftOut
-from data.input_errors import InputError
 from data.lidar.survey_dataset import list_surveys
 from data.split_names import SplitChoice
 from engines import UserError, load_config
+from engines.errors import InputError
 from tests.lidar.test_task import infer, train
 
 US_FOOT = 1200 / 3937

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from data import las
+from data.formats import las
 from data.lidar.scan import Scan
 from data.lidar.surface import BLOCK_CELLS, Surface
 from data.lidar.survey import SurveySettings, read_survey

@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
-from data.input_errors import InputError
 from data.mesh.body_files import Bodies, read_smpl
 from data.mesh.own_sets import open_own_set
 from data.mesh.pickles import read_arrays, to_array
 from data.mesh.public_sets import LAYOUTS, open_public_set
+from engines.errors import InputError
 from tests.mesh.stand_ins import (
     CAMERA_SHIFT,
     CAMERA_TURN,

@@ -5,13 +5,13 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from data.input_errors import InputError
 from data.mesh.bvh import read_bvh, write_bvh
 from data.mesh.motions import read_motions
 from data.mesh.rasteriser import rasterise, vertex_normals
 from data.mesh.retargeting import retarget
 from data.mesh.synthetic import PoseSampler
 from engines import Engine, load_config
+from engines.errors import InputError
 from funcs.mesh.metrics import align_similarity, mean_distance
 from funcs.mesh.photo.route import load_lifter
 from models.mesh.camera import project

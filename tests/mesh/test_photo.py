@@ -9,11 +9,11 @@ import torch
 from PIL import ExifTags, Image
 
 import engines
-from data.input_errors import InputError
 from data.mesh.coco import CocoKeypoints
 from data.mesh.own_sets import open_own_set
 from data.mesh.synthetic import Synthetic, SyntheticScenes, looks_rendered
 from engines import Engine, UserError
+from engines.errors import InputError
 from engines.main import main
 from funcs.mesh.keypoint_scores import correct_joints
 from funcs.mesh.photo import fetch, route

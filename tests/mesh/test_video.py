@@ -11,11 +11,11 @@ import torch
 from PIL import Image, ImageDraw
 from scipy.spatial.transform import Rotation
 
-from data.input_errors import InputError
 from data.mesh.bvh import read_bvh
 from data.mesh.synthetic import PoseSampler
 from data.mesh.video import Frame, Video
 from engines import InferInput, Outputs
+from engines.errors import InputError
 from funcs.mesh.settings import Inference, VideoSettings
 from funcs.mesh.video.inference import infer_video
 from funcs.mesh.video.motion import watch

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.input_errors import InputError
 from data.segmentation.folders import Pair, find_pairs
 from data.segmentation.masks import MaskCoding, survey_masks
 from data.segmentation.samples import Augmentation, MaskedPhotos, RandomCrops
+from engines.errors import InputError
 from funcs.palette import blend_labels, class_colours
 
 LABELS = np.array([[0, 1, 2], [2, 255, 1]], np.uint8)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.input_errors import InputError
 from data.segmentation.folders import read_layout
 from data.segmentation.masks import MaskCoding
 from data.split_names import SplitChoice
 from engines import Engine, load_config
+from engines.errors import InputError
 
 PHOTOS = {"train": ["a", "b"], "val": ["c"], "test": ["d"]}
 PLAIN = ("train", "val", "test")

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from data.decathlon import read_layout, read_splits
-from data.input_errors import InputError
+from data.formats.decathlon import read_layout, read_splits
+from engines.errors import InputError
 
 
 def make(root, *files, **json_files):

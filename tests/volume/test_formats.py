@@ -10,8 +10,7 @@ import pydicom
 import pytest
 import SimpleITK
 
-from data.input_errors import InputError
-from data.scans import (
+from data.formats.scans import (
     Grid,
     find_scans,
     group_channels,
@@ -22,6 +21,7 @@ from data.scans import (
     write_segments,
     write_volume,
 )
+from engines.errors import InputError
 from tests.volume.dicoms import write_enhanced, write_series
 from tests.volume.scans import save
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from data.input_errors import InputError
-from data.nifti import Grid, Reorientation, read_grid, read_image, read_labels, write_volume
+from data.formats.scans import Grid, Reorientation, read_grid, read_image, read_labels, write_volume
+from engines.errors import InputError
 from tests.volume.scans import load, save
 
 OBLIQUE = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.2, -0.1, 0.15) * [1, -2, 3], [5, -7, 11])

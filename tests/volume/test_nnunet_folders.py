@@ -10,12 +10,12 @@ import torch
 from torch.nn import functional
 
 import engines
-from data.decathlon import Case
-from data.input_errors import InputError
-from data.scans import Grid, read_grid, read_image, write_segments, write_volume
+from data.formats.decathlon import Case
+from data.formats.scans import Grid, read_grid, read_image, write_segments, write_volume
 from data.volume.cases import read_truth
 from data.volume.sides import left_right_pairs
 from engines import Engine, UserError, load_config
+from engines.errors import InputError
 from funcs.volume.losses import LossSettings, label_terms
 from funcs.volume.task import VolumeTask
 from tests.volume.scans import TINY, load, phantom, save, train, write_dataset

@@ -7,8 +7,8 @@ import scipy.io
 import torch
 
 import engines
-from data.input_errors import InputError
 from data.volume.nz_files import read_records, write_records
+from engines.errors import InputError
 from funcs.volume.export_nz import export_nz
 from funcs.volume.import_nz import import_nz
 from tests.volume.scans import phantom, save, train

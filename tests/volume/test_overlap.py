@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage
 from sklearn.metrics import f1_score
 
-from data.nifti import Grid, Reorientation
+from data.formats.scans import Grid, Reorientation
 from funcs.overlap import dice_scores, hd95_scores
 from funcs.slice_pictures import three_planes
 

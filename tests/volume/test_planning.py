@@ -6,14 +6,14 @@ import pytest
 import torch
 from scipy import ndimage
 
-from data.decathlon import Case
-from data.input_errors import InputError
-from data.scans import Grid, Reorientation, Volume, read_grid
+from data.formats.decathlon import Case
+from data.formats.scans import Grid, Reorientation, Volume, read_grid
 from data.volume.cases import read_truth
 from data.volume.fingerprint import PlanSettings, fit_patch
 from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading
 from data.volume.plan import Plan, axes_after, place
 from engines import UserError
+from engines.errors import InputError
 from funcs.volume.planning import derive_plan
 from funcs.volume.settings import ModelSettings, VolumeSettings
 from models.volume.architecture import parse_architecture

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from data.scans import Grid, Volume
+from data.formats.scans import Grid, Volume
 from data.volume.intensity import Normalisation, spike_limits
 from data.volume.plan import Plan
 from engines import UserError

@@ -9,10 +9,10 @@ import SimpleITK
 import torch
 
 import engines
-from data.input_errors import InputError
-from data.scans import Reorientation, read_image
+from data.formats.scans import Reorientation, read_image
 from data.volume.datasets import TrainingWindows
 from engines import Engine, UserError, load_config
+from engines.errors import InputError
 from funcs.volume.export_nz import export_nz
 from funcs.volume.preview import preview
 from tests.volume.dicoms import write_series

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from data.decathlon import read_layout
+from data.formats.decathlon import read_layout
 from data.volume import datasets
 from data.volume.augment_settings import AugmentSettings
 from data.volume.augmentation import Augmenter

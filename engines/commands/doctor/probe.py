@@ -15,8 +15,7 @@ from engines.engine import Engine
 from engines.objective import Losses, Step
 from engines.runtime.sharding import whole
 from engines.runtime.storage import read_json_lines
-from engines.saving.checkpoints import by_step
-from engines.saving.locating import CHECKPOINTS
+from engines.saving.checkpoints import CHECKPOINTS, by_step
 from engines.saving.run_folder import METRICS_LOG
 from engines.streams import Stream
 from engines.task import Task

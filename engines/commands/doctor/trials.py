@@ -14,8 +14,8 @@ from typing import Any
 
 from engines.commands.doctor.machine import hardware
 from engines.errors import describe
+from engines.files import staged
 from engines.runtime.signals import exit_with_parent
-from stepkeel_base.files import staged
 
 HARDWARE = "hardware"  # the one trial that does not train
 _EVIDENCE_LINES = 12

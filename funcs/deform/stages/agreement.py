@@ -7,7 +7,7 @@ from torch import Tensor
 
 from data.deform.grids import carry_field
 from data.deform.pairs import Pair
-from data.scans import Grid
+from data.formats.scans import Grid
 from funcs.deform.stages.levels import CPU, LevelPair, typical_side
 from funcs.deform.stages.similarity import LocalFit, edge_features
 from models.warping import transform_coordinates, voxel_coordinates

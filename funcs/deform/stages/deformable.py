@@ -14,7 +14,7 @@ from torch import Tensor
 
 from data.deform.grids import carry_field, rescaled
 from data.deform.pairs import Pair
-from data.scans import Grid
+from data.formats.scans import Grid
 from funcs.deform.settings import DeformableSettings
 from funcs.deform.stages.agreement import TYPICAL_SIDE, Judge
 from funcs.deform.stages.levels import LevelPair, gaussian_weights, level_spacings, shared_box

@@ -12,7 +12,7 @@ from torch import Tensor
 from data.deform.grids import rescaled
 from data.deform.pairs import Pair
 from data.deform.scans import Scan
-from data.scans import Grid
+from data.formats.scans import Grid
 from models.deform.fields import filter_axes
 from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
 

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from data.deform.pairs import Pair
-from data.scans import Grid
+from data.formats.scans import Grid
 from funcs.deform.stages.levels import CPU, Level, LevelPair, Matrix, angle_between, frame_of, moved_by, typical_side
 from funcs.deform.stages.similarity import edge_features
 from models.warping import transform_coordinates, voxel_coordinates

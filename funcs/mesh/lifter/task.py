@@ -56,9 +56,8 @@ class LiftingScores(EvalFunc["LifterTask"]):
         return {name: 1000 * error.norm(dim=-1).mean(1).sum() for name, error in errors.items()}
 
 
-class LifterTask(Task):
+class LifterTask(Task[LifterSettings]):
     Settings = LifterSettings
-    settings: LifterSettings
     eval_func_maps = {"validation": LiftingScores}
 
     @cached_property

@@ -14,8 +14,8 @@ import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from engines import Parser, UserError, run_command
-from stepkeel_base.files import staged
+from engines import Parser, UserError
+from engines.files import staged
 
 WHEEL, NPM_PACKAGE = "mediapipe==0.10.21", "@mediapipe/pose@0.5.1675469404"
 SHA256 = {
@@ -103,7 +103,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print("The first run downloads the detector from the Hugging Face Hub; later ones need no network.")
     if named:
         print(f"To use them, add task.keypoints.folder={folder.absolute()}")
-
-
-if __name__ == "__main__":
-    sys.exit(run_command(main))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.image_files import IMAGE_SUFFIXES, as_rgb, open_image, rgb_from
+from data.formats.images import IMAGE_SUFFIXES, as_rgb, open_image, rgb_from
 from data.mesh.body_files import read_anny
 from data.mesh.coco import CocoKeypoints, find_keypoint_files
 from data.mesh.exif import exif_focal_share
@@ -32,9 +32,8 @@ def _as_photo(original: Image.Image, focal_share: float | None) -> Photo:
     return Photo(np.asarray(image), original.width, original.height, focal_share)
 
 
-class PhotoTask(Task):
+class PhotoTask(Task[PhotoSettings]):
     Settings = PhotoSettings
-    settings: PhotoSettings
     input_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
     eval_func_maps = {"keypoints": KeypointScores}
 

@@ -1,2 +1,0 @@
-# Another name for segmentation/unet.
-base: segmentation/unet

@@ -1,2 +1,0 @@
-# Another name for segmentation/demo.
-base: segmentation/demo

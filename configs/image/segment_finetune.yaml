@@ -1,2 +1,0 @@
-# Another name for segmentation/finetune.
-base: segmentation/finetune

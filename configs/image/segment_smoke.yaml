@@ -1,2 +1,0 @@
-# Another name for segmentation/smoke.
-base: segmentation/smoke

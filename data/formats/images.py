@@ -1,0 +1,145 @@
+"""Reading photos as people really save them."""
+
+import warnings
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from engines.errors import InputError, warn
+
+COMMON_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm")
+HEIF_SUFFIXES = (".heic", ".heif", ".hif", ".heics", ".heifs")
+# What else Pillow decodes itself. Not `.pcd`, which today is a point cloud, nor PostScript, which runs Ghostscript.
+_RARE_SUFFIXES = (
+    ".apng", ".avifs", ".blp", ".bw", ".cur", ".dcx", ".dds", ".dib", ".fit", ".fits", ".flc", ".fli", ".ftc", ".ftu",
+    ".gbr", ".icb", ".icns", ".ico", ".im", ".j2c", ".j2k", ".jp2", ".jpc", ".jpe", ".jpf", ".jpx", ".mpo", ".msp",
+    ".pbm", ".pcx", ".pfm", ".pnm", ".psd", ".pxr", ".qoi", ".ras", ".rgb", ".rgba", ".sgi", ".tga", ".vda", ".vst",
+    ".xbm", ".xpm",
+)  # fmt: skip
+IMAGE_SUFFIXES = COMMON_SUFFIXES + HEIF_SUFFIXES + _RARE_SUFFIXES
+MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
+
+_STRIP_PIXELS = 2**22
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+
+class MissingDecoder(InputError):
+    """Nothing is wrong with the file."""
+
+
+def open_image(path: Path, upright: bool = True, at_least: int | None = None) -> Image.Image:
+    """The decoded first frame in its stored mode, turned by its EXIF orientation unless `upright` is off.
+
+    With `at_least`, a JPEG may decode at a reduced size whose sides are still that long, which is much faster. A HEIC
+    photo is always upright, since its decoder turns it.
+    """
+    try:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also turned.
+        with path.open("rb") as file, _opened(file, path) as image:
+            # The further frames of these two are previews, depth maps and layers of the one picture.
+            if getattr(image, "is_animated", False) and image.format not in ("MPO", "PSD"):
+                warn(f"{path} has several pages or frames, and only the first is read. Save each as its own file.")
+            if at_least:
+                image.draft(None, (at_least, at_least))
+            image.load()
+            if upright:
+                ImageOps.exif_transpose(image, in_place=True)
+            return image
+    except InputError:
+        raise
+    except MemoryError:
+        raise MemoryError(f"{path} does not fit in memory when decoded. Shrink it or cut it into tiles.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # decoders' words for a damaged file
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"{path} is not a readable image ({cause}). Replace or remove it.") from error
+
+
+def read_rgb(path: Path, upright: bool = True, at_least: int | None = None) -> Image.Image:
+    image = open_image(path, upright, at_least)
+    return image if image.mode == "RGB" and not image.has_transparency_data else as_rgb(image)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """The picture as a viewer shows it: 8-bit RGB, with transparency over white."""
+    is_deep = image.mode.startswith("I") or image.mode == "F"  # Pillow's own conversion clips these to white
+    if not is_deep and not image.has_transparency_data:
+        return image.convert("RGB")
+    # In strips, since the steps below would hold four copies of the whole.
+    rows = max(_STRIP_PIXELS // max(image.width, 1), 1)
+    boxes = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
+    white = 65535
+    if is_deep and not image.mode.startswith("I;16"):
+        brightest = max((_values(image.crop(box)).max() for box in boxes), default=0)
+        white = next((level for level in (1, 255) if brightest <= level), white)
+    rgb = Image.new("RGB", image.size)
+    for box in boxes:
+        strip = image.crop(box)
+        if is_deep:
+            strip = Image.fromarray(np.rint(np.clip(_values(strip) / white, 0, 1) * 255).astype(np.uint8))
+        else:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        rgb.paste(strip.convert("RGB"), box)
+    return rgb
+
+
+def rgb_from(value: Any, upright: bool = True) -> Image.Image:
+    """What `read_rgb` would give had `value` been saved: a PIL image, or an array or tensor.
+
+    Arrays are (H, W), (H, W, C) or (C, H, W), with C of 1, 3 (RGB) or 4 (RGBA), of uint8, uint16 or 0..1.
+    """
+    if isinstance(value, Image.Image):
+        return as_rgb(ImageOps.exif_transpose(value) if upright else value)
+    pixels = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)) or not pixels.size:
+        raise InputError(f"An array of shape {tuple(np.shape(value))} is no image. Give (H, W, 3), or a list of such.")
+    white = {"u1": 255, "u2": 65535}.get(pixels.dtype.str[1:], 255 if pixels.dtype.kind in "iu" else 1)
+    if pixels.dtype.kind not in "biuf" or not 0 <= pixels.min() <= pixels.max() <= white:
+        raise InputError(f"An image of {pixels.dtype} must hold values in 0..{white}. Give uint8, not normalised.")
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels / white * 255).astype(np.uint8)
+    return as_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def is_image(path: Path) -> bool:
+    """By the file's header alone."""
+    try:
+        with path.open("rb") as file, _opened(file, path):
+            return True
+    except MissingDecoder:
+        raise
+    except (OSError, SyntaxError, ValueError):
+        return False
+
+
+def _opened(file: BinaryIO, path: Path) -> Image.Image:
+    head = file.read(12)  # not the ending: phones and sync tools also save HEIC as `.jpg`
+    is_heif = head[4:8] == b"ftyp" and head[8:] in _HEIF_BRANDS
+    if is_heif and not _has_heif_decoder() and not path.name.lower().endswith(".avif"):
+        raise MissingDecoder(f"{path} is a HEIC photo, which needs Stepkeel's 'heic' extra: pip install pillow-heif")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(file)
+        if image.width * image.height <= MAX_PIXELS:
+            return image
+    except Image.DecompressionBombError:
+        pass
+    raise InputError(f"{path} has over {MAX_PIXELS:,} pixels, the limit. Shrink it or cut it into tiles.")
+
+
+@cache
+def _has_heif_decoder() -> bool:
+    try:
+        import pillow_heif
+    except ModuleNotFoundError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image, dtype=np.float32))

@@ -1,0 +1,124 @@
+"""A run's settings are its stored config: what a later launch may change, and refusing the rest."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from engines.config import Config
+from engines.configuration.config_files import Launch, assign, differences, is_within, to_values, value_at
+from engines.configuration.presets import merged, read_yaml
+from engines.configuration.task_lookup import import_task_class, require_trusted
+from engines.errors import UserError
+from engines.runtime.run_log import log
+from engines.saving.checkpoints import CONFIG, Checkpoint
+from engines.saving.upgrade import Stored, upgrade
+
+if TYPE_CHECKING:
+    from engines.task import Task
+
+# Keys and sections that alter neither what is trained nor how checkpoints are compared.
+_FREE_IN_TRAINING = (
+    "name", "record", "deterministic", "log", "infer", "checkpoint",
+    "eval.every_steps", "eval.every_epochs", "eval.first_epoch", "eval.batch_size", "eval.num_workers",
+    "eval.distributed", "eval.patience",
+    "train.num_workers", "train.prefetch", "train.max_minutes", "train.max_skipped_updates",
+    "train.max_skipped_samples", "train.init_from", "train.init_strict", "train.compile",
+    "train.activation_checkpointing", "train.sharded", "train.shard_modules",
+)  # fmt: skip
+_LENGTH = ("train.epochs", "train.max_steps")  # in training, judged by the step count that they give
+_FREE_IN_USE = ("task_class", "eval", "precision", "train.micro_batch_size")
+
+
+def stored_config(folder: Path, task_class: type | None = None) -> dict[str, Any]:
+    """The values of a run folder's or checkpoint's config."""
+    return upgrade(Stored(read_yaml(folder / CONFIG)), task_class).config
+
+
+def _task_class(launch: Launch, folder: Path) -> "type[Task]":
+    if launch.task:
+        return type(launch.task)
+    if not (path := launch.task_path):
+        require_trusted(path := stored_config(folder).get("task_class"), folder / CONFIG)
+    return import_task_class(path)
+
+
+def config_to_resume(launch: Launch, run_dir: Path) -> Config:
+    """The last launch's config, with what this one sets. `changed_settings` then holds it to the checkpoint's."""
+    stored = stored_config(run_dir, _task_class(launch, run_dir))
+    if launch.source is not None or launch.task:
+        assign(stored, "train.max_minutes", None)  # the budget of one launch
+        stored["record"]["overridden"].pop("train.max_minutes", None)
+    return launch.config(stored)
+
+
+def config_to_use(launch: Launch, checkpoint: Checkpoint, mode: str, accept_changes: bool = False) -> Config:
+    """The config that these weights were trained with, and what the launch says of the data and the results."""
+    task_class = _task_class(launch, checkpoint.folder)
+    own_keys = [f"task.{key}" for key in (*task_class.harmless_keys, *task_class.inference_keys)]
+    free = [*_FREE_IN_TRAINING, *_FREE_IN_USE, *own_keys, *["seed"] * (mode == "infer")]
+    trained = checkpoint.read(task_class).config
+    # The run may have grown, or its data moved, since this checkpoint. The launch is compared with the run as it is.
+    run_dir = checkpoint.run_dir
+    latest = stored_config(run_dir, task_class) if run_dir and (run_dir / CONFIG).is_file() else trained
+    asked = launch.config(latest)
+    changes = _changes(latest, asked, launch)
+    advice = [
+        "leave out --config, or undo the change, to use the settings that these weights were trained with;",
+        "--accept_changes, to use them with it all the same.",
+    ]
+    _refuse(
+        checkpoint, [f"{key}: {changes[key]}" for key in changes if not is_within(key, free)], accept_changes, advice
+    )
+    values = to_values(asked)
+    for key in _changes(trained, asked, launch):
+        if key not in changes and not is_within(key, free):
+            while value_at(trained, key, ...) is ... and "." in key:  # an entry that a mapping has gained
+                key = key.rpartition(".")[0]
+            assign(values, key, value_at(trained, key))
+    return launch.bare().config(values)
+
+
+def _changes(stored: Mapping[str, Any], config: Config, launch: Launch) -> dict[str, str]:
+    """A key that the settings have gained counts as its default, and one that they have lost as a change."""
+    with suppress(UserError):  # it fits today's settings no more, and is compared as it stands
+        filled = to_values(launch.bare().config(stored)) | {"task_class": stored.get("task_class")}
+        stored = merged(stored, filled)
+    return differences(stored, to_values(config))
+
+
+def changed_settings(checkpoint: Checkpoint, task: "Task") -> list[str]:
+    free = [*_FREE_IN_TRAINING, *_LENGTH, *(f"task.{key}" for key in task.harmless_keys)]
+    changes = _changes(checkpoint.read(type(task)).config, task.config, Launch(None, task=task))
+    return [f"{key}: {change}" for key, change in changes.items() if not is_within(key, free)]
+
+
+def changed_data(manifest: Mapping[str, Any], fingerprints: Mapping[str, str], total_steps: int) -> list[str]:
+    changes = [f"data '{name}': {change}" for name, change in differences(manifest["data"], fingerprints).items()]
+    planned = manifest["total_steps"]
+    if total_steps > planned and not changes:
+        log.info(
+            f"The run grows from {planned} to {total_steps} steps. Its learning rate follows the new length from here, "
+            "so the result differs from that of a run planned this long."
+        )
+    elif manifest["step"] < total_steps < planned:
+        changes.append(f"the run's length: {planned} -> {total_steps} steps")
+    return changes
+
+
+def refuse_to_resume(checkpoint: Checkpoint, changes: Sequence[str], accepted: bool) -> None:
+    advice = [
+        "undo the change, to resume exactly;",
+        "--accept_changes, to resume with it;",
+        "--restart, to move the old run aside and start again;",
+        f"--run_dir NEW, for a separate run (add train.init_from={checkpoint.folder} to keep the weights).",
+    ]
+    _refuse(checkpoint, changes, accepted, advice)
+
+
+def _refuse(checkpoint: Checkpoint, changes: Sequence[str], accepted: bool, advice: Sequence[str]) -> None:
+    listed, ways = ("".join(f"\n  {line}" for line in lines) for lines in (changes, advice))
+    if changes and not accepted:
+        raise UserError(f"This differs from the run that saved {checkpoint.folder}:{listed}\nWays forward:{ways}")
+    if changes:
+        log.warning(f"Going on with accepted changes:{listed}")

@@ -1,0 +1,3 @@
+"""What earlier releases stored, in the form that `engines.saving.upgrade` reads."""
+
+RENAMED_KEYS = {key: f"inference.{key}" for key in ("action", "network_steps", "refine", "variants", "output")}

@@ -1,0 +1,3 @@
+"""What earlier releases stored, in the form that `engines.saving.upgrade` reads."""
+
+RENAMED_KEYS = {"outputs": "inference.outputs", "score_max_side": "inference.score_max_side"}
