@@ -1,9 +1,5 @@
 # Classify your own images with a small CNN trained from scratch (task.root=FOLDER).
 task_class: funcs.image.task.ClassifyTask
-task:
-  image_size: 64
-  label_smoothing: 0.1
-  max_matrix_classes: 200
 train:
   epochs: 80
   batch_size: 32

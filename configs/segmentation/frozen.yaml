@@ -3,7 +3,6 @@ base: segmentation/unet
 task:
   backbone: facebook/dinov2-small
   freeze_backbone: true
-  linear_probe: true
   class_balance: 0.3
   widths: [12, 24, 48, 64]
   crop: 224

@@ -1,6 +1,5 @@
 """Labelled images for classification, whatever they come from."""
 
-import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from engines.errors import InputError
+from engines.files import digest
 
 Label = str | tuple[str, ...]  # a tuple where images may have several classes, or none
 
@@ -42,7 +42,7 @@ class LabelledImages:
             by_class[min(classes_of(label), key=counts.__getitem__, default=None)].append(index)
         held_out: set[int] = set()
         for members in by_class.values():
-            members.sort(key=lambda index: hashlib.sha256(os.fsencode(str(self.keys[index]))).digest())
+            members.sort(key=lambda index: digest(os.fsencode(str(self.keys[index]))))
             held_out.update(members[: min(max(round(fraction * len(members)), 1), len(members) - 1)])
         train = Counter(
             name for index, label in enumerate(self.labels) if index not in held_out for name in classes_of(label)

@@ -37,10 +37,6 @@ class Layout:
     categories: list[str] = field(default_factory=list)  # of COCO files, in the order of their ids
 
 
-def find_pairs(root: Path, images: str, masks: str, mask_suffix: str = "") -> dict[str, list[Pair]]:
-    return read_layout(root, images, masks, mask_suffix).pairs
-
-
 def read_layout(
     root: Path,
     images: str,

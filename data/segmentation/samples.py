@@ -1,12 +1,13 @@
 """Photos with their masks: whole for evaluation, and as augmented crops for training."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Ge, Interval
 from PIL import Image
 from torch import Tensor
 
@@ -15,18 +16,15 @@ from data.formats.images import read_rgb
 from data.segmentation.folders import Pair
 from data.segmentation.masks import IGNORED, MaskCoding
 from engines.errors import InputError
+from engines.files import digest
 
 
 @dataclass
 class Augmentation:
-    zoom: float = 1.5  # by a factor between 1/zoom and zoom
+    zoom: Annotated[float, Ge(1)] = 1.5  # by a factor between 1/zoom and zoom
     flip: bool = True  # left to right
-    brightness: float = 0.2  # by a factor within 1 ± this, as is contrast
-    contrast: float = 0.2
-
-    def __post_init__(self) -> None:
-        if not (self.zoom >= 1 and 0 <= self.brightness < 1 and 0 <= self.contrast < 1):
-            raise ValueError("task.augment: set zoom to 1 or more, and brightness and contrast from 0 to below 1.")
+    brightness: Annotated[float, Interval(ge=0, lt=1)] = 0.2  # by a factor within 1 ± this, as is contrast
+    contrast: Annotated[float, Interval(ge=0, lt=1)] = 0.2
 
 
 def as_tensor(photo: Image.Image, scale: float = 1.0) -> Tensor:
@@ -66,7 +64,7 @@ class MaskedPhotos:
     def fingerprint(self) -> str:
         files = fingerprint_files(self.root, (part for pair in self.pairs for part in pair if isinstance(part, Path)))
         drawn = b"".join(pair.mask.digest() for pair in self.pairs if not isinstance(pair.mask, Path))
-        return files + hashlib.sha256(drawn).hexdigest()[:16] if drawn else files
+        return files + digest(drawn)[:16] if drawn else files
 
 
 class RandomCrops:

@@ -20,14 +20,14 @@ class ScoreClasses(EvalFunc[Task]):
 
     def score(self, model: Any, batch: tuple[Tensor, Tensor], indices: Sequence[int]) -> Totals:
         images, labels = batch
-        classes = self.task.facts["classes"]
+        classes = self.task.facts["class_names"]
         logits = model(images).float()
         loss = F.cross_entropy(logits, labels, reduction="sum")
         labels, predicted = labels.cpu(), logits.argmax(dim=1).cpu()
         if indices[0] == 0:
             sheet = prediction_sheet(images, labels.tolist(), predicted.tolist(), classes)
             sheet.save(self.picture_path("first_batch"))
-        if len(classes) <= getattr(self.task.settings, "max_matrix_classes", len(classes)):
+        if len(classes) <= self.task.settings.max_matrix_classes:
             return {"loss": loss, "confusion": confusion_matrix(labels, predicted, len(classes))}
         right = labels == predicted
         mistakes = Counter(zip(labels[~right].tolist(), predicted[~right].tolist(), strict=True))
@@ -35,7 +35,7 @@ class ScoreClasses(EvalFunc[Task]):
         return {"loss": loss, "counts": torch.stack(counts), "mistakes": mistakes}
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
-        classes = self.task.facts["classes"]
+        classes = self.task.facts["class_names"]
         detail: dict[str, Any]
         if (matrix := totals.get("confusion")) is not None:
             scores = scores_from_counts(matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0))
@@ -62,7 +62,7 @@ class ScoreLabelSets(EvalFunc[Task]):
         logits = model(images).float()
         truth, predicted = targets.bool(), logits.sigmoid() >= self.task.settings.threshold
         if indices[0] == 0:
-            classes = self.task.facts["classes"]
+            classes = self.task.facts["class_names"]
             rows = torch.cat([truth, predicted]).cpu()
             captions = ["+".join(classes[index] for index in row.nonzero()[:, 0]) or "-" for row in rows]
             numbers = [captions.index(caption) for caption in captions]
@@ -81,7 +81,7 @@ class ScoreLabelSets(EvalFunc[Task]):
             "macro_f1": mean_of_defined(scores.f1),
             "micro_f1": scores_from_counts(*totals["counts"].sum(axis=1, keepdims=True)).f1[0],
             "loss": totals["loss"] / num_samples,
-            "per_class": _per_class(self.task.facts["classes"], scores),
+            "per_class": _per_class(self.task.facts["class_names"], scores),
         }
 
 

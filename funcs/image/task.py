@@ -1,7 +1,6 @@
 """Image classification."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,11 +11,11 @@ from torch import Tensor
 from data.file_lists import describe_dataset, require_folder
 from data.formats.images import IMAGE_SUFFIXES, read_rgb, rgb_from
 from data.image import sources
-from data.image.first_layout import read_first_layout
+from data.image.class_folders import FOLDER_LAYOUT
 from data.image.label_tables import LayoutKeys
 from data.image.labelled import ClassificationDataset, classes_of
 from data.image.layouts import read_layout
-from data.image.views import centre_view, random_view
+from data.image.transforms import centre_view, random_view
 from data.split_names import SPLITS
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Task, UserError
 from funcs.image.evaluation import ScoreClasses, ScoreLabelSets
@@ -30,6 +29,7 @@ class ClassifyTask(Task[ClassifySettings]):
     eval_func_maps = {"classification": ScoreClasses, "multi_label": ScoreLabelSets}
     # Where the data is and how to read it: its fingerprint catches other data.
     harmless_keys = ("root", "dataset", "labels", "max_matrix_classes")
+    inference_keys = ("dataset_subset", "image_column", "label_column", "label_separator", "splits", "threshold")
     input_suffixes = IMAGE_SUFFIXES
 
     @property
@@ -38,7 +38,7 @@ class ClassifyTask(Task[ClassifySettings]):
 
     @property
     def _multi_label(self) -> bool:
-        return self.facts.get("multi_label", False)
+        return self.facts["multi_label"]
 
     @cached_property
     def _source(self) -> sources.Source:
@@ -51,16 +51,12 @@ class ClassifyTask(Task[ClassifySettings]):
             multi_label=s.multi_label,
             splits=s.splits,
         )
-        # Such a run began when fewer formats and split names were known, and keeps the data that it had then.
-        is_early_run = bool(self.facts) and "class_names" not in self.facts and not any((s.labels, *astuple(s.splits)))
         if s.dataset:
-            choice = None if is_early_run else s.splits
-            return sources.hub_source(s.dataset, s.dataset_subset, s.image_column, s.label_column, choice)
+            return sources.hub_source(s.dataset, s.dataset_subset, s.image_column, s.label_column, s.splits)
         if s.digits and not s.root:
             return sources.Source(sources.mnist_digits(), "MNIST")
-        root = require_folder(s.root, "task.root", sources.FOLDER_LAYOUT)
-        layout = read_first_layout(root) if is_early_run else read_layout(root, keys)
-        return sources.folder_source(root, layout, self._decode_size)
+        root = require_folder(s.root, "task.root", FOLDER_LAYOUT)
+        return sources.folder_source(root, read_layout(root, keys), self._decode_size)
 
     @cached_property
     def _splits(self) -> sources.Splits:
@@ -83,11 +79,9 @@ class ClassifyTask(Task[ClassifySettings]):
         labels = (label for images in self._splits.values() for label in images.labels)
         multi_label = any(len(classes_of(label)) != 1 for label in labels) if s.multi_label is None else s.multi_label
         if len(classes) < (1 if multi_label else 2):
-            raise UserError(
-                f"The training data has only the class {classes}. task.root should hold {sources.FOLDER_LAYOUT}."
-            )
+            raise UserError(f"The training data has only the class {classes}. task.root should hold {FOLDER_LAYOUT}.")
         backbone = s.backbone and describe_backbone(s.backbone)
-        return {"class_names": classes, "classes": classes, "multi_label": multi_label, "backbone": backbone}
+        return {"class_names": classes, "multi_label": multi_label, "backbone": backbone}
 
     def describe_data(self) -> str:
         sizes = {name: len(self._splits[name].keys) for name in SPLITS if name in self._splits}
@@ -96,14 +90,14 @@ class ClassifyTask(Task[ClassifySettings]):
 
     def streams(self) -> Mapping[str, Stream]:
         view = partial(random_view, size=self.settings.image_size, augment=self.settings.augment)
-        dataset = ClassificationDataset(self._splits["train"], self.facts["classes"], view, self._multi_label)
+        dataset = ClassificationDataset(self._splits["train"], self.facts["class_names"], view, self._multi_label)
         return {"train": Stream(dataset)}
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
         view = partial(centre_view, size=self.settings.image_size)
         return {
             name: EvalSet(
-                ClassificationDataset(self._splits[name], self.facts["classes"], view, self._multi_label),
+                ClassificationDataset(self._splits[name], self.facts["class_names"], view, self._multi_label),
                 kind="multi_label" if self._multi_label else "classification",
                 in_training=name != "test",
             )
@@ -118,7 +112,7 @@ class ClassifyTask(Task[ClassifySettings]):
             if self.facts["backbone"]
             else SmallCNN(s.widths)
         )
-        return Classifier(backbone, backbone.width, len(self.facts["classes"]), s.dropout)
+        return Classifier(backbone, backbone.width, len(self.facts["class_names"]), s.dropout)
 
     def init_weights(self, model: Classifier) -> None:
         if self.settings.backbone and isinstance(model.backbone, Backbone):
@@ -140,7 +134,7 @@ class ClassifyTask(Task[ClassifySettings]):
     def infer_batch(
         self, model: Classifier, loaded: Sequence[Tensor], outputs: Sequence[Outputs]
     ) -> list[dict[str, Any]]:
-        classes, logits = self.facts["classes"], model(torch.stack(list(loaded)).to(self.device)).float()
+        classes, logits = self.facts["class_names"], model(torch.stack(list(loaded)).to(self.device)).float()
         probabilities = (logits.sigmoid() if self._multi_label else logits.softmax(dim=1)).cpu()
         confidences, indices = probabilities.max(dim=1)
         lines: list[dict[str, Any]] = [

@@ -113,7 +113,3 @@ def score_map(task: Task, model: Any, path: Path) -> NDArray[np.float16]:
     """What inference saves as the photo's `scores`."""
     photo = as_tensor(read_rgb(path, task.settings.upright), task.settings.scale)
     return PhotoSegmenter.of(task, model).stored_scores(probabilities(task, model, photo), path)
-
-
-def segment_photo(task: Task, model: Any, path: Path, photo: Image.Image, outputs: Outputs) -> dict[str, Any]:
-    return PhotoSegmenter.of(task, model).segment([(path, photo)], [outputs])[0]

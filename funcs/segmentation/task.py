@@ -6,10 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -20,8 +18,8 @@ from data.segmentation.masks import IGNORED, MaskCoding, balancing_weights, surv
 from data.segmentation.samples import MaskedPhotos, RandomCrops
 from data.segmentation.shapes import write_shapes
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
-from funcs.segmentation.evaluation import PixelScores, ignored_classes
-from funcs.segmentation.inference import Loaded, PhotoSegmenter, mask_colours
+from funcs.segmentation.evaluation import PixelScores
+from funcs.segmentation.inference import Loaded, PhotoSegmenter
 from funcs.segmentation.settings import SegmentSettings
 from models.image.backbones import Backbone, describe_backbone
 from models.segmentation.segmenter import Segmenter
@@ -31,6 +29,7 @@ class SegmentTask(Task[SegmentSettings]):
     Settings = SegmentSettings
     eval_func_maps = {"segmentation": PixelScores}
     harmless_keys = ("root", "inference")
+    inference_keys = ("images", "masks", "mask_suffix", "splits", "annotations", "tile", "tile_overlap")
     input_suffixes = IMAGE_SUFFIXES
 
     # Data
@@ -103,14 +102,6 @@ class SegmentTask(Task[SegmentSettings]):
         unit = "photos with " + ("COCO annotations" if self.layout.categories else "masks")
         return describe_dataset(self.root, sizes, unit, self.facts["class_names"], self.layout.left_out)
 
-    @property
-    def colours(self) -> NDArray[np.uint8]:
-        return mask_colours(self.facts)
-
-    @property
-    def ignored_classes(self) -> Sequence[int]:
-        return ignored_classes(self.settings, self.facts)
-
     def _coding(self, facts: Mapping[str, Any]) -> MaskCoding:
         settings, names = self.settings, facts["class_names"]
         ignored = settings.ignore_labels, settings.ignore_colours
@@ -135,7 +126,7 @@ class SegmentTask(Task[SegmentSettings]):
     def build_model(self) -> Segmenter:
         settings, description = self.settings, self.facts["backbone"]
         backbone = Backbone(description, settings.crop, settings.freeze_backbone) if description else None
-        return Segmenter(len(self.facts["class_names"]), settings.widths, backbone, settings.linear_probe)
+        return Segmenter(len(self.facts["class_names"]), settings.widths, backbone, settings.linear_probe is not False)
 
     def init_weights(self, model: Segmenter) -> None:
         if model.backbone and self.settings.backbone:
@@ -173,7 +164,7 @@ class SegmentTask(Task[SegmentSettings]):
     def describe(self) -> str:
         settings = self.settings
         features = f"{'frozen ' * settings.freeze_backbone}features of {settings.backbone}"
-        probe = " and a linear classifier of them" * settings.linear_probe
+        probe = " and a linear classifier of them" * (settings.linear_probe is not False)
         backbone = f", joined by the {features}{probe}," if settings.backbone else ""
         weighted = "class-weighted " * bool(settings.class_weights or settings.class_balance)
         return (

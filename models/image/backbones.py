@@ -14,13 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engines.errors import UserError
 from models.image.bicubic import BicubicByMatrices
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-class BackboneError(ValueError):
-    exit_code = 2  # the engine shows the message alone
 
 
 def describe_backbone(name: str) -> dict[str, Any]:
@@ -31,7 +28,7 @@ def describe_backbone(name: str) -> dict[str, Any]:
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise BackboneError(
+        raise UserError(
             f"task.backbone: cannot load '{name}' ({str(error).splitlines()[0]}). "
             "Give a Hugging Face model name, or a folder written by save_pretrained."
         ) from error
@@ -62,9 +59,7 @@ class Backbone(nn.Module):
         self.network = AutoModel.from_config(AutoConfig.for_model(**values), trust_remote_code=False).float()
         accepted = inspect.signature(self.network.forward).parameters
         if "pixel_values" not in accepted:
-            raise BackboneError(
-                f"task.backbone: a '{values['model_type']}' model takes no images. Choose a vision model."
-            )
+            raise UserError(f"task.backbone: a '{values['model_type']}' model takes no images. Choose a vision model.")
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
         self.register_buffer("mean", torch.tensor(description["mean"]).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(description["std"]).view(-1, 1, 1), persistent=False)
@@ -76,7 +71,7 @@ class Backbone(nn.Module):
             try:
                 output = self._run(blank)
             except (ValueError, RuntimeError) as error:
-                raise BackboneError(
+                raise UserError(
                     f"task.backbone cannot take {image_size} px images ({error}). Change the size."
                 ) from error
         self.width: int = self._pooled(output).shape[1]
@@ -87,7 +82,7 @@ class Backbone(nn.Module):
         try:
             pretrained = type(self.network).from_pretrained(name, config=self.network.config)
         except OSError as error:
-            raise BackboneError(f"task.backbone: cannot load the weights of '{name}' ({error}).") from error
+            raise UserError(f"task.backbone: cannot load the weights of '{name}' ({error}).") from error
         self.network.load_state_dict(pretrained.state_dict())
 
     def train(self, mode: bool = True) -> "Backbone":

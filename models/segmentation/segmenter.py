@@ -61,20 +61,13 @@ class Segmenter(nn.Module):
         return logits + _resized(self.probe(meaning), logits) if self.probe else logits
 
 
-def tiled_probabilities(
-    model: Callable[[Tensor], Tensor], image: Tensor, tile: int, overlap: int, fixed_size: bool = False
-) -> Tensor:
-    """(C, H, W) float32 for a (3, H, W) uint8 image. Overlapping tiles fade into each other, which leaves no seam.
-
-    With `fixed_size`, a side shorter than `tile` is padded, for networks that take one size only.
-    """
-    return stacked_probabilities(model, image[None], tile, overlap, fixed_size)[0]
-
-
 def stacked_probabilities(
     model: Callable[[Tensor], Tensor], images: Tensor, tile: int, overlap: int, fixed_size: bool = False
 ) -> Tensor:
-    """`tiled_probabilities` for (B, 3, H, W). Small tiles share a forward, whichever image they are from."""
+    """(B, C, H, W) float32 for (B, 3, H, W) uint8. Overlapping tiles fade into each other, which leaves no seam.
+
+    Small tiles share a forward. With `fixed_size`, a side shorter than `tile` is padded, for networks of one size.
+    """
     height, width = images.shape[-2:]
     rows, columns = min(tile, height), min(tile, width)
     corners = product(range(len(images)), _starts(height, tile, overlap), _starts(width, tile, overlap))

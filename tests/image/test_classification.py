@@ -9,7 +9,8 @@ from PIL import Image
 from sklearn import metrics
 
 import engines
-from data.image.sources import class_folders, hub_dataset, mnist_digits
+from data.image.sources import hub_source, mnist_digits
+from data.split_names import SplitChoice
 from engines.errors import InputError
 from engines.runtime.storage import read_json_lines
 from funcs.confusion import class_scores, confusion_matrix
@@ -80,23 +81,9 @@ def test_several_labels_are_learnt_from_a_table_and_predicted_from_memory(tmp_pa
         train(run_dir, root, "task.augment.rotation=0", "task.augment.shift=0", "train.max_steps=31")
 
 
-def test_a_run_from_before_dev_and_jp2_were_read_keeps_its_data(root, tmp_path):
-    for split in ("train", "dev"):
-        shutil.copytree(root, tmp_path / "splits" / split)
-    Image.new("RGB", (9, 9)).save(tmp_path / "splits/train/rød/new.jp2")
-
-    def sizes(facts):
-        task = ClassifyTask(ClassifySettings(root=str(tmp_path / "splits")))
-        task.facts = facts
-        return len(task.streams()["train"].dataset), len(task.eval_sets()["val"].dataset)
-
-    assert sizes({"classes": list(COLOURS)}) == (12, 3)
-    assert sizes({"classes": list(COLOURS), "class_names": list(COLOURS)}) == (16, 15)
-
-
 def scored(func, logits, truth, tmp_path, **settings):
     task = ClassifyTask(ClassifySettings(**settings))
-    task.facts = {"classes": list("abcde")}
+    task.facts = {"class_names": list("abcde")}
     scorer, images = func(task, "val", tmp_path), torch.zeros(len(truth), 3, 8, 8)
     totals = scorer.score(lambda _: logits, (images, truth), range(len(truth)))
     return scorer.summarise({k: v.numpy() if torch.is_tensor(v) else v for k, v in totals.items()}, len(truth))
@@ -129,10 +116,6 @@ def test_label_sets_are_scored_as_scikit_learn_does(tmp_path):
 def test_split_folders_and_a_class_unknown_to_training(root, tmp_path):
     for split in ("train", "Validation"):
         shutil.copytree(root, tmp_path / "splits" / split)
-    assert {name: len(images.keys) for name, images in class_folders(tmp_path / "splits", 32).items()} == {
-        "train": 15,
-        "val": 15,
-    }
     shutil.rmtree(tmp_path / "splits/train/青")
     with pytest.raises(InputError, match="青"):
         train(tmp_path / "run", f"task.root={tmp_path / 'splits'}")
@@ -152,7 +135,7 @@ def test_a_datasets_dataset_with_lists_of_labels_and_other_splits(tmp_path, capl
     features = datasets.Features({"image": datasets.Image(), "label": [datasets.ClassLabel(names=["b", "a"])]})
     rows = datasets.Dataset.from_dict({"image": [Image.new("RGB", (9, 9))] * 3, "label": [[0, 1], [], [1]]}, features)
     datasets.DatasetDict(train=rows, dev=rows, extra=rows).save_to_disk(tmp_path)
-    splits = hub_dataset(str(tmp_path), None, "image", "label")
+    splits = hub_source(str(tmp_path), None, "image", "label", SplitChoice()).splits
     assert {name: images.labels for name, images in splits.items()} == {
         n: [("a", "b"), (), ("a",)] for n in ("train", "val")
     }

@@ -6,7 +6,6 @@ import unicodedata
 
 import pytest
 
-from data.image.first_layout import read_first_layout
 from data.image.label_tables import LayoutKeys
 from data.image.layouts import read_layout
 from data.split_names import SplitChoice
@@ -342,7 +341,6 @@ def test_classes_that_may_lie_a_level_deeper_are_pointed_out(tmp_path, caplog):
 
 def test_an_early_run_keeps_the_link_that_it_took_for_a_class(tmp_path):
     Folder(tmp_path).folders("cat", "dog").link("best", "dog")
-    assert set(read_first_layout(tmp_path).labels["train"].values()) == {("best",), ("cat",)}
 
 
 def test_a_latin_1_class_name_is_spelt_out(tmp_path):

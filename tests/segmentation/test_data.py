@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.segmentation.folders import Pair, find_pairs
+from data.segmentation.folders import Pair, read_layout
 from data.segmentation.masks import MaskCoding, survey_masks
 from data.segmentation.samples import Augmentation, MaskedPhotos, RandomCrops
 from engines.errors import InputError
@@ -74,12 +74,12 @@ def test_pairs_are_found_in_the_usual_layouts(tmp_path, layout):
             (folder / name).touch()
     if "zone" in layout:
         (tmp_path / "split.json").write_text(json.dumps({"train": ["zone_train"], "val": ["zone_val"]}))
-    pairs = find_pairs(tmp_path, "images", "masks", "_mask")
+    pairs = read_layout(tmp_path, "images", "masks", "_mask").pairs
     for split in ("train", "val"):
         images, masks = (tmp_path / layout.format(split=split, kind=kind) for kind in ("images", "masks"))
         assert pairs[split] == [(images / "a.JPG", masks / "a_mask.png")]
     with pytest.raises(InputError, match="mask_suffix"):
-        find_pairs(tmp_path, "images", "masks")
+        read_layout(tmp_path, "images", "masks")
 
 
 def test_a_tenth_is_held_out_when_there_is_no_val_split(tmp_path):
@@ -87,7 +87,7 @@ def test_a_tenth_is_held_out_when_there_is_no_val_split(tmp_path):
         (tmp_path / kind).mkdir()
         for index in range(20):
             (tmp_path / kind / f"{index}.png").touch()
-    pairs = find_pairs(tmp_path, "images", "masks")
+    pairs = read_layout(tmp_path, "images", "masks").pairs
     assert (len(pairs["train"]), len(pairs["val"]), len({*pairs["train"], *pairs["val"]})) == (18, 2, 20)
 
 

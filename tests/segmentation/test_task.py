@@ -9,7 +9,11 @@ from sklearn.metrics import jaccard_score
 import engines
 from engines import Engine, load_config
 from funcs.segmentation.inference import score_map
-from models.segmentation.segmenter import Segmenter, tiled_probabilities
+from models.segmentation.segmenter import Segmenter, stacked_probabilities
+
+
+def tiled_probabilities(model, image, *tiling):
+    return stacked_probabilities(model, image[None], *tiling)[0]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +77,7 @@ def test_score_maps_lie_over_the_stored_pixels(trained, tmp_path, orientation):
 
 
 def test_large_score_maps_shrink_and_masks_keep_the_photos_size(trained, tmp_path):
-    predictor = engines.load(trained, ["task.scale=0.5", "task.score_max_side=20"])
+    predictor = engines.load(trained, ["task.inference.score_max_side=20"])
     outputs = predictor.predict(trained / "samples/0000.png", tmp_path)["outputs"]
     assert Image.open(tmp_path / outputs["mask"]).size == Image.open(tmp_path / outputs["overlay"]).size == (80, 64)
     scores = np.load(tmp_path / outputs["scores"])

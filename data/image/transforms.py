@@ -3,24 +3,22 @@
 import math
 import random
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Interval
 from PIL import Image
 from torch import Tensor
 
 
 @dataclass
 class Augmentation:
-    min_area: float = 0.35  # smallest crop, as a share of the largest square
+    min_area: Annotated[float, Interval(gt=0, le=1)] = 0.35  # smallest crop, as a share of the largest square
     rotation: float = 0.0  # degrees, either way
     shift: float = 0.0  # share of the side, either way
     flip: bool = True  # left to right
     brightness: float = 0.2  # gain varies by this much, either way
-
-    def __post_init__(self) -> None:
-        if not 0 < self.min_area <= 1:
-            raise ValueError(f"task.augment.min_area is {self.min_area}; set it above 0 and at most 1.")
 
 
 def _to_tensor(image: Image.Image) -> Tensor:
