@@ -106,7 +106,7 @@ def main():
 
         def method(pair):
             pair = pair if masks else replace(pair, fixed=replace(pair.fixed, mask=None))
-            return register(predictor.model, pair, chosen)["final"]
+            return register(predictor.model, [pair], chosen)[0].stages["final"]
 
         return method
 

@@ -19,21 +19,17 @@ task:
   text: {file: captions.npz}
   network: {widths: [24, 32], blocks: 1, passes: 1, patch: 2}
   diffusion:
-    clip_norm: 0.2
     control_grid: 32
-    softening: 0.5
     blind_probability: 0.2
     conditions: {uncon: 15.0}  # variants are made without a condition, which is also the slowest to learn
-  contrastive: {loss: info_nce, clip_norm: 0.2}
+  contrastive: {clip_norm: 0.2}
   registration:
     steps: 3
-    gradient_steps: 2
     gain: 6.0
     window: 5
     mse_weight: 4.0
     conditions: {none: 12.0}
   inference:
-    stages: [rigid, affine, network, refine]
     network_steps: 6
     refine: {steps: 30}
     variants: {count: 7, batch_size: 7}

@@ -1,4 +1,4 @@
-# The full-size setting, for GPUs: 128³ volumes from task.root. The task's other defaults are this setting.
+# The full-size setting, for GPUs: 128³ volumes from task.root. The losses are DRDM's and OmniMorph's.
 task_class: funcs.deform.task.DeformTask
 train:
   max_steps: 200000
@@ -14,5 +14,5 @@ schedule:
 eval:
   every_epochs: 5
 task:
-  inference:
-    stages: [rigid, affine, network, refine]
+  diffusion: {clip_norm: null, softening: 0.0}
+  contrastive: {loss: cosine}  # a device's one or two samples give InfoNCE no negatives

@@ -20,18 +20,15 @@ task:
   # Crops of one organ share an orientation, and a short run is better spent on that one.
   augmentation: {rotate: false, permute: false, flip: false, window: false, gain: false}
   network: {widths: [16, 32], blocks: 1, passes: 1, patch: 2}
-  diffusion: {control_grid: 32, softening: 0.5, blind_probability: 0.3, clip_norm: 0.2}
-  contrastive: {loss: info_nce}
+  diffusion: {control_grid: 32, blind_probability: 0.3}
   registration:
     batch_share: 1.0  # PyTorch's fast CPU convolutions need two samples
     steps: 3
     gradient_steps: 3
     gain: 6.0
     window: 5
-    regulariser_weight: 128.0
     conditions: {none: 27.0}
   inference:
-    stages: [rigid, affine, network, refine]
     network_steps: 6
-    refine: {steps: 40, window: 5}
+    refine: {window: 5}
     variants: {count: 8}

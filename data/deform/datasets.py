@@ -1,6 +1,5 @@
 """Single images and pairs on the working grid for training, and whole pairs for evaluation."""
 
-import hashlib
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from data.deform.scans import Scan, ScanFiles, ScanReader
 from data.file_lists import fingerprint_files
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, scan_files
+from engines.files import digest
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Collection:
         return {"text": torch.from_numpy(vector), "has_text": torch.tensor(case_name in self.texts)}
 
     def fingerprint(self, cases: Sequence[Case]) -> str:
-        texts = hashlib.sha256("\0".join(case.name for case in cases if case.name in self.texts).encode())
+        texts = digest("\0".join(case.name for case in cases if case.name in self.texts))
         files = [path for case in cases for path in scan_files(case.images[0])]
-        return fingerprint_files(self.root, files) + texts.hexdigest()[:8]
+        return fingerprint_files(self.root, files) + texts[:8]
 
     def files_of(self, case: Case) -> ScanFiles:
         """With the labels and landmarks, which only evaluation reads."""

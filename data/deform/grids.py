@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from annotated_types import Ge, Gt, Len
 from nibabel.orientations import io_orientation
 from numpy.typing import NDArray
 from scipy import ndimage
@@ -29,14 +30,9 @@ class DisputedGrid(Grid):
 class WorkingGrid:
     """The grid that the network sees: centred on an image, with that image's axes put in RAS order."""
 
-    shape: list[int] = field(default_factory=lambda: [128, 128, 128])  # two numbers for 2D
-    spacing: float | None = None  # mm, raised when an image would not fit; unset: each image is stretched to fill it
-
-    def __post_init__(self) -> None:
-        if len(self.shape) not in (2, 3) or min(self.shape) < MIN_SIDE:
-            raise ValueError(f"task.grid.shape is {self.shape}; give 2 or 3 sides of {MIN_SIDE} voxels or more.")
-        if self.spacing is not None and not 0 < self.spacing < np.inf:
-            raise ValueError(f"task.grid.spacing is {self.spacing}; give millimetres above 0, or null.")
+    shape: Annotated[list[Annotated[int, Ge(MIN_SIDE)]], Len(2, 3)] = field(default_factory=lambda: [128, 128, 128])
+    # In mm, and raised when an image would not fit. Unset, each image is stretched to fill the grid.
+    spacing: Annotated[float, Gt(0)] | None = None
 
     def around(self, image: Grid) -> Grid:
         image = upright(image)
@@ -75,12 +71,6 @@ def largest_gap(first: Grid, second: Grid) -> float:
     corners = list(itertools.product(*((0, side - 1) for side in first.shape)))
     gaps = (to_world(first, corners) - to_world(second, corners))[:, : len(first.shape)]
     return float(np.linalg.norm(gaps, axis=1).max())
-
-
-def shifted(grid: Grid, millimetres: NDArray[np.float64]) -> Grid:
-    affine = grid.affine.copy()
-    affine[:3, 3] += millimetres
-    return Grid(grid.shape, affine)
 
 
 def to_world(grid: Grid, indices: Any) -> NDArray[np.float64]:

@@ -50,11 +50,6 @@ def read_landmarks(path: Path, dims: int) -> Landmarks:
     return found
 
 
-def read_points(path: Path, dims: int) -> NDArray[np.float64]:
-    """(N, dims) numbers, in whatever units the file has."""
-    return read_landmarks(path, dims).points[:, :dims]
-
-
 def write_markups(path: Path, lps: NDArray[np.float64], names: Sequence[str]) -> None:
     """(N, 3) LPS millimetres as a `.mrk.json` point list."""
     points = [

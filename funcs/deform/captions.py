@@ -1,7 +1,6 @@
 """Turning a dataset's text into vectors, with a transformers encoder where it comes as captions."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,8 @@ from torch.nn import functional as F
 
 from data.deform.texts import Vectors, by_case, read_captions, read_vectors
 from engines import UserError
+from engines.files import digest
+from engines.hub import from_pretrained
 from funcs.deform.settings import TextSettings
 
 BATCH_SIZE = 32
@@ -54,14 +55,8 @@ def embed_captions(captions: Sequence[str], encoder: str) -> NDArray[np.float32]
     """(N, width): the unit-length mean of each caption's token states, as Sentence-BERT pools them."""
     from transformers import AutoModel, AutoTokenizer
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
-        model = AutoModel.from_pretrained(encoder, trust_remote_code=False, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"task.text.encoder: '{encoder}' cannot be loaded ({str(error).splitlines()[0]}). Give the name of a text "
-            "encoder on the Hugging Face Hub, or a folder that holds one."
-        ) from error
+    tokenizer = from_pretrained(AutoTokenizer, encoder, "task.text.encoder")
+    model = from_pretrained(AutoModel, encoder, "task.text.encoder", dtype=torch.float32).eval()
     model = model.get_encoder() if model.config.is_encoder_decoder else getattr(model, "text_model", model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     limit = min(tokenizer.model_max_length, MAX_TOKENS)
@@ -75,8 +70,7 @@ def embed_captions(captions: Sequence[str], encoder: str) -> NDArray[np.float32]
 
 
 def _cached_embeddings(captions: Sequence[str], encoder: str, cache: Path) -> NDArray[np.float32]:
-    digest = hashlib.sha256(json.dumps([encoder, *captions]).encode()).hexdigest()[:16]
-    path = cache / f"captions_{digest}.safetensors"
+    path = cache / f"captions_{digest(json.dumps([encoder, *captions]))[:16]}.safetensors"
     with contextlib.suppress(OSError, SafetensorError):  # absent, or cut short by a kill
         return load_file(path)["vectors"]
     vectors = embed_captions(captions, encoder)

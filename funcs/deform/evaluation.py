@@ -12,7 +12,7 @@ from engines import EvalFunc, Metrics, Table, Totals, warn
 from funcs.deform.diagnosis import diagnose
 from funcs.deform.metrics import label_scores, staged_scores
 from funcs.deform.pictures import registration_picture
-from funcs.deform.registration import register_together
+from funcs.deform.registration import register
 from models.deform.network import TIME_STEPS, DeformationNet
 
 PICTURED_PAIRS = 3
@@ -35,7 +35,7 @@ class PairScores(EvalFunc[Any]):
     def score(self, model: DeformationNet, batch: Any, indices: Sequence[int]) -> Totals:
         cases, settings = [], self.task.settings
         for index, (files, pair, text) in zip(indices, batch, strict=True):
-            (result,) = register_together(model, [pair], settings, text, self.task.device)
+            (result,) = register(model, [pair], settings, text, self.task.device)
             stages, diagnosis = result.stages, diagnose(result, settings.inference, searches=False)
             for note in (*pair.fixed.notes, *pair.moving.notes):
                 warn(note)

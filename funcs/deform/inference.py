@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
 from data.deform.grids import as_itk_has_it, to_world
 from data.deform.landmarks import write_markups
-from data.deform.pairs import Pair
 from data.deform.scans import RAS_TO_LPS, Scan, ScanReader
 from data.deform.transforms import Transform
 from data.formats.scans import write_segments, write_volume
@@ -18,25 +16,12 @@ from engines import Outputs
 from funcs.deform.diagnosis import diagnose
 from funcs.deform.metrics import field_scores, jacobian, staged_scores
 from funcs.deform.pictures import PICTURED_VARIANTS, registration_picture, variants_picture
-from funcs.deform.registration import Registration, register_together
+from funcs.deform.registration import Registration
 from funcs.deform.settings import DeformSettings, InferenceSettings
 from funcs.deform.variants import draw_variants
 from models.deform.network import DeformationNet
 
 NIFTI = ".nii.gz"
-
-
-def write_registration(
-    network: nn.Module,
-    pair: Pair,
-    settings: DeformSettings,
-    text: NDArray[np.float32] | None,
-    reader: ScanReader,
-    outputs: Outputs,
-    learn2reg_name: str | None,
-) -> dict[str, Any]:
-    (result,) = register_together(network, [pair], settings, text)
-    return write_result(result, settings.inference, reader, outputs, learn2reg_name)
 
 
 def write_result(

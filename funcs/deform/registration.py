@@ -12,11 +12,11 @@ from data.deform.datasets import place_pair
 from data.deform.grids import carry_field
 from data.deform.pairs import Pair
 from data.deform.transforms import Transform
-from funcs.deform.refinement import refine
 from funcs.deform.settings import DeformSettings
 from funcs.deform.stages.deformable import fit_deformable
 from funcs.deform.stages.linear import align
 from funcs.deform.stages.pose import Pose, find_pose
+from funcs.deform.stages.refinement import refine
 from models.deform.diffusion import evenly_spaced_times, recover
 from models.deform.fields import axis_lengths
 from models.deform.network import Text
@@ -27,6 +27,7 @@ Stages = dict[str, Transform]
 
 class Registration(NamedTuple):
     pair: Pair  # with the alignment that the stages found
+    # The transform after each: `unregistered` (the initial translation), `affine` and `network` if they ran, `final`.
     stages: Stages
     pose: Pose | None  # if it was searched for, and is used
 
@@ -58,27 +59,12 @@ def _better(posed: _Start, as_it_lies: _Start) -> _Start:
 
 def register(
     network: nn.Module,
-    pair: Pair,
-    settings: DeformSettings,
-    text: NDArray[np.float32] | None = None,
-    device: torch.device | None = None,
-) -> Stages:
-    """The transform after each stage.
-
-    `unregistered` is the initial translation alone, and `final` the result. Between them are `affine` (after the rigid
-    and affine stages) and `network`, where those are among the stages. `device` defaults to the network's.
-    """
-    return register_together(network, [pair], settings, text, device)[0].stages
-
-
-def register_together(
-    network: nn.Module,
     pairs: Sequence[Pair],
     settings: DeformSettings,
     text: NDArray[np.float32] | None = None,
     device: torch.device | None = None,
 ) -> list[Registration]:
-    """`register` for several pairs, which share the network's forwards."""
+    """The pairs share the network's forwards. `device` defaults to the network's."""
     device, wanted = device or next(network.parameters(), torch.empty(0)).device, settings.inference
     fields = [torch.zeros(len(pair.fixed.grid.shape), *pair.fixed.grid.shape) for pair in pairs]
     results: list[Stages] = [{} for _ in pairs]

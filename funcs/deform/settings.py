@@ -1,8 +1,10 @@
-"""The `task:` section. The defaults are the full-size setting; `docs/reference/deform.md` describes each key."""
+"""The `task:` section. The default sizes are the full setting's; `docs/reference/deform.md` describes each key."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Interval
 
 from data.deform.augmentation import Augmentation
 from data.deform.grids import WorkingGrid
@@ -14,42 +16,36 @@ from models.deform.network import TIME_STEPS, NetworkSettings
 
 STAGES = ("rigid", "affine", "network", "deformable", "refine")
 MAX_VARIANTS = 1000
-TINY = 1e-12  # the lower bound of what must be positive
 
-
-def _require_within(low: float, high: float, section: str, settings: object, *keys: str) -> None:
-    for key in keys:
-        value = getattr(settings, key)
-        if value is not None and not (low <= value <= high and math.isfinite(value)):
-            allowed = f"{low:g} or more" if high == math.inf else f"between {low:g} and {high:g}"
-            raise ValueError(f"task.{section}{key} is {value}; set it to {allowed}.")
+Count = Annotated[int, Ge(0)]
+Weight = Annotated[float, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+Probability = Annotated[float, Interval(ge=0, le=1)]
+RecoverySteps = Annotated[int, Interval(ge=1, le=TIME_STEPS)]
+Window = Annotated[int, Ge(3)]  # voxels a side
 
 
 def _require_odds(key: str, odds: dict[str, float]) -> None:
-    valid = all(name in DEGRADATIONS and 0 <= value < math.inf for name, value in odds.items())
-    if not valid or not sum(odds.values()):
+    if odds.keys() - DEGRADATIONS or not sum(odds.values()):
         raise ValueError(f"task.{key} is {odds}; give weights, not all 0, to some of {', '.join(DEGRADATIONS)}.")
 
 
 def _require_odd_window(section: str, window: int) -> None:
-    if window < 3 or window % 2 == 0:
+    if window % 2 == 0:
         raise ValueError(f"task.{section}.window is {window}; set it to an odd number of voxels, 3 or more.")
 
 
 @dataclass
 class DiffusionSettings:
-    every: int = 1  # 0 turns an objective off
-    clip_norm: float | None = None
+    every: Count = 1  # 0 turns an objective off
+    clip_norm: Positive | None = 0.2
     control_grid: int = 64
-    blind_probability: float = 0.6
-    conditions: dict[str, float] = field(default_factory=lambda: dict.fromkeys(DEGRADATIONS, 1.0) | {"uncon": 3.0})
-    softening: float = 0.0  # of the losses' division by the step's length; short runs need it
-    regulariser_weight: float = 4.0
+    blind_probability: Probability = 0.6
+    conditions: dict[str, Weight] = field(default_factory=lambda: dict.fromkeys(DEGRADATIONS, 1.0) | {"uncon": 3.0})
+    softening: Weight = 0.5  # of the losses' division by the step's length; short runs need it
+    regulariser_weight: Weight = 4.0
 
     def __post_init__(self) -> None:
-        _require_within(0, math.inf, "diffusion.", self, "every", "softening", "regulariser_weight")
-        _require_within(TINY, math.inf, "diffusion.", self, "clip_norm")
-        _require_within(0, 1, "diffusion.", self, "blind_probability")
         _require_odds("diffusion.conditions", self.conditions)
         if self.control_grid not in NOISE_GRIDS:
             raise ValueError(f"task.diffusion.control_grid is {self.control_grid}; choose from {NOISE_GRIDS}.")
@@ -57,36 +53,29 @@ class DiffusionSettings:
 
 @dataclass
 class ContrastiveSettings:
-    every: int = 2
-    clip_norm: float | None = 0.05
-    loss: Literal["cosine", "info_nce"] = "cosine"
-    temperature: float = 0.1
-
-    def __post_init__(self) -> None:
-        _require_within(0, math.inf, "contrastive.", self, "every")
-        _require_within(TINY, math.inf, "contrastive.", self, "clip_norm", "temperature")
+    every: Count = 2
+    clip_norm: Positive | None = 0.05
+    loss: Literal["cosine", "info_nce"] = "info_nce"
+    temperature: Positive = 0.1
 
 
 @dataclass
 class RegistrationSettings:
-    every: int = 1
-    clip_norm: float | None = 0.2
-    batch_share: float = 0.5
-    steps: int = 16
-    gradient_steps: int = 2
-    gain: float = 1.0  # multiplies each prediction, so that a few steps can go as far as many
-    conditions: dict[str, float] = field(
+    every: Count = 1
+    clip_norm: Positive | None = 0.2
+    batch_share: Positive = 0.5
+    steps: RecoverySteps = 16
+    gradient_steps: RecoverySteps = 2
+    gain: Positive = 1.0  # multiplies each prediction, so that a few steps can go as far as many
+    conditions: dict[str, Weight] = field(
         default_factory=lambda: {"none": 2.0, "downsample": 1.0, "slice": 1.0, "slice1": 1.0}
     )
-    window: int = 9
-    mse_weight: float = 0.05
-    regulariser_weight: float = 128.0
-    fold_weight: float = 2.0
+    window: Window = 9
+    mse_weight: Weight = 0.05
+    regulariser_weight: Weight = 128.0
+    fold_weight: Weight = 2.0
 
     def __post_init__(self) -> None:
-        _require_within(0, math.inf, "registration.", self, "every", "mse_weight", "regulariser_weight", "fold_weight")
-        _require_within(TINY, math.inf, "registration.", self, "clip_norm", "batch_share", "gain")
-        _require_within(1, TIME_STEPS, "registration.", self, "steps", "gradient_steps")
         _require_odds("registration.conditions", self.conditions)
         _require_odd_window("registration", self.window)
 
@@ -95,11 +84,10 @@ class RegistrationSettings:
 class TextSettings:
     file: str | None = None  # captions (.csv) or vectors (.npz); relative to task.root, or else the current folder
     encoder: str | None = None  # a transformers model's name or folder, for captions and prompts
-    probability: float = 0.7  # that a training sample is shown its text
+    probability: Probability = 0.7  # that a training sample is shown its text
     prompt: str | None = None  # at inference: a caption, or an .npz file with one vector
 
     def __post_init__(self) -> None:
-        _require_within(0, 1, "text.", self, "probability")
         if self.file and not self.file.lower().endswith(".npz") and not self.encoder:
             raise ValueError(
                 "task.text.file holds captions, which need an encoder. Set task.text.encoder, for example to "
@@ -109,47 +97,34 @@ class TextSettings:
 
 @dataclass
 class DeformableSettings:
-    steps: int = 15  # at the finest level
-    coarse_steps: int = 40  # at each of the others
-    step_smoothing: float = 1.2  # Gaussian sigma of each step, in voxels of the level
-    field_smoothing: float = 0.55  # the same, of the whole field after each step
-    max_voxels: int = 2**22  # larger images are fitted on a coarser grid
-
-    def __post_init__(self) -> None:
-        section = "inference.deformable."
-        _require_within(0, math.inf, section, self, "steps", "coarse_steps", "field_smoothing")
-        _require_within(0.5, math.inf, section, self, "step_smoothing")
-        _require_within(1000, math.inf, section, self, "max_voxels")
+    steps: Count = 15  # at the finest level
+    coarse_steps: Count = 40  # at each of the others
+    step_smoothing: Annotated[float, Ge(0.5)] = 1.2  # Gaussian sigma of each step, in voxels of the level
+    field_smoothing: Weight = 0.55  # the same, of the whole field after each step
+    max_voxels: Annotated[int, Ge(1000)] = 2**22  # larger images are fitted on a coarser grid
 
 
 @dataclass
 class RefineSettings:
-    steps: int = 0
-    step_size: float = 0.5  # voxels
-    control_spacing: float = 2.0  # voxels
-    smoothing: float = 1.0  # Gaussian sigma, in control points
-    window: int = 9
-    stiffness: float = 1.0
-    fold_weight: float = 10.0
-    max_voxels: int = 2**22  # larger images are refined on a coarser grid
+    steps: Count = 40
+    step_size: Weight = 0.5  # voxels
+    control_spacing: Annotated[float, Ge(1)] = 2.0  # voxels
+    smoothing: Weight = 1.0  # Gaussian sigma, in control points
+    window: Window = 9
+    stiffness: Weight = 1.0
+    fold_weight: Weight = 10.0
+    max_voxels: Annotated[int, Ge(1)] = 2**22  # larger images are refined on a coarser grid
 
     def __post_init__(self) -> None:
-        section = "inference.refine"
-        _require_within(0, math.inf, f"{section}.", self, "steps", "step_size", "smoothing", "stiffness", "fold_weight")
-        _require_within(1, math.inf, f"{section}.", self, "control_spacing", "max_voxels")
-        _require_odd_window(section, self.window)
+        _require_odd_window("inference.refine", self.window)
 
 
 @dataclass
 class VariantSettings:
-    count: int = 32
-    strength: int = 64  # the time of the forward process to start from
-    batch_size: int = 4
+    count: Annotated[int, Interval(ge=1, le=MAX_VARIANTS)] = 32
+    strength: Annotated[int, Interval(ge=1, lt=TIME_STEPS)] = 64  # the time of the forward process to start from
+    batch_size: Annotated[int, Interval(ge=1, le=MAX_VARIANTS)] = 4
     fields: bool = False  # write each variant's field too
-
-    def __post_init__(self) -> None:
-        _require_within(1, MAX_VARIANTS, "inference.variants.", self, "count", "batch_size")
-        _require_within(1, TIME_STEPS - 1, "inference.variants.", self, "strength")
 
 
 @dataclass
@@ -164,17 +139,15 @@ class OutputSettings:
 @dataclass
 class InferenceSettings:
     action: Literal["register", "augment"] = "register"
-    # Some of STAGES. The presets add the first two; the default is for checkpoints that were stored without this key.
-    stages: list[str] = field(default_factory=lambda: ["network", "refine"])
+    stages: list[str] = field(default_factory=lambda: ["rigid", "affine", "network", "refine"])  # some of STAGES
     label_format: Literal["input", "nifti", "seg.nrrd"] = "input"  # "input": that of the image whose grid they are on
-    network_steps: int = 16  # 0 leaves the network out
+    network_steps: Annotated[int, Interval(ge=0, le=TIME_STEPS)] = 16  # 0 leaves the network out
     deformable: DeformableSettings = field(default_factory=DeformableSettings)
     refine: RefineSettings = field(default_factory=RefineSettings)
     variants: VariantSettings = field(default_factory=VariantSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
 
     def __post_init__(self) -> None:
-        _require_within(0, TIME_STEPS, "inference.", self, "network_steps")
         if list(self.stages) != [stage for stage in STAGES if stage in self.stages]:
             raise ValueError(
                 f"task.inference.stages is {self.stages}; list some of {', '.join(STAGES)}, in that order."
@@ -196,7 +169,7 @@ class InferenceSettings:
 @dataclass
 class DeformSettings:
     root: str | None = None
-    phantoms: int = 0  # without a root, train on this many drawn 2D images
+    phantoms: Count = 0  # without a root, train on this many drawn 2D images
     eval_pairs: str | None = None  # a pairs.csv to evaluate in place of the dataset's splits
     grid: WorkingGrid = field(default_factory=WorkingGrid)
     intensity_range: list[float] | None = None  # unset: each image's 1st to 99th percentile

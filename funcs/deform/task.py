@@ -1,6 +1,5 @@
 """Registration of pairs, with or without a network; the network, trained without labels, also makes variants."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -20,13 +19,13 @@ from data.file_lists import LeftOut, describe_dataset, require_folder
 from data.formats.decathlon import Case, Layout, Splits, read_layout, read_splits
 from data.formats.scans import VOLUME_SUFFIXES
 from engines import EvalSet, InferInput, Objective, Outputs, Stream, Task, UserError
-from engines.files import walk
+from engines.files import digest, walk
 from funcs.deform.captions import case_vectors, prompt_vector
 from funcs.deform.evaluation import PairScores, TextRetrieval
 from funcs.deform.inference import write_result, write_variants
 from funcs.deform.inputs import ImageInput, PairInput, image_input, image_inputs, pair_inputs
 from funcs.deform.objectives import Objectives
-from funcs.deform.registration import register_together
+from funcs.deform.registration import register
 from funcs.deform.settings import DeformSettings
 from models.deform.network import DeformationNet
 
@@ -35,6 +34,7 @@ class DeformTask(Task[DeformSettings]):
     Settings = DeformSettings
     eval_func_maps = {"pairs": PairScores, "text": TextRetrieval}
     harmless_keys = ("root", "eval_pairs", "point_units", "text.prompt", "inference")
+    inference_keys = ("align", "text.file")
     input_suffixes = VOLUME_SUFFIXES
 
     def prepare_data(self) -> None:
@@ -102,7 +102,7 @@ class DeformTask(Task[DeformSettings]):
         return self.settings.inference.uses_network
 
     def prepare_inference(self) -> Sequence[str]:
-        return [] if self._prompt is None else [hashlib.sha256(self._prompt.tobytes()).hexdigest()]
+        return [] if self._prompt is None else [digest(self._prompt.tobytes())]
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
         if self.settings.inference.action == "augment":
@@ -128,7 +128,7 @@ class DeformTask(Task[DeformSettings]):
         if not isinstance(items[0], PairInput):
             scans = zip(contents, outputs, strict=True)
             return [write_variants(model, scan, settings, self._prompt, files) for scan, files in scans]
-        results = register_together(model, contents, settings, self._prompt, self.device)
+        results = register(model, contents, settings, self._prompt, self.device)
         return [
             write_result(result, settings.inference, self._reader, files, item.learn2reg_name)
             for result, files, item in zip(results, outputs, items, strict=True)

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
+from annotated_types import Ge
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -22,18 +23,14 @@ OUTPUT_UNIT = 0.01
 
 @dataclass
 class NetworkSettings:
-    widths: list[int] = field(default_factory=lambda: [10, 20, 40])  # one stride-2 downsampling follows each
-    blocks: int = 3  # per stage
-    passes: int = 2  # runs of the U-Net per prediction, each on the image warped by those before
-    patch: int = 1  # the U-Net works on cells of this many voxels a side: cheaper, and the field is smoother
+    widths: list[Annotated[int, Ge(1)]] = field(default_factory=lambda: [10, 20, 40])  # a downsampling follows each
+    blocks: Annotated[int, Ge(1)] = 3  # per stage
+    passes: Annotated[int, Ge(1)] = 2  # runs of the U-Net per prediction, each on the image warped by those before
+    patch: Annotated[int, Ge(1)] = 1  # the U-Net works on cells of this many voxels a side: cheaper, and smoother
 
     def __post_init__(self) -> None:
-        if not self.widths or min(self.widths) < 1 or self.widths[-1] % ATTENTION_HEADS:
-            raise ValueError(
-                f"task.network.widths is {self.widths}; give positive widths, the last a multiple of {ATTENTION_HEADS}."
-            )
-        if min(self.blocks, self.passes, self.patch) < 1:
-            raise ValueError("task.network.blocks, task.network.passes and task.network.patch must be 1 or more.")
+        if not self.widths or self.widths[-1] % ATTENTION_HEADS:
+            raise ValueError(f"task.network.widths is {self.widths}; end it with a multiple of {ATTENTION_HEADS}.")
 
 
 class Text(NamedTuple):

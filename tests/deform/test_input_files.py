@@ -3,7 +3,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from data.deform.landmarks import read_points
+from data.deform.landmarks import read_landmarks
 from data.deform.pairs import list_pairs
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.texts import by_case, read_captions, read_vectors
@@ -61,7 +61,7 @@ def test_bad_pair_lists_name_the_cause(tmp_path, content, message):
     "content", ["1.5,2\n-3,4\n", "1,5;2\r\n-3;4\r\n", "# mm\n1.5  2\n-3 4", "name,Y,X\np,2,1.5\nq,4,-3\n"]
 )
 def test_points_in_usual_forms(tmp_path, content):
-    assert read_points(written(tmp_path / "p.csv", content), 2).tolist() == [[1.5, 2], [-3, 4]]
+    assert read_landmarks(written(tmp_path / "p.csv", content), 2).points.tolist() == [[1.5, 2], [-3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_points_in_usual_forms(tmp_path, content):
 )
 def test_bad_points_name_their_line(tmp_path, content):
     with pytest.raises(InputError, match="line 2"):
-        read_points(written(tmp_path / "p.csv", content), 2)
+        read_landmarks(written(tmp_path / "p.csv", content), 2)
 
 
 @pytest.mark.parametrize(("units", "signs"), [("ras", [1, 1, 1]), ("lps", [-1, -1, 1])])
@@ -145,4 +145,4 @@ def test_labels_beside_images_are_not_images(tmp_path):
 )
 def test_bad_slicer_files_name_the_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
-        read_points(written(tmp_path / name, content), 3)
+        read_landmarks(written(tmp_path / name, content), 3)

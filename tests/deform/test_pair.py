@@ -139,7 +139,7 @@ def test_unrelated_images_are_warned_of(tmp_path):
 @pytest.mark.parametrize(("degrees", "sign", "cause"), [(40, 1, "start too far apart"), (0, -1, "differ in contrast")])
 def test_refinement_alone_says_what_it_cannot_do(tmp_path, degrees, sign, cause):
     image, affine = organ(FLAT)[0], from_matvec(np.eye(3), [-35.5, -31.5, 0])
-    overrides = "task.inference.stages=[refine]", "task.refine.steps=5"
+    overrides = "task.inference.stages=[refine]", "task.inference.refine.steps=5"
     line = register(tmp_path, *overrides, fixed=(image, affine), moving=(sign * image, motion(2, degrees, 0) @ affine))
     assert any(cause in warning for warning in line["warnings"])
 

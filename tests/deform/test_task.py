@@ -12,7 +12,6 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import engines
-from data.deform.landmarks import read_points
 from engines import Engine, UserError, load_config
 from engines.runtime.storage import read_json_lines
 from funcs.deform import captions
@@ -66,7 +65,7 @@ def test_three_dimensions_without_text_or_labels_on_grids_that_differ(tmp_path):
 
     folder = shutil.move(tmp_path / "data/imagesTr", tmp_path / "inputs")
     (folder / "pairs.csv").write_text("fixed,moving\n0.nii,1.nii\n0.nii,missing.nii\n")
-    good, bad = infer(run_dir, folder, tmp_path / "out", "task.output.jacobian=true")
+    good, bad = infer(run_dir, folder, tmp_path / "out", "task.inference.output.jacobian=true")
     assert (good["input"], good["fixed"], bad["fixed"]) == ("1.nii", "0.nii", "0.nii")
     assert "missing.nii is not a file" in bad["error"]
     files = {kind: tmp_path / "out" / name for kind, name in good["outputs"].items()}
@@ -79,23 +78,24 @@ def test_three_dimensions_without_text_or_labels_on_grids_that_differ(tmp_path):
 
 def test_registration_writes_labels_and_points_that_match_its_scores(trained, tmp_path):
     samples = trained / "samples"
-    line = infer(trained, samples, tmp_path, "task.refine.steps=30", "task.output.inverse=true")[0]
+    line = infer(trained, samples, tmp_path, "task.inference.refine.steps=30", "task.inference.output.inverse=true")[0]
     fixed, warped = load(samples / "labels/sample_0.nii.gz"), load(tmp_path / line["outputs"]["labels"])
     dice = [2 * ((fixed == k) & (warped == k)).sum() / ((fixed == k).sum() + (warped == k).sum()) for k in range(1, 5)]
     assert line["dice"] == pytest.approx(np.mean(dice))
     assert line["dice"] > line["unregistered_dice"] + 0.1
-    points = read_points(tmp_path / line["outputs"]["points"], 2) - read_points(samples / "landmarks/sample_0.csv", 2)
+    carried, wanted = tmp_path / line["outputs"]["points"], samples / "landmarks/sample_0.csv"
+    points = np.loadtxt(carried, delimiter=",") - np.loadtxt(wanted, delimiter=",")
     assert 4 * np.linalg.norm(points, axis=1).mean() < line["unregistered_landmark_error"]
     assert line["inversion_error"] < 0.01
 
-    overrides = [f"task.eval_pairs={samples / 'pairs.csv'}", "task.refine.steps=30", "eval.max_samples=1"]
+    overrides = [f"task.eval_pairs={samples / 'pairs.csv'}", "task.inference.refine.steps=30", "eval.max_samples=1"]
     scores = Engine(None, "eval", run_dir=trained, output_dir=tmp_path / "eval", overrides=overrides).eval()["pairs"]
     keys = ("dice", "hd95", "sdlogj", "quality")  # the line is from a batch of three, which rounds differently
     assert [scores[key] for key in keys] == pytest.approx([line[key] for key in keys], rel=2e-3)
 
 
 def test_refinement_alone_needs_no_checkpoint(trained, tmp_path):
-    config = load_config("deform/smoke", ["task.network_steps=0", "task.output.field=learn2reg"])
+    config = load_config("deform/smoke", ["task.inference.network_steps=0", "task.inference.output.field=learn2reg"])
     line = Engine(config, "infer", run_dir=tmp_path, input_dir=trained / "samples").infer()[0]
     assert line["unregistered_dice"] < line["affine_dice"] == line["network_dice"] != line["dice"]
     assert line["outputs"]["field"] == "images/disp_0000_0000_0001_0000.nii.gz"
@@ -106,9 +106,13 @@ def test_variants_differ_keep_labels_in_step_and_follow_the_strength(trained, tm
     labels = load(trained / "samples/labels/sample_0.nii.gz").astype(np.int32) * 100_000
     for name, array in (("a", load(source)), ("a_labels", labels)):
         save(tmp_path / f"in/{name}.nii", array)
-    overrides = ["task.action=augment", "task.variants.fields=true", "task.variants.batch_size=2"]
-    (strong,) = infer(trained, tmp_path / "in", tmp_path / "out", *overrides, "task.variants.count=3")
-    (weak,) = infer(trained, tmp_path / "in", tmp_path / "weak", *overrides, "task.variants.strength=10")
+    overrides = [
+        "task.inference.action=augment",
+        "task.inference.variants.fields=true",
+        "task.inference.variants.batch_size=2",
+    ]
+    (strong,) = infer(trained, tmp_path / "in", tmp_path / "out", *overrides, "task.inference.variants.count=3")
+    (weak,) = infer(trained, tmp_path / "in", tmp_path / "weak", *overrides, "task.inference.variants.strength=10")
     assert len({variant["movement"] for variant in strong["variants"]}) == 3
     assert strong["movement"] > 2 * weak["movement"]
     files = {kind: tmp_path / "out" / name for kind, name in strong["outputs"].items()}
@@ -119,7 +123,7 @@ def test_variants_differ_keep_labels_in_step_and_follow_the_strength(trained, tm
 
 def test_a_prompt_reaches_the_network(trained, tmp_path):
     def movement(*overrides):
-        predictor = engines.load(trained, ["task.refine.steps=0", *overrides])
+        predictor = engines.load(trained, ["task.inference.refine.steps=0", *overrides])
         return predictor.predict(trained / "samples")[0]["movement"]
 
     np.savez(tmp_path / "right.npz", 5 * np.ones(6))

@@ -13,8 +13,8 @@ from data.deform.transforms import Transform
 from data.formats.scans import Grid
 from engines.errors import InputError
 from funcs.deform.metrics import field_scores, jacobian, pair_scores
-from funcs.deform.refinement import refine
 from funcs.deform.settings import RefineSettings
+from funcs.deform.stages.refinement import refine
 from tests.deform.scenes import load, oblique_affine, save, smooth_field, texture, warped_by_simpleitk
 
 

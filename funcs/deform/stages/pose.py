@@ -12,7 +12,7 @@ from data.deform.scans import Scan
 from funcs.deform.stages.agreement import Agreement, Judge
 from funcs.deform.stages.levels import BACKGROUND, CPU, LevelPair, angle_between, typical_side
 from funcs.deform.stages.linear import fit_linear
-from funcs.deform.stages.search import DISTINCT, all_rotations, likely_poses, nearby_rotations, square_rotations
+from funcs.deform.stages.pose_search import DISTINCT, all_rotations, likely_poses, nearby_rotations, square_rotations
 
 SIDE = 24  # voxels along a typical axis, on which poses are fitted and compared
 # Each search with the number of its poses that are fitted. The next one runs only while the best pose is in doubt.
