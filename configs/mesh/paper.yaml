@@ -5,7 +5,6 @@ task:
   pretrained: facebook/dinov2-base
   train_sets: [agora_train, bedlam_train_6fps, coco_train, mpii_train, crowdpose_train, h36m_train]
   eval_sets: [agora_validation]
-  threshold: 0.3
   scoring:
     set_thresholds: {agora_validation: 0.5, agora_test: 0.5, bedlam_validation_6fps: 0.5}
 train:

@@ -1,8 +1,6 @@
 # A tiny SAT-HMR on rendered mannequins, in under 20 minutes on two cores. Not a model for real photos.
 task_class: funcs.mesh.task.MeshTask
 task:
-  train_sets: [synthetic_train]
-  eval_sets: [synthetic]
   threshold: 0.4
   model:
     input_size: 168

@@ -1,6 +1,5 @@
 """Datasets of annotated photos: one record per image, whatever file format it came from."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ from data.formats.images import read_rgb
 from data.mesh.body_files import GENDERS, Bodies
 from data.mesh.scenes import Scene, pose_people
 from engines.errors import InputError
+from engines.files import file_digest
 from models.mesh.body import BONES, SHAPES
 
 
@@ -40,14 +40,14 @@ class Record:
 
 
 class AnnotatedImages:
-    """`entries` maps image paths below `folder` to whatever `to_record` reads. They are converted on demand."""
+    """`entries` maps image paths below `folder` to records, or to what `to_record` converts on demand."""
 
     def __init__(
         self,
         source: Path,
         folder: Path,
         entries: Mapping[str, Any],
-        to_record: Callable[[str, Any], Record],
+        to_record: Callable[[str, Any], Record] | None,
         bodies: Bodies,
         upright: bool = False,  # public sets are annotated on the stored pixels, whatever their EXIF orientation
     ) -> None:
@@ -66,13 +66,12 @@ class AnnotatedImages:
         return self.names[index]
 
     def fingerprint(self) -> str:
-        with self.source.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return file_digest(self.source)[:16]
 
     def __getitem__(self, index: int) -> Scene:
         name = self.names[index]
         try:
-            record = self.to_record(name, self.entries[name])
+            record = self.to_record(name, self.entries[name]) if self.to_record else self.entries[name]
         except InputError:
             raise
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:

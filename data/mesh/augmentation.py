@@ -1,10 +1,11 @@
 """Resizing and augmentation. Image, cameras and people change together, so 3D joints keep landing on their pixels."""
 
-import math
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import numpy as np
 import torch
+from annotated_types import Gt, Interval, Len
 from PIL import Image, ImageEnhance
 from scipy.spatial.transform import Rotation
 from torch.nn import functional
@@ -18,20 +19,15 @@ class Augmentation:
     """The `task.augment` section."""
 
     enabled: bool = True
-    rotation: float = 15  # degrees, either way
-    zoom: list[float] = field(default_factory=lambda: [0.8, 1.8])
-    flip: float = 0.5  # probability
-    colour: float = 0.2  # brightness, contrast and saturation change by up to this share
-    occlusion: float = 0.6  # probability per person of a rectangle of noise
+    rotation: Annotated[float, Interval(ge=0, le=180)] = 15  # degrees, either way
+    zoom: Annotated[list[Annotated[float, Gt(0)]], Len(2, 2)] = field(default_factory=lambda: [0.8, 1.8])
+    flip: Annotated[float, Interval(ge=0, le=1)] = 0.5  # probability
+    colour: Annotated[float, Interval(ge=0, le=1)] = 0.2  # brightness, contrast and saturation change by this share
+    occlusion: Annotated[float, Interval(ge=0, le=1)] = 0.6  # probability per person of a rectangle of noise
 
     def __post_init__(self) -> None:
-        for key in ("flip", "colour", "occlusion"):
-            if not 0 <= getattr(self, key) <= 1:
-                raise ValueError(f"task.augment.{key} is {getattr(self, key)}; set it between 0 and 1.")
-        if not 0 <= self.rotation <= 180:
-            raise ValueError(f"task.augment.rotation is {self.rotation}; set it between 0 and 180 degrees.")
-        if len(self.zoom) != 2 or not 0 < self.zoom[0] <= self.zoom[1] < math.inf:
-            raise ValueError(f"task.augment.zoom is {self.zoom}; give a positive range, such as [0.8, 1.8].")
+        if self.zoom != sorted(self.zoom):
+            raise ValueError(f"task.augment.zoom is {self.zoom}; give the lesser first, as in [0.8, 1.8].")
 
 
 def resize_image(image: np.ndarray, long_side: int) -> np.ndarray:

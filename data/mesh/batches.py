@@ -3,12 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset
 
 from data.mesh.augmentation import Augmentation, augment, resize
 from data.mesh.rasteriser import rasterise
@@ -79,7 +79,7 @@ def true_scale_map(people: People, boxes: Tensor, faces: np.ndarray, height: int
     return torch.from_numpy(scale_map)
 
 
-class Samples:
+class Samples(Dataset[Sample]):
     """A dataset of scenes, made ready for the network. It is for training when `augmentation` is given."""
 
     def __init__(
@@ -114,30 +114,17 @@ class Samples:
         return Sample(replace(scene, people=people), in_frame[kept], boxes, scale_map)
 
 
-class Concatenation:
-    """Several sets as one, with their fingerprints and sample names."""
+class Concatenation(ConcatDataset[Sample]):
+    """Several `Samples` as one, with their fingerprints and sample names."""
 
-    def __init__(self, parts: Sequence[Samples]) -> None:
-        self.parts = parts
-        self._starts = list(accumulate(map(len, parts), initial=0))
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def _locate(self, index: int) -> tuple[Samples, int]:
-        part = bisect_right(self._starts, index) - 1
-        return self.parts[part], index - self._starts[part]
+    datasets: list[Any]
 
     def sample_name(self, index: int) -> str:
-        part, within = self._locate(index)
-        return part.sample_name(within)
+        part = bisect_right(self.cumulative_sizes, index)
+        return str(self.datasets[part].sample_name(index - [0, *self.cumulative_sizes][part]))
 
     def fingerprint(self) -> str:
-        return " ".join(part.fingerprint() for part in self.parts)
-
-    def __getitem__(self, index: int) -> Sample:
-        part, within = self._locate(index)
-        return part[within]
+        return " ".join(part.fingerprint() for part in self.datasets)
 
 
 def pad_images(images: Sequence[np.ndarray], multiple: int) -> tuple[Tensor, Tensor]:

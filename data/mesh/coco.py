@@ -1,6 +1,5 @@
 """Photos with 2D keypoints, in COCO's JSON format."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from data.file_lists import require_folder
 from data.formats.images import read_rgb
 from data.formats.text import read_json
 from engines.errors import InputError
+from engines.files import file_digest
 from models.mesh.keypoints import COCO_KEYPOINTS, LIMBS, NAMES, plain_name
 
 
@@ -92,7 +92,7 @@ class CocoKeypoints:
         return str(self.images[index]["file_name"]).replace("\\", "/")
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.path.read_bytes()).hexdigest()[:16]
+        return file_digest(self.path)[:16]
 
     def __getitem__(self, index: int) -> LabelledPhoto:
         entry, path = self.images[index], self.folder / self.sample_name(index)

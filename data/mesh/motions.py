@@ -1,16 +1,17 @@
 """A folder of motion as poses of the open body: (frames, 24, 3) axis-angle, root first, with y up."""
 
-import hashlib
 import zipfile
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from data.file_lists import LeftOut, find_files
 from data.mesh.body_files import read_anny
 from data.mesh.bvh import read_bvh
 from data.mesh.retargeting import retarget
 from engines.errors import InputError, warn
+from engines.files import digest
 from models.mesh.body import BONES
 
 SUFFIXES = (".bvh", ".npz", ".npy")
@@ -30,7 +31,7 @@ class Poses:
         return self.poses[[index, np.random.randint(len(self))]]
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.poses.round(3).tobytes()).hexdigest()[:16]
+        return digest(self.poses.round(3).tobytes())[:16]
 
 
 def _read_pose_file(path: Path) -> np.ndarray:
@@ -48,8 +49,6 @@ def _read_pose_file(path: Path) -> np.ndarray:
         raise InputError(f"{path} has angles that are not finite or pass 2π. Save axis-angle vectors in radians.")
     poses = poses.reshape(-1, BONES, 3)
     if not isinstance(stored, np.ndarray) and "intrinsics" in stored:  # our own `people` file, in camera space
-        from scipy.spatial.transform import Rotation
-
         poses[:, 0] = (Rotation.from_rotvec([np.pi, 0, 0]) * Rotation.from_rotvec(poses[:, 0])).as_rotvec()
     angles = np.linalg.norm(poses[:, 0], axis=-1)
     uprightness = np.cos(angles) + (1 - np.cos(angles)) * (poses[:, 0, 1] / angles.clip(1e-6)) ** 2

@@ -82,9 +82,5 @@ def read_records(path: Path) -> dict[str, Record]:
     return records
 
 
-def _as_it_is(_name: str, record: Record) -> Record:
-    return record
-
-
 def open_own_set(path: Path, bodies: Bodies) -> AnnotatedImages:
-    return AnnotatedImages(path, path.parent, read_records(path), _as_it_is, bodies, upright=True)
+    return AnnotatedImages(path, path.parent, read_records(path), None, bodies, upright=True)

@@ -136,16 +136,12 @@ LAYOUTS = {
 PUBLIC_SETS = (*LAYOUTS, AGORA_TEST)
 
 
-def _no_people(_name: str, _entry: Any) -> Record:
-    return Record(all_labelled=False)
-
-
 class UnlabelledImages(AnnotatedImages):
     def __init__(self, folder: Path, bodies: Bodies) -> None:
         names = [path.relative_to(folder).as_posix() for path in find_files(folder, IMAGE_SUFFIXES)]
         if not names:
             raise InputError(f"{folder} holds no images. Put AGORA's 1280×720 test images there.")
-        super().__init__(folder, folder, dict.fromkeys(names), _no_people, bodies)
+        super().__init__(folder, folder, dict.fromkeys(names, Record(all_labelled=False)), None, bodies)
 
     def fingerprint(self) -> str:
         return fingerprint_files(self.folder, (self.folder / name for name in self.names))

@@ -4,8 +4,10 @@ Each limb has its own colour and the back is darker than the front, so that a sm
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Ge, Interval
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
@@ -51,22 +53,13 @@ BONE_COLOURS = np.array(
 class Synthetic:
     """The `task.synthetic` section."""
 
-    train_scenes: int = 100_000
-    eval_scenes: int = 300
-    width: int = 168
-    height: int = 112
-    most_people: int = 3
-    empty_share: float = 0.05  # of scenes with nobody in them
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for key in ("train_scenes", "eval_scenes", "width", "height", "most_people"):
-            if getattr(self, key) < 1:
-                raise ValueError(f"task.synthetic.{key} is {getattr(self, key)}; set it to 1 or more.")
-        if not 0 <= self.empty_share <= 1:
-            raise ValueError(f"task.synthetic.empty_share is {self.empty_share}; set it between 0 and 1.")
-        if self.seed < 0:
-            raise ValueError(f"task.synthetic.seed is {self.seed}; set it to 0 or more.")
+    train_scenes: Annotated[int, Ge(1)] = 100_000
+    eval_scenes: Annotated[int, Ge(1)] = 300
+    width: Annotated[int, Ge(1)] = 168
+    height: Annotated[int, Ge(1)] = 112
+    most_people: Annotated[int, Ge(1)] = 3
+    empty_share: Annotated[float, Interval(ge=0, le=1)] = 0.05  # of scenes with nobody in them
+    seed: Annotated[int, Ge(0)] = 0
 
 
 class PoseSampler:

@@ -1,12 +1,11 @@
 """Rebuild the default body, `data/mesh/anny_body.npz`, from NAVER's Anny (Apache-2.0; MakeHuman's assets, CC0).
 
     pip install anny==0.6.2
-    python -m funcs.mesh.bake_body data/mesh/anny_body.npz
+    stepkeel mesh bake_body data/mesh/anny_body.npz
 
 Anny's first load takes about two minutes and caches 0.8 GB (set ANNY_CACHE_DIR to choose where).
 """
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from engines import UserError
+from engines import Parser, UserError
 from models.mesh.body import SHAPES
 
 # Anny's bones that form SMPL's tree, in SMPL's order. A name that ends in a dot is a pair: left, then right.
@@ -96,9 +95,9 @@ def bake(model: Any) -> tuple[dict[str, np.ndarray], float]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser("stepkeel mesh bake_body", __doc__)
     parser.add_argument("output", type=Path, help="the .npz file to write")
-    output = parser.parse_args(arguments).output
+    output = parser.parse(arguments).output
     try:
         import anny
     except ModuleNotFoundError:

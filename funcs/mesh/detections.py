@@ -30,44 +30,34 @@ class Detections:
 
 
 def posed(body: Body, placed: Placed, intrinsics: np.ndarray) -> People:
-    """`body` is on the CPU."""
-    vertices, joints = body(placed.rotations, placed.shapes)
-    return People(
-        poses=matrix_to_axis_angle(placed.rotations),
-        shapes=placed.shapes,
-        translations=placed.translations,
-        intrinsics=torch.tensor(intrinsics, dtype=torch.float32).expand(len(joints), 3, 3),
-        kids=torch.zeros(len(joints), dtype=torch.bool),
-        joints=joints + placed.translations[:, None],
-        vertices=vertices + placed.translations[:, None],
-    )
+    """Skinned in float32 on the device of `body` and `placed`, and returned on the CPU."""
+    with torch.autocast(placed.shapes.device.type, enabled=False):
+        vertices, joints = body(placed.rotations, placed.shapes)
+        return People(
+            poses=matrix_to_axis_angle(placed.rotations).cpu(),
+            shapes=placed.shapes.cpu(),
+            translations=placed.translations.cpu(),
+            intrinsics=torch.tensor(intrinsics, dtype=torch.float32).expand(len(joints), 3, 3),
+            kids=torch.zeros(len(joints), dtype=torch.bool),
+            joints=(joints + placed.translations[:, None]).cpu(),
+            vertices=(vertices + placed.translations[:, None]).cpu(),
+        )
 
 
 def detect(
     prediction: Prediction, image: int, image_size: tuple[int, int], input_size: int, body: Body, threshold: float
 ) -> Detections:
-    """The queries of one image above `threshold`. Only they are skinned, and always in float32."""
+    """The queries of one image above `threshold`. Only they are skinned."""
     logits, order = prediction.logits[-1, image].sort(descending=True, stable=True)
     confidences = logits.sigmoid()
     kept = order[confidences > threshold]
     shapes, translations = prediction.shapes[-1, image, kept], prediction.translations[-1, image, kept]
     with torch.autocast(shapes.device.type, enabled=False):
-        rotations = six_to_matrix(prediction.poses[-1, image, kept])
-        vertices, joints = body(rotations, shapes)
-        poses = matrix_to_axis_angle(rotations)
-    people = People(
-        poses=poses.cpu(),
-        shapes=shapes.cpu(),
-        translations=translations.cpu(),
-        intrinsics=centred_intrinsics(torch.tensor(image_size), focal_length(input_size)).expand(len(kept), 3, 3),
-        kids=torch.zeros(len(kept), dtype=torch.bool),
-        joints=(joints + translations[:, None]).cpu(),
-        vertices=(vertices + translations[:, None]).cpu(),
-    )
+        placed = Placed(six_to_matrix(prediction.poses[-1, image, kept]), shapes, translations)
     encoding, present = prediction.encoding, prediction.encoding.present[image]
     corners = to_corners(prediction.boxes[-1, image, kept]).cpu().numpy() * input_size
     return Detections(
-        people=people,
+        people=posed(body, placed, centred_intrinsics(torch.tensor(image_size), focal_length(input_size)).numpy()),
         confidences=confidences[: len(kept)].cpu().numpy(),
         boxes=corners.clip(0, np.array(image_size[::-1] * 2, np.float32)),
         scale_map=None if encoding.map_logits is None else encoding.map_logits[image].sigmoid().cpu().numpy(),

@@ -38,13 +38,9 @@ class _Scored(Protocol):
     """What is read of the task."""
 
     settings: MeshSettings
-
-    @property
-    def bodies(self) -> Bodies: ...
-    @property
-    def body(self) -> Body: ...
-    @property
-    def faces(self) -> np.ndarray: ...
+    bodies: Bodies
+    body: Body
+    faces: np.ndarray
 
 
 class _Detector(EvalFunc[_Scored]):

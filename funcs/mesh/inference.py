@@ -1,6 +1,5 @@
 """One photo's outputs: a line of people, an overlay, their parameters and their meshes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data.formats.images import as_rgb, open_image
+from data.formats.images import as_rgb
 from data.mesh.augmentation import resize_image
 from data.mesh.exif import exif_focal_share
 from data.mesh.scenes import People
 from data.mesh.video import VIDEO_SUFFIXES, Video
-from engines import InferInput, Outputs
+from engines import Outputs
 from funcs.mesh.detections import Detections
 from funcs.mesh.pictures import draw_overlay
 from funcs.mesh.settings import Inference, VideoSettings
@@ -41,20 +40,12 @@ def as_photo(original: Image.Image, input_size: int) -> Photo:
     return Photo(resize_image(pixels, input_size), original.width, original.height, exif_focal_share(original))
 
 
-def read_photo(path: Path, input_size: int) -> Photo:
-    return as_photo(open_image(path), input_size)
-
-
 def open_video(path: Path, settings: VideoSettings) -> Video:
     return Video(path, settings.stride, settings.start, settings.end)
 
 
 def is_video(path: Path) -> bool:
     return path.name.lower().endswith(VIDEO_SUFFIXES)
-
-
-def videos_alone(items: Sequence[InferInput]) -> list[InferInput]:
-    return [replace(item, alone=is_video(item.path)) for item in items]
 
 
 def refocus(people: People, factor: float) -> People:

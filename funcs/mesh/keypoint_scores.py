@@ -25,9 +25,8 @@ _LIMB_JOINTS = LIMBS.stop - LIMBS.start
 
 class PeopleFinder(Protocol):
     settings: Any  # with `scoring.pictures`
+    faces: np.ndarray
 
-    @property
-    def faces(self) -> np.ndarray: ...
     def find_people(self, model: Any, images: Sequence[Image.Image]) -> Sequence[tuple[Photo, Detections]]: ...
 
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from data.file_lists import describe_dataset, require_folder
-from data.formats.images import IMAGE_SUFFIXES, rgb_from
+from data.formats.images import IMAGE_SUFFIXES, open_image, rgb_from
 from data.mesh.batches import Batch, Concatenation, Framing, Samples, collate, pad_images
 from data.mesh.body_files import Bodies
 from data.mesh.coco import CocoKeypoints, find_keypoint_file
@@ -23,7 +23,7 @@ from data.mesh.video import VIDEO_SUFFIXES, Video
 from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError, warn
 from funcs.mesh.detections import Detections, detect
 from funcs.mesh.evaluation import AgoraScores, AgoraSubmission, MeshScores, ThreeDpwScores
-from funcs.mesh.inference import Photo, as_photo, is_video, open_video, read_photo, videos_alone, write_results
+from funcs.mesh.inference import Photo, as_photo, is_video, open_video, write_results
 from funcs.mesh.keypoint_scores import KeypointScores
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
@@ -71,7 +71,7 @@ class MeshTask(Task[MeshSettings]):
         """The neutral body on the device. Datasets keep theirs on the CPU."""
         return Body(**{name: sent(array, self.device) for name, array in self.bodies["neutral"].named_buffers()})
 
-    @property
+    @cached_property
     def faces(self) -> np.ndarray:
         return self.bodies["neutral"].faces.numpy()
 
@@ -182,12 +182,12 @@ class MeshTask(Task[MeshSettings]):
     # Inference
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        return videos_alone(super().infer_inputs(folder))
+        return [replace(item, alone=is_video(item.path)) for item in super().infer_inputs(folder)]
 
     def read_input(self, item: InferInput) -> Photo | Video:
         if is_video(item.path):
             return open_video(item.path, self.settings.inference.video)
-        return read_photo(item.path, self.settings.model.input_size)
+        return as_photo(open_image(item.path), self.settings.model.input_size)
 
     def convert_input(self, value: Any) -> Photo:
         photo = as_photo(rgb_from(value), self.settings.model.input_size)

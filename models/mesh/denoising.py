@@ -1,8 +1,10 @@
 """Denoising queries (DINO, Zhang et al., ICLR 2023): noisy copies of the true people, decoded beside the others."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Ge
 from torch import Tensor
 
 from models.mesh.boxes import from_corners, to_corners
@@ -12,15 +14,10 @@ from models.mesh.boxes import from_corners, to_corners
 class Denoising:
     """The `task.denoising` section."""
 
-    groups: int = 10  # 0: off
-    box_noise: float = 0.4  # of half the box's side
-    parameter_noise: float = 0.2
+    groups: Annotated[int, Ge(0)] = 10  # 0: off
+    box_noise: Annotated[float, Ge(0)] = 0.4  # of half the box's side
+    parameter_noise: Annotated[float, Ge(0)] = 0.2
     show_parameters: bool = True  # off: copies get only a box, so their pose must come from the image
-
-    def __post_init__(self) -> None:
-        for key in ("groups", "box_noise", "parameter_noise"):
-            if not getattr(self, key) >= 0:
-                raise ValueError(f"task.denoising.{key} is {getattr(self, key)}; set it to 0 or more.")
 
 
 @dataclass

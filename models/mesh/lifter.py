@@ -1,8 +1,10 @@
 """From one person's 2D keypoints to the body's pose, with a residual MLP (after Martinez et al., ICCV 2017)."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Ge
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,12 +17,8 @@ FACE_ZOOM = 4  # the face's points lie close together, yet say where the head an
 
 @dataclass
 class LifterSizes:
-    width: int = 512
-    blocks: int = 2
-
-    def __post_init__(self) -> None:
-        if min(self.width, self.blocks) < 1:
-            raise ValueError(f"task.model is {vars(self)}; set width and blocks to 1 or more.")
+    width: Annotated[int, Ge(1)] = 512
+    blocks: Annotated[int, Ge(1)] = 2
 
 
 def _mean(points: Tensor, weights: Tensor) -> Tensor:

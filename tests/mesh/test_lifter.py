@@ -13,7 +13,7 @@ from data.mesh.synthetic import PoseSampler
 from engines import Engine, load_config
 from engines.errors import InputError
 from funcs.mesh.metrics import align_similarity, mean_distance
-from funcs.mesh.photo.route import load_lifter
+from funcs.mesh.photo.pipeline import load_lifter
 from models.mesh.camera import project
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth

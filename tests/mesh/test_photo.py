@@ -1,5 +1,6 @@
 """mesh/photo and what it shares with SAT-HMR. Only the last tests need the pretrained models."""
 
+import hashlib
 import json
 import shutil
 
@@ -16,11 +17,11 @@ from engines import Engine, UserError
 from engines.errors import InputError
 from engines.main import main
 from funcs.mesh.keypoint_scores import correct_joints
-from funcs.mesh.photo import fetch, route
+from funcs.mesh.photo import fetch, pipeline
+from funcs.mesh.photo.crop_search import search
+from funcs.mesh.photo.crop_voting import Look, judged
 from funcs.mesh.photo.crops import Picture, apply, inverse, to_image
-from funcs.mesh.photo.looks import Look, judged
 from funcs.mesh.photo.pose_models import PoseModel
-from funcs.mesh.photo.search import search
 from models.mesh.keypoints import BODY_JOINTS, NAMES, Keypoints
 from models.mesh.tflite_graph import Graph
 
@@ -47,8 +48,8 @@ def oracle(monkeypatch, truth):
         def find(self, picture, boxes, looks):
             return [truth] * len(boxes)
 
-    monkeypatch.setattr(route, "Detector", lambda name: Detector())
-    monkeypatch.setattr(route, "BlazePose", lambda name, folder: Pose())
+    monkeypatch.setattr(pipeline, "Detector", lambda name: Detector())
+    monkeypatch.setattr(pipeline, "BlazePose", lambda name, folder: Pose())
 
 
 def write_coco(folder, scene, truth, names=NAMES[:17]):
@@ -172,7 +173,7 @@ def test_missing_models_name_the_command(tmp_path):
 
 
 def test_fetch_keeps_only_files_with_the_right_hash(tmp_path, monkeypatch):
-    monkeypatch.setitem(fetch.SHA256, fetch.FULL, fetch.hashlib.sha256(b"right").hexdigest())
+    monkeypatch.setitem(fetch.SHA256, fetch.FULL, hashlib.sha256(b"right").hexdigest())
     sources = (
         ("first", tuple(fetch.SHA256), lambda scratch: dict.fromkeys(fetch.SHA256, b"wrong")),
         ("second", (fetch.FULL,), lambda scratch: {fetch.FULL: b"right"}),

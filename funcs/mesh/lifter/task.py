@@ -3,17 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated
 
 import roma
 import torch
+from annotated_types import Gt
 from torch import Tensor
 
 from data.file_lists import require_folder
 from data.mesh.body_files import read_anny
 from data.mesh.motions import Poses, read_motions
 from engines import EvalFunc, EvalSet, Losses, Step, Stream, Task, Totals
-from funcs.mesh.lifter.poses import widen
-from funcs.mesh.lifter.views import Views, random_views
+from funcs.mesh.lifter.pose_augmentation import widen
+from funcs.mesh.lifter.simulated_keypoints import Views, random_views
+from funcs.mesh.settings import Share
 from models.mesh.body import SHAPES, Body
 from models.mesh.keypoints import BODY_JOINTS, LIMBS
 from models.mesh.lifter import Lifter, LifterSizes
@@ -22,18 +25,11 @@ from models.mesh.lifter import Lifter, LifterSizes
 @dataclass
 class LifterSettings:
     root: str | None = None  # a folder of .bvh, .npz or .npy motion
-    frames_per_second: float = 15  # BVH files are thinned to about this
-    validation_share: float = 0.05  # the end of each file
-    varied_share: float = 0.6  # of the poses get invented arms, legs or bends
-    tumbling_share: float = 0.15  # of the bodies are turned any way up
+    frames_per_second: Annotated[float, Gt(0)] = 15  # BVH files are thinned to about this
+    validation_share: Share = 0.05  # the end of each file
+    varied_share: Share = 0.6  # of the poses get invented arms, legs or bends
+    tumbling_share: Share = 0.15  # of the bodies are turned any way up
     model: LifterSizes = field(default_factory=LifterSizes)
-
-    def __post_init__(self) -> None:
-        for key in ("validation_share", "varied_share", "tumbling_share"):
-            if not 0 <= getattr(self, key) <= 1:
-                raise ValueError(f"task.{key} is {getattr(self, key)}; set it between 0 and 1.")
-        if not self.frames_per_second > 0:
-            raise ValueError(f"task.frames_per_second is {self.frames_per_second}; give a positive number.")
 
 
 def _skeleton(body: Body, rotations: Tensor) -> tuple[Tensor, Tensor]:

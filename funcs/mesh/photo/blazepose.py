@@ -9,10 +9,10 @@ from torch import nn
 
 from data.mesh.tflite_files import read_tflite
 from engines import UserError
+from funcs.mesh.photo.crop_search import search
+from funcs.mesh.photo.crop_voting import Look, judged, merged
 from funcs.mesh.photo.crops import Picture, apply, inverse, to_image
 from funcs.mesh.photo.fetch import FULL, HEAVY, default_folder
-from funcs.mesh.photo.looks import Look, judged, merged
-from funcs.mesh.photo.search import search
 from models.mesh.keypoints import KEYPOINTS, LIMBS, MIRRORED, SURE_SCORE, Keypoints, Silhouette
 from models.mesh.tflite_graph import Graph
 

@@ -3,7 +3,6 @@
 pip and npm do the downloading, so their registry, proxy and cache settings apply. Nothing is installed or run.
 """
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engines import Parser, UserError
-from engines.files import staged
+from engines.files import digest, file_digest, staged
 
 WHEEL, NPM_PACKAGE = "mediapipe==0.10.21", "@mediapipe/pose@0.5.1675469404"
 SHA256 = {
@@ -30,7 +29,7 @@ def default_folder() -> Path:
 
 
 def is_genuine(path: Path) -> bool:
-    return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256.get(path.name)
+    return path.is_file() and file_digest(path) == SHA256.get(path.name)
 
 
 def _run(client: str, command: list[str]) -> None:
@@ -79,7 +78,7 @@ def fetch(folder: Path) -> None:
             failures.append(f"{package}: {error}.")
             continue
         for name in sorted(missing.intersection(files)):
-            if hashlib.sha256(files[name]).hexdigest() != SHA256[name]:
+            if digest(files[name]) != SHA256[name]:
                 failures.append(f"{package}: its {name} does not have Google's SHA-256, and was discarded.")
                 continue
             with staged(folder / name) as path:

@@ -16,9 +16,9 @@ from engines import EvalSet, InferInput, Outputs, Stream, Task, UserError
 from funcs.mesh.detections import Detections
 from funcs.mesh.inference import Photo, camera_matrix, is_video, open_video, write_photo
 from funcs.mesh.keypoint_scores import KeypointScores
-from funcs.mesh.photo.route import PhotoRoute
+from funcs.mesh.photo.frame_to_frame import PhotoWatcher
+from funcs.mesh.photo.pipeline import PhotoPipeline
 from funcs.mesh.photo.settings import PhotoSettings
-from funcs.mesh.photo.watcher import PhotoWatcher
 from funcs.mesh.video.inference import infer_video
 from models.mesh.body import Body
 
@@ -41,7 +41,7 @@ class PhotoTask(Task[PhotoSettings]):
     def body(self) -> Body:
         return read_anny()
 
-    @property
+    @cached_property
     def faces(self) -> np.ndarray:
         return self.body.faces.numpy()
 
@@ -58,18 +58,18 @@ class PhotoTask(Task[PhotoSettings]):
         files = find_keypoint_files(self.settings.root, self.settings.eval_sets)
         return {name: EvalSet(CocoKeypoints(path), list, "keypoints") for name, path in files.items()}
 
-    def build_model(self) -> PhotoRoute:
-        return PhotoRoute(self.settings, self.body)
+    def build_model(self) -> PhotoPipeline:
+        return PhotoPipeline(self.settings, self.body)
 
-    def init_weights(self, model: PhotoRoute) -> None:
+    def init_weights(self, model: PhotoPipeline) -> None:
         model.load_parts()
 
-    def _find(self, model: PhotoRoute, photo: Photo) -> Detections:
+    def _find(self, model: PhotoPipeline, photo: Photo) -> Detections:
         size, image = (photo.width, photo.height), Image.fromarray(photo.image)
         focal = self.settings.inference.focal(*size, photo.focal_share)[0]
         return model(image, camera_matrix(focal, size, image.size))
 
-    def find_people(self, model: PhotoRoute, images: Sequence[Image.Image]) -> list[tuple[Photo, Detections]]:
+    def find_people(self, model: PhotoPipeline, images: Sequence[Image.Image]) -> list[tuple[Photo, Detections]]:
         return [(photo, self._find(model, photo)) for photo in map(self.convert_input, images)]
 
     def read_input(self, item: InferInput) -> Photo | Video:
@@ -81,7 +81,7 @@ class PhotoTask(Task[PhotoSettings]):
     def convert_input(self, value: Any) -> Photo:
         return _as_photo(rgb_from(value), exif_focal_share(value) if isinstance(value, Image.Image) else None)
 
-    def infer(self, model: PhotoRoute, loaded: Photo | Video, outputs: Outputs) -> Mapping[str, Any]:
+    def infer(self, model: PhotoPipeline, loaded: Photo | Video, outputs: Outputs) -> Mapping[str, Any]:
         settings = self.settings.inference
         if isinstance(loaded, Video):
             values = infer_video(loaded, PhotoWatcher(model, settings.video), self.body, settings, outputs)

@@ -100,8 +100,8 @@ class Tracker:
         self.tracks: list[Track] = []
         self.live: list[Track] = []
 
-    def update(self, sightings: list[Sighting], time: float) -> list[Track]:
-        """Give each of one frame's sightings to a track, old or new. Returns those tracks."""
+    def update(self, sightings: list[Sighting], time: float) -> None:
+        """Give each of one frame's sightings to a track, old or new."""
         expected = [track.expected(time) for track in self.live]
         costs = np.array([[t.cost(s, e) for t, e in zip(self.live, expected, strict=True)] for s in sightings])
         costs = costs.reshape(len(sightings), len(self.live))
@@ -112,8 +112,6 @@ class Tracker:
             if row in owners:
                 owners[row].add(sighting, not _overlaps(sighting, sightings))
             else:
-                owners[row] = Track(sighting)
-                self.tracks.append(owners[row])
-                self.live.append(owners[row])
+                self.tracks.append(Track(sighting))
+                self.live.append(self.tracks[-1])
         self.live = [track for track in self.live if time - track.sightings[-1].time <= self.patience]
-        return [owners[row] for row in range(len(sightings))]

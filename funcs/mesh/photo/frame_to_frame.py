@@ -7,7 +7,7 @@ import torch
 
 from data.mesh.video import Frame
 from funcs.mesh.photo.crops import Picture
-from funcs.mesh.photo.route import PhotoRoute, can_be_fitted, overlaps
+from funcs.mesh.photo.pipeline import PhotoPipeline, can_be_fitted, overlaps
 from funcs.mesh.settings import VideoSettings
 from funcs.mesh.video.smoothing import smooth, true_sides
 from funcs.mesh.video.tracking import Sighting, Tracker
@@ -30,8 +30,8 @@ def _distinct(people: list[Keypoints]) -> list[Keypoints]:
 class PhotoWatcher:
     long_side = 1280
 
-    def __init__(self, route: PhotoRoute, settings: VideoSettings) -> None:
-        self.route, self.settings = route, settings
+    def __init__(self, pipeline: PhotoPipeline, settings: VideoSettings) -> None:
+        self.pipeline, self.settings = pipeline, settings
         self._detected = self._searched = self._last = -np.inf  # times
         self._count = 0
 
@@ -43,7 +43,7 @@ class PhotoWatcher:
             was_seen, expected = track.sightings[-1].time == self._last, track.expected(time)
             if (was_seen or search) and picture.holds(expected.pixels).any():
                 # Mirroring every other frame lets the smoothing average the two.
-                seen = self.route.keypoints.follow(
+                seen = self.pipeline.keypoints.follow(
                     picture, expected if was_seen else replace(expected, score=0), self._count % 2 == 1, outline
                 )
                 if can_be_fitted(seen) and seen.score >= (KEPT_SCORE if was_seen else SURE_SCORE):
@@ -54,7 +54,7 @@ class PhotoWatcher:
 
     def _checked(self, picture: Picture, followed: list[Keypoints]) -> list[Keypoints]:
         """`followed`, less the faint ones whom the detector does not see, with those whom only it sees."""
-        boxes, scores = self.route.boxes(picture.image)
+        boxes, scores = self.pipeline.boxes(picture.image)
         is_new, kept = np.ones(len(boxes), bool), []
         for seen in followed:
             shared = overlaps(seen.box + 0.07 * seen.size * np.array([-1, -1, 1, 1]), boxes) * is_new
@@ -62,7 +62,7 @@ class PhotoWatcher:
                 is_new[shared.argmax()] = False
             if seen.score >= SURE_SCORE or shared.max(initial=0) > 0.2:
                 kept.append(seen)
-        found = self.route.people(picture, boxes[is_new], scores[is_new], budgeted=1 if followed else 2)[0]
+        found = self.pipeline.people(picture, boxes[is_new], scores[is_new], budgeted=1 if followed else 2)[0]
         return _distinct(kept + [person.keypoints for person in found if person.keypoints.score >= KEPT_SCORE])
 
     def sight(self, frame: Frame, tracker: Tracker, intrinsics: np.ndarray) -> list[Sighting]:
@@ -76,7 +76,7 @@ class PhotoWatcher:
             Sighting(
                 replace(seen, silhouette=None),
                 seen.score,
-                self.route.fit([seen], intrinsics) if seen.silhouette else None,
+                self.pipeline.fit([seen], intrinsics) if seen.silhouette else None,
             )
             for seen in people
         ]
@@ -102,7 +102,7 @@ class PhotoWatcher:
 
     def bodies(self, sightings: list[Sighting], intrinsics: np.ndarray) -> Placed:
         people, shaped = self._steadied(sightings), [one.body for one in sightings if one.body]
-        samples = Placed.join(shaped) if shaped else self.route.fit(people[:: -(-len(people) // 16)], intrinsics)
+        samples = Placed.join(shaped) if shaped else self.pipeline.fit(people[:: -(-len(people) // 16)], intrinsics)
         shape = torch.quantile(samples.shapes, 0.5, dim=0)
         chunks = (people[start : start + FITTED_AT_ONCE] for start in range(0, len(people), FITTED_AT_ONCE))
-        return Placed.join([self.route.fit(chunk, intrinsics, shape.expand(len(chunk), -1)) for chunk in chunks])
+        return Placed.join([self.pipeline.fit(chunk, intrinsics, shape.expand(len(chunk), -1)) for chunk in chunks])

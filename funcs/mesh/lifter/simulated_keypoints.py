@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from funcs.mesh.lifter.poses import about, chance, compose, uniform
+from funcs.mesh.lifter.pose_augmentation import about, chance, compose, uniform
 from models.mesh.body import SHAPES, Body
 from models.mesh.keypoints import BODY_JOINTS, COCO_KEYPOINTS, FACE, HIPS, KEYPOINTS, LIMBS, MIRRORED
 from models.mesh.rotations import axis_angle_to_matrix, matrix_to_axis_angle, six_to_matrix

@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
+from funcs.mesh.photo.crop_voting import Look, merged
 from funcs.mesh.photo.crops import Picture
-from funcs.mesh.photo.looks import Look, merged
 from models.mesh.keypoints import Keypoints, are_one_person
 
 Looker = Callable[[Picture, np.ndarray, np.ndarray, bool, bool], Look]  # box, crop, mirrored, with the silhouette

@@ -58,7 +58,7 @@ def load_lifter(source: str | None) -> Lifter:
     return trained
 
 
-class PhotoRoute(nn.Module):
+class PhotoPipeline(nn.Module):
     """The three networks run on the task's device, and the fit on the CPU."""
 
     detector: Detector
@@ -130,12 +130,10 @@ class PhotoRoute(nn.Module):
     def forward(self, image: Image.Image, intrinsics: np.ndarray) -> Detections:
         people, bodiless = self.people(Picture(image), *self.boxes(image))
         keypoints = [person.keypoints for person in people]
-        placed = self.fit(keypoints, intrinsics)
-        with torch.autocast("cpu", enabled=False):
-            return Detections(
-                people=posed(self.fitter.body, placed, intrinsics),
-                confidences=np.array([person.confidence for person in people], np.float32),
-                boxes=np.array([person.box for person in people], np.float32).reshape(-1, 4),
-                keypoints=keypoints,
-                bodiless_boxes=np.array(bodiless, np.float32).reshape(-1, 4),
-            )
+        return Detections(
+            people=posed(self.fitter.body, self.fit(keypoints, intrinsics), intrinsics),
+            confidences=np.array([person.confidence for person in people], np.float32),
+            boxes=np.array([person.box for person in people], np.float32).reshape(-1, 4),
+            keypoints=keypoints,
+            bodiless_boxes=np.array(bodiless, np.float32).reshape(-1, 4),
+        )
