@@ -1,23 +1,23 @@
 """The cost of a training patch, and of inference, on a 512×512×300 CT with 101 classes.
 
-    python -m benchmarks.volume_large_ct CT.nrrd WORK_DIR [--beside OTHER_CHECKOUT]
+    python -m benchmarks.volume_large_ct CT.nrrd WORK_DIR
 
 The CT is enlarged to that size, and the body is cut into 100 boxes for labels. Patches are those of `volume/decathlon`
-at the scan's own spacing. The model for inference works at 3 mm and is trained for two steps, by the other checkout if
-there is one. The checkouts take turns, in processes of their own with one thread. Times are CPU time.
+at the scan's own spacing. The model for inference works at 3 mm and is trained for two steps. Each part runs in a
+process of its own, with one thread. Times are CPU time.
 """
 
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from data.formats.scans import Grid, read_image, read_labels, write_volume
+from data.formats.scans import Grid, read_image, write_volume
 
 SHAPE = (512, 512, 300)
 PATCHES = """
@@ -60,12 +60,11 @@ def write_dataset(source, root):
     (root / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
 
 
-def usage_of(checkout, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=checkout, env=environment) as process:
+def usage_of(*arguments):
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"A command failed in {checkout}.")
+        sys.exit("A command failed.")
     return usage
 
 
@@ -73,29 +72,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ct", type=Path)
     parser.add_argument("work_dir", type=Path)
-    parser.add_argument("--beside", type=Path)
     arguments = parser.parse_args()
     work = arguments.work_dir.absolute()
     root, model = work / "data", work / "model"
-    checkouts = [Path(__file__).parent.parent, *([arguments.beside.absolute()] if arguments.beside else [])]
     if not root.exists():
         write_dataset(arguments.ct, root)
     if not model.exists():
         settings = [f"task.root={root}", "task.plan.spacing=[3,3,3]", "train.max_steps=2", "schedule.warmup_steps=1"]
         command = ["--mode", "train", "--config", "volume/decathlon", "--run_dir", model, *settings]
-        usage_of(checkouts[-1], "-m", "engines.main", *command)
-    labels = []
-    for checkout in checkouts:
-        print(checkout, flush=True)
-        shutil.rmtree(work / "scratch", ignore_errors=True)
-        usage_of(checkout, "-c", PATCHES, root, work / "scratch")
-        paths = ["--checkpoint", model, "--input_dir", root / "imagesTr", "--output_dir", work / "scratch/out"]
-        usage = usage_of(checkout, "-m", "engines.main", "--mode", "infer", *paths)
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-        print(f"  inference, with start-up: {usage.ru_utime + usage.ru_stime:.1f} s and {peak:.1f} GB", flush=True)
-        labels.append(read_labels(work / "scratch/out/a_0000.nii.gz.labels.nii.gz", order="K").array)
-    if arguments.beside:
-        print(f"{np.count_nonzero(labels[0] != labels[1])} of {labels[0].size:,} labels differ.")
+        usage_of("-m", "engines.main", *command)
+    with tempfile.TemporaryDirectory(dir=work) as scratch:
+        usage_of("-c", PATCHES, root, scratch)
+        paths = ["--checkpoint", model, "--input_dir", root / "imagesTr", "--output_dir", Path(scratch, "out")]
+        usage = usage_of("-m", "engines.main", "--mode", "infer", *paths)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    print(f"  inference, with start-up: {usage.ru_utime + usage.ru_stime:.1f} s and {peak:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def training_steps(side):
     """MONAI's DynUNet has our layers: two convolutions a level, instance norm, transposed convolutions up."""
     image, classes = phantom(side)
     images, targets = torch.stack([image] * 2), torch.stack([classes] * 2).long()
-    ours, settings = UNet(default_architecture(WIDTHS, CLASSES), 1), LossSettings(mse=0)
+    ours, settings = UNet(default_architecture(WIDTHS, CLASSES), 1), LossSettings(pooled_dice=False)
     theirs = monai.networks.nets.DynUNet(3, 1, CLASSES, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=WIDTHS)
     their_loss = monai.losses.DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
 

@@ -3,28 +3,6 @@ task_class: funcs.volume.task.VolumeTask
 task:
   cache_gb: 4
   model: {widths: [32, 64, 128, 256, 320, 320]}
-  loss: {mse: 0, pooled_dice: true}
-  augment:
-    # Real subjects bring their own contrast and background, so only mild steps remain.
-    simulate_modality: 0
-    gamma: 0.3
-    low_resolution: 0.1
-    truncation: 0
-    noise: 0.15
-    noise_level: 0.1
-    ambient: 0
-    diffuse: 0
-    specular: 0
-    gain: 0.15
-    zero_background: 0
-    stamping: 0
-    texture: 0
-    skip_warp: 0.6
-    lens: 0
-    perspective: 0
-    shift: 0.1
-    rotation: 0.4
-    aspect: 0.1
 train:
   max_steps: 250000
   steps_per_epoch: 250

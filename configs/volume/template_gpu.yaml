@@ -2,6 +2,28 @@
 task_class: funcs.volume.task.VolumeTask
 task:
   plan: {normalisation: otsu, whole_volumes: true}
+  loss: {mse: 1, pooled_dice: false}
+  augment:
+    # One template shows one contrast and one background, so all others are simulated.
+    simulate_modality: 1
+    gamma: 0
+    low_resolution: 0.5
+    truncation: 0.25
+    noise: 0.5
+    noise_level: 0.2
+    ambient: 0.5
+    diffuse: 0.5
+    specular: 0.5
+    gain: 0
+    zero_background: 0.25
+    stamping: 0.5
+    texture: 0.5
+    skip_warp: 0
+    lens: 0.1
+    perspective: 0.05
+    shift: 0.2
+    rotation: 0.2
+    aspect: 0.25
   inference: {postprocess: mask}
 train:
   max_steps: 10000

@@ -1,6 +1,5 @@
 """Datasets of volumes in the Medical Segmentation Decathlon or nnU-Net v2 layout, and their splits."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from data.formats.scans.segments import SEGMENTS_SUFFIX
 from data.formats.text import read_json
 from data.split_names import SPLITS, split_named
 from engines.errors import InputError
+from engines.files import digest
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,7 @@ class Layout:
     root: Path
     cases: list[Case]  # of imagesTr, sorted by name
     test_cases: list[Case]  # those of imagesTs that have a file in labelsTs
-    channel_names: list[str]  # empty without a dataset.json
-    class_names: dict[int, str]  # by label id; likewise
-    description: Description = field(default_factory=Description)
+    description: Description  # empty without a dataset.json
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def read_layout(root: Path) -> Layout:
         cases = [found[name] for name in sorted(case.name for case in listed)]
     tests = find_cases(root / "imagesTs", root / "labelsTs") if (root / "labelsTs").is_dir() else []
     tests = [case for case in tests if case.label]
-    return Layout(root, cases, tests, description.channel_names, description.class_names, description)
+    return Layout(root, cases, tests, description)
 
 
 def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
@@ -109,7 +107,7 @@ def read_splits(layout: Layout, fold: int | Literal["all"] | None = None, folds:
 
 
 def _deal(cases: Sequence[Case], fold: int, folds: int) -> tuple[list[Case], list[Case]]:
-    shuffled = sorted(cases, key=lambda case: hashlib.sha256(case.name.encode(errors="replace")).digest())
+    shuffled = sorted(cases, key=lambda case: digest(case.name.encode(errors="replace")))
     held_out = set(shuffled[fold::folds]) if len(cases) > 1 else set()
     return [case for case in cases if case not in held_out], [case for case in cases if case in held_out]
 

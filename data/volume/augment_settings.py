@@ -1,64 +1,65 @@
-"""The `task.augment` section. The defaults are UNet Studio's; 0 switches a step off."""
+"""The `task.augment` section; 0 switches a step off.
 
-from dataclasses import dataclass, field, fields
-from typing import Literal
+The defaults are mild, because real subjects bring their own contrast and background. `volume/template_gpu` has all of
+UNet Studio's steps, for a single template.
+"""
 
-_UPPER_LIMITS = {"rotation": 3.1416, "ambient_level": 10.0, "scale": 4.0, "aspect": 4.0}
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval, Len
+
+Share = Annotated[float, Interval(ge=0, le=1)]
+Factor = Annotated[float, Interval(ge=0, le=4)]
 
 
 @dataclass
 class AugmentSettings:
     # Probabilities per sample.
-    simulate_modality: float = 1.0
-    gamma: float = 0.0
-    sharpen: float = 0.0
-    low_resolution: float = 0.5  # per axis
-    occlusion: float = 0.0
-    truncation: float = 0.25
-    noise: float = 0.5
-    ambient: float = 0.5
-    diffuse: float = 0.5
-    specular: float = 0.5
-    bias_field: float = 0.0
-    skip_warp: float = 0.0  # the sample then keeps its sharpness, which interpolation would soften
-    distortion: float = 0.25
-    zero_background: float = 0.25
-    stamping: float = 0.5
-    texture: float = 0.5
+    simulate_modality: Share = 0.0
+    gamma: Share = 0.3
+    sharpen: Share = 0.0
+    low_resolution: Share = 0.1  # per axis
+    occlusion: Share = 0.0
+    truncation: Share = 0.0
+    noise: Share = 0.15
+    ambient: Share = 0.0
+    diffuse: Share = 0.0
+    specular: Share = 0.0
+    bias_field: Share = 0.0
+    skip_warp: Share = 0.6  # the sample then keeps its sharpness, which interpolation would soften
+    distortion: Share = 0.25
+    zero_background: Share = 0.0
+    stamping: Share = 0.0
+    texture: Share = 0.0
     # Strengths: the upper ends of uniform draws.
-    noise_level: float = 0.2
-    ambient_level: float = 2.0
-    diffuse_level: float = 1.0
-    specular_level: float = 0.5
-    bias_field_level: float = 0.5
-    background_level: float = 0.5
-    texture_frequency: float = 0.05  # per voxel
-    gain: float = 0.0  # a factor on each channel, between 1 / (1 + gain) and 1 + gain
-    lens: float = 0.1
-    perspective: float = 0.05
-    shift: float = 0.2  # of each side
-    rotation: float = 0.2  # radians about each axis
-    scale: float = 0.25  # a factor, like gain
-    aspect: float = 0.25  # likewise, per axis
+    noise_level: Share = 0.1
+    ambient_level: Annotated[float, Interval(ge=0, le=10)] = 2.0
+    diffuse_level: Share = 1.0
+    specular_level: Share = 0.5
+    bias_field_level: Share = 0.5
+    background_level: Share = 0.5
+    texture_frequency: Share = 0.05  # per voxel
+    gain: Share = 0.15  # a factor on each channel, between 1 / (1 + gain) and 1 + gain
+    lens: Share = 0.0
+    perspective: Share = 0.0
+    shift: Share = 0.1  # of each side
+    rotation: Annotated[float, Interval(ge=0, le=3.1416)] = 0.4  # radians about each axis
+    scale: Factor = 0.25  # like gain
+    aspect: Factor = 0.1  # likewise, per axis
     mirror_axes: list[Literal["x", "y", "z"]] = field(default_factory=list)  # each is flipped half the time
-    left_right_labels: list[list[int]] = field(default_factory=list)  # pairs of ids that trade places when x flips
+    # Pairs of ids that trade places when x flips.
+    left_right_labels: list[Annotated[list[int], Len(2, 2)]] = field(default_factory=list)
     allow_unpaired_sides: bool = False  # flip x although classes named left and right keep their ids
 
     def __post_init__(self) -> None:
-        for entry in fields(self):
-            value, limit = getattr(self, entry.name), _UPPER_LIMITS.get(entry.name, 1.0)
-            if not isinstance(value, list) and not 0 <= value <= limit:
-                raise ValueError(f"task.augment.{entry.name} is {value}; set it between 0 and {limit:g}.")
         ids = [label for pair in self.left_right_labels for label in set(pair)]
-        if any(len(pair) != 2 for pair in self.left_right_labels) or len(set(ids)) < len(ids):
+        if len(set(ids)) < len(ids):
             raise ValueError("task.augment.left_right_labels takes pairs of distinct ids, such as [[2, 41], [3, 42]].")
 
     @classmethod
     def none(cls) -> "AugmentSettings":
         """Every step off."""
-        default = cls()
-        strengths = [entry.name for entry in fields(cls) if isinstance(getattr(default, entry.name), float)]
-        for name in strengths:
-            if not name.endswith(("_level", "_frequency")):
-                setattr(default, name, 0.0)
-        return default
+        steps = [name for name, value in vars(cls()).items() if isinstance(value, float)]
+        off: dict[str, Any] = {name: 0.0 for name in steps if not name.endswith(("_level", "_frequency"))}
+        return cls(**off)

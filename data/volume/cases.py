@@ -1,22 +1,25 @@
 """A case's labels: finding them, laying them on a grid, and turning their ids into class indices."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tqdm.contrib.concurrent import thread_map
 
 from data.formats.decathlon import Case, find_cases
-from data.formats.scans import Grid, Reorientation, Volume, read_grid, read_image, read_labels, volume_stem
+from data.formats.scans import Grid, Reorientation, Volume, read_image, read_labels, volume_stem
 from data.formats.scans.files import read_segment_names
 from data.volume.resampling import copied_onto, covered_by, on_grid
 from engines.errors import InputError, warn
 from models.warping import resample_labels
 
+T = TypeVar("T")
 # Labels are laid on their scan through the two headers. `check` also refuses what looks like a damaged header, and
 # `voxels` gives labels the header of their scan.
 LabelPlacement = Literal["check", "header", "voxels"]
@@ -39,6 +42,12 @@ def paired_cases(images: str | Path, labels: str | Path) -> list[Case]:
     return find_cases(image_path, label_path)
 
 
+def map_cases(func: Callable[[Case], T], cases: Sequence[Case], workers: int, doing: str) -> list[T]:
+    """Threads suffice: the time goes to zlib, NumPy and torch, which let go of the interpreter's lock."""
+    threads = min(workers, os.cpu_count() or 1)
+    return thread_map(func, cases, max_workers=threads, desc=doing, unit="case", delay=10, mininterval=10)
+
+
 def segments_by_id(cases: Iterable[Case], wanted: Sequence[str] = ()) -> dict[int, str]:
     """The segments that label files name. Each keeps the id that it first had, unless that is taken.
 
@@ -55,14 +64,8 @@ def segments_by_id(cases: Iterable[Case], wanted: Sequence[str] = ()) -> dict[in
     return dict(sorted(names.items()))
 
 
-def read_truth(case: Case, grid: Grid, continuous: bool, rules: LabelRules | None = None) -> NDArray[Any]:
-    """Label ids (*grid.shape), or a continuous target (channels, *grid.shape), laid on `grid` through the affines."""
-    scan = read_grid(case.images[0])
-    return lay_truth(case, open_truth(case, scan, continuous, rules or LabelRules()), scan, grid)
-
-
 def open_truth(case: Case, scan: Grid, continuous: bool, rules: LabelRules) -> Volume:
-    """On its own grid."""
+    """Label ids, or a continuous target, on its own grid."""
     if case.label is None:
         raise InputError(f"{case.images[0]} has no label file named {case.name}. Add one, or move the image away.")
     truth = (read_image if continuous else read_labels)(case.label, order="K")

@@ -7,39 +7,39 @@ from pathlib import Path
 from data.formats.decathlon import Case, Layout
 from data.formats.scans import channel_number, find_scans, volume_stem
 from data.formats.scans.files import volume_suffix
-from data.volume.survey import Survey
+from data.volume.case_summary import CaseSummary
 from engines.errors import InputError, warn
 from engines.files import walk
 
-Findings = Mapping[Case, Survey | InputError]
+Findings = Mapping[Case, CaseSummary | InputError]
 
 
 def require_sound(
     findings: Findings, training: Sequence[Case], layout: Layout | None, known_ids: Sequence[int] = ()
-) -> list[Survey]:
-    """The surveys of the `training` cases, unless anything is wrong with any case. Doubts are only warned of.
+) -> list[CaseSummary]:
+    """The summaries of the `training` cases, unless anything is wrong with any case. Doubts are only warned of.
 
     `known_ids` are those of the model that training starts from.
     """
-    surveys = {case: found for case, found in findings.items() if isinstance(found, Survey)}
+    summaries = {case: found for case, found in findings.items() if isinstance(found, CaseSummary)}
     faults = [*_layout_faults(layout)] if layout else []
-    faults += [str(found) for found in findings.values() if not isinstance(found, Survey)]
-    faults += [*_channel_faults(surveys, layout), *_label_faults(surveys, training, layout, known_ids)]
+    faults += [str(found) for found in findings.values() if not isinstance(found, CaseSummary)]
+    faults += [*_channel_faults(summaries, layout), *_label_faults(summaries, training, layout, known_ids)]
     if len(faults) > 1:
         raise InputError(f"The data has {len(faults)} faults:\n" + "\n".join(f"- {fault}" for fault in faults))
     if faults:
         raise InputError(faults[0])
-    for case, survey in surveys.items():
-        if survey.share_beyond > 0.001:
+    for case, summary in summaries.items():
+        if summary.share_beyond > 0.001:
             warn(
-                f"{survey.share_beyond:.1%} of the labels in {case.label} lie beyond its scan, and are left out. "
+                f"{summary.share_beyond:.1%} of the labels in {case.label} lie beyond its scan, and are left out. "
                 "Unless the scan was cropped, check their headers."
             )
-    present = {label for case in training for label in surveys[case].label_ids}
-    declared = layout.class_names if layout and present else {}
+    present = {label for case in training for label in summaries[case].label_ids}
+    declared = layout.description.class_names if layout and present else {}
     if absent := [f"{name} ({label})" for label, name in declared.items() if label not in present]:
         warn(f"No training case has the classes {', '.join(absent)}, so the model cannot learn them.")
-    return [surveys[case] for case in training]
+    return [summaries[case] for case in training]
 
 
 def unread_files(folders: Iterable[Path], cases: Iterable[Case]) -> list[Path]:
@@ -70,33 +70,33 @@ def _layout_faults(layout: Layout) -> Iterator[str]:
             yield f"{file} has labels, but is in a format that cannot be read. Convert it to NIfTI, NRRD or MHA."
 
 
-def _channel_faults(surveys: Mapping[Case, Survey], layout: Layout | None) -> Iterator[str]:
-    if not surveys:
+def _channel_faults(summaries: Mapping[Case, CaseSummary], layout: Layout | None) -> Iterator[str]:
+    if not summaries:
         return
-    names = layout.channel_names if layout else []
-    usual, frames = Counter((len(s.foreground), len(s.target_squares)) for s in surveys.values()).most_common(1)[0][0]
+    names = layout.description.channel_names if layout else []
+    usual, frames = Counter((len(s.foreground), len(s.target_squares)) for s in summaries.values()).most_common(1)[0][0]
     expected = f"dataset.json lists {len(names)} ({', '.join(names)})" if names else f"most cases have {usual}"
-    for case, survey in surveys.items():
+    for case, summary in summaries.items():
         first = case.images[0]
         if channel_number(first) and volume_stem(first)[:-5] == Path(case.name).name:
             yield f"{first} is the first channel of its case. Restore {case.name}_0000, or renumber them from 0000."
-        elif len(survey.foreground) != (len(names) or usual):
-            yield f"{first} has {len(survey.foreground)} channels or frames, but {expected}. Make them agree."
-        if len(survey.target_squares) != frames:
-            yield f"{case.label} has {len(survey.target_squares)} frames, but most have {frames}. Make them agree."
+        elif len(summary.foreground) != (len(names) or usual):
+            yield f"{first} has {len(summary.foreground)} channels or frames, but {expected}. Make them agree."
+        if len(summary.target_squares) != frames:
+            yield f"{case.label} has {len(summary.target_squares)} frames, but most have {frames}. Make them agree."
 
 
 def _label_faults(
-    surveys: Mapping[Case, Survey], training: Sequence[Case], layout: Layout | None, known_ids: Sequence[int]
+    summaries: Mapping[Case, CaseSummary], training: Sequence[Case], layout: Layout | None, known_ids: Sequence[int]
 ) -> Iterator[str]:
-    declared = {0, *layout.class_names} if layout and layout.class_names else set()
+    declared = {0, *layout.description.class_names} if layout and layout.description.class_names else set()
     described = {*layout.cases, *layout.test_cases} if layout and declared else set()
-    learnt = declared.union(known_ids, *(surveys[case].label_ids for case in training if case in surveys))
-    is_whole = all(case in surveys for case in training)  # else an unread case may hold the ids
-    for case, survey in surveys.items():
-        if case in described and (ids := sorted(set(survey.label_ids) - declared)):
+    learnt = declared.union(known_ids, *(summaries[case].label_ids for case in training if case in summaries))
+    is_whole = all(case in summaries for case in training)  # else an unread case may hold the ids
+    for case, summary in summaries.items():
+        if case in described and (ids := sorted(set(summary.label_ids) - declared)):
             yield f"{case.label} has the label ids {ids[:8]}, which dataset.json lacks. Declare or renumber them."
-        elif is_whole and (ids := sorted(set(survey.label_ids) - learnt)):
+        elif is_whole and (ids := sorted(set(summary.label_ids) - learnt)):
             yield (
                 f"{case.label} has the label ids {ids[:8]}, which no training case has. Renumber them, or declare them "
                 "in a dataset.json."

@@ -1,6 +1,5 @@
 """Cases as datasets: augmented windows for training, and whole scans on their own grids for evaluation."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -16,12 +15,12 @@ from data.file_lists import fingerprint_files
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, Volume
 from data.volume.augmentation import Augmenter, Source
-from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_fault, lay_truth, open_truth
+from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_fault, lay_truth, map_cases, open_truth
 from data.volume.plan import Placed, Plan, place, read_scan
 from data.volume.resampling import obliquity
 from data.volume.store import Store
-from data.volume.workers import map_cases
 from engines.errors import warn
+from engines.files import digest
 
 _MOST_COPIED = 2**25  # bytes of one case
 
@@ -40,7 +39,7 @@ class _Cases:
 
     def fingerprint(self) -> str:
         files = [path for case in self.cases for path in case.files]
-        return hashlib.sha256("".join(fingerprint_files(p.parent, [p]) for p in files).encode()).hexdigest()[:16]
+        return digest(*(fingerprint_files(path.parent, [path]) for path in files))[:16]
 
     def _truth(self, case: Case, scan: Grid, grid: Grid) -> NDArray[Any]:
         """Class indices or a continuous target, on `grid`."""
@@ -55,8 +54,7 @@ class _Cases:
 class TrainingWindows(_Cases):
     """Each read gives a newly augmented window of the case.
 
-    Prepared cases are kept in memory until `cache_bytes` is spent. With a `store` only small ones are, and of the rest
-    a sample reads just its own voxels.
+    Small cases are kept in memory until `cache_bytes` is spent. Of the rest, a sample reads just its own voxels.
     """
 
     def __init__(
@@ -66,7 +64,7 @@ class TrainingWindows(_Cases):
         augmenter: Augmenter,
         are_templates: bool,
         cache_bytes: float,
-        store: Store | None = None,
+        store: Store,
         label_placement: LabelPlacement = "check",
     ) -> None:
         super().__init__(cases, plan, label_placement)
@@ -86,28 +84,26 @@ class TrainingWindows(_Cases):
         """The case on the model grid."""
         if index in self._cache:
             return self._cache[index]
-        placed, source = self._stored(self.store, self.cases[index]) if self.store else self._prepare(self.cases[index])
+        placed, source = self._stored(self.cases[index])
         size = source.image.nbytes + sum(tensor.nbytes for tensor in source.tensors)  # with the copy for stamping
-        if size <= self._free_bytes and (not self.store or size <= _MOST_COPIED):
-            if self.store:  # a mapping holds its file open, so it is not kept
-                source = source.copy()
-                placed = replace(placed, image=source.image)
+        if size <= min(self._free_bytes, _MOST_COPIED):
+            source = source.copy()  # a mapping holds its file open, so it is not kept
+            placed = replace(placed, image=source.image)
             self._free_bytes -= size
             self._cache[index] = placed, source
         return placed, source
 
     def fill_store(self, workers: int) -> None:
         """Prepare the cases that the store lacks."""
-        if store := self.store:
-            store.remove_abandoned()
-            map_cases(lambda case: bool(self._stored(store, case)), self.cases, workers, "Preparing")
+        self.store.remove_abandoned()
+        map_cases(lambda case: bool(self._stored(case)), self.cases, workers, "Preparing")
 
-    def _stored(self, store: Store, case: Case) -> tuple[Placed, Source]:
+    def _stored(self, case: Case) -> tuple[Placed, Source]:
         stamped = self.augmenter.settings.stamping > 0
         if case not in self._entries:
             settings = [asdict(self.plan), self.rules.placement == "voxels", self.are_templates]
-            self._entries[case] = store.entry(case, settings, stamped)
-        return store.prepared(self._entries[case], partial(self._prepare, case), stamped)
+            self._entries[case] = self.store.entry(case, settings, stamped)
+        return self.store.prepared(self._entries[case], partial(self._prepare, case), stamped)
 
     def _prepare(self, case: Case) -> tuple[Placed, Source]:
         plan, scan = self.plan, read_scan(case.images, len(self.plan.channels))

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Ge, Gt, Interval, Len
 from numpy.typing import NDArray
 
 from data.formats.decathlon import Case
-from data.volume.cases import LabelRules
+from data.volume.augment_settings import Share
+from data.volume.case_summary import MAX_CLASSES, CaseSummary, too_many_classes
 from data.volume.intensity import Method, Normalisation
 from data.volume.plan import Placement
-from data.volume.survey import MAX_CLASSES as MAX_CLASSES
-from data.volume.survey import Survey, too_many_classes
 from engines.errors import InputError
 
 # By the lower-case name of a channel: nnU-Net's names, and ours.
@@ -20,6 +21,10 @@ _METHODS: dict[str, Method] = {"nonorm": "as_is", "rescale_to_0_1": "min_max", "
 _METHODS |= {method: method for method in ("ct", "zscore_nonzero", "otsu", "otsu_zscore_nonzero")}
 _BOTTLENECK_SIDE = 4
 _ANISOTROPY = 3
+
+Degrees = Annotated[float, Interval(ge=0, le=90)]
+Millimetres = Annotated[list[Annotated[float, Gt(0)]], Len(3, 3)]
+Voxels = Annotated[list[Annotated[int, Ge(1)]], Len(3, 3)]
 
 
 @dataclass
@@ -29,30 +34,18 @@ class PlanSettings:
     normalisation: Method | None = None  # unset: by each channel's name in dataset.json, else zscore
     channel_normalisations: list[Method] = field(default_factory=list)  # one per channel; wins over `normalisation`
     clip_spikes: bool = True  # clip the few voxels that lie far outside the range of a scan's others
-    straighten_above: float | None = 15.0  # degrees: a more oblique scan is resampled to the world's axes
-    shading: float = 0.0  # even out MR shading on this scale, a share of the scans' longest side; 0 for not at all
-    spacing: list[float] | None = None  # millimetres
-    max_side: int | None = None  # coarsen a derived spacing until the scans are at most this many voxels long
+    straighten_above: Degrees | None = 15.0  # degrees: a more oblique scan is resampled to the world's axes
+    shading: Share = 0.0  # even out MR shading on this scale, a share of the scans' longest side; 0 for not at all
+    spacing: Millimetres | None = None
+    max_side: Annotated[int, Ge(8)] | None = None  # voxels: a derived spacing is coarsened until the scans fit
     whole_volumes: bool = False  # train on the whole field of view, not on patches
-    patch: list[int] | None = None  # voxels
-    patch_voxels: int = 128**3  # the most that a derived patch holds
+    patch: Voxels | None = None
+    patch_voxels: Annotated[int, Ge(8**3)] = 128**3  # the most that a derived patch holds
     placement: Placement | None = None  # unset: align_top for whole volumes, else sliding_window
-    field_of_view: list[float] | None = None  # millimetres; unset: the largest training scan's
+    field_of_view: Millimetres | None = None  # unset: the largest training scan's
     inherit: bool = True  # with train.init_from, keep that model's plan and architecture
 
     def __post_init__(self) -> None:
-        for key in ("spacing", "patch", "field_of_view"):
-            sizes = getattr(self, key)
-            if sizes is not None and (len(sizes) != 3 or not all(0 < size < math.inf for size in sizes)):
-                raise ValueError(f"task.plan.{key} is {sizes}; give three numbers above 0, for x, y and z.")
-        if not 0 <= self.shading <= 1:
-            raise ValueError(f"task.plan.shading is {self.shading}; set it between 0 and 1, such as 0.05.")
-        if not 0 <= (self.straighten_above or 0) <= 90:
-            raise ValueError(f"task.plan.straighten_above is {self.straighten_above}; give 0 to 90 degrees, or null.")
-        if self.max_side is not None and self.max_side < 8:
-            raise ValueError(f"task.plan.max_side is {self.max_side}; set it to 8 or more.")
-        if self.patch_voxels < 8**3:
-            raise ValueError(f"task.plan.patch_voxels is {self.patch_voxels}; set it to 512 or more.")
         if self.whole_volumes and self.patch:
             raise ValueError("task.plan.whole_volumes excludes task.plan.patch; set task.plan.patch=null.")
 
@@ -70,24 +63,17 @@ class Fingerprint:
     obliquity: float = 0.0  # the median, in degrees
 
     @classmethod
-    def of(cls, cases: Sequence[Case], continuous: bool) -> "Fingerprint":
-        """Reads every case."""
-        return cls.from_surveys(cases, [Survey.of(case, continuous, LabelRules()) for case in cases])
-
-    @classmethod
-    def from_surveys(cls, cases: Sequence[Case], surveys: Sequence[Survey]) -> "Fingerprint":
+    def from_summaries(cls, cases: Sequence[Case], summaries: Sequence[CaseSummary]) -> "Fingerprint":
         ids: set[int] = set()
-        for case, survey in zip(cases, surveys, strict=True):
-            if len(ids := ids.union(survey.label_ids)) > MAX_CLASSES:
+        for case, summary in zip(cases, summaries, strict=True):
+            if len(ids := ids.union(summary.label_ids)) > MAX_CLASSES:
                 raise too_many_classes(case, len(ids))
-            if any(len(getattr(survey, n)) != len(getattr(surveys[0], n)) for n in ("foreground", "target_squares")):
-                raise InputError(f"{case.name} has other channels or frames than {cases[0].name}. Make them agree.")
-        foreground = np.concatenate([np.array(survey.foreground, np.float32) for survey in surveys], axis=1)
+        foreground = np.concatenate([np.array(summary.foreground, np.float32) for summary in summaries], axis=1)
         if not foreground.size:
             raise InputError(f"{cases[0].label} and all other training labels are 0 everywhere. Check the paths.")
-        spacings, extents, occupied_extents = np.stack([survey.sizes for survey in surveys], axis=1)
-        scales = [float(scale) or 1.0 for scale in np.sqrt(np.mean([s.target_squares for s in surveys], axis=0))]
-        obliquity = float(np.median([survey.obliquity for survey in surveys]))
+        spacings, extents, occupied_extents = np.stack([summary.sizes for summary in summaries], axis=1)
+        scales = [float(scale) or 1.0 for scale in np.sqrt(np.mean([s.target_squares for s in summaries], axis=0))]
+        obliquity = float(np.median([summary.obliquity for summary in summaries]))
         return cls(spacings, extents, occupied_extents, foreground, sorted(ids), scales, obliquity)
 
     def normalisations(self, method: Method | list[Method] | None, channel_names: Sequence[str]) -> list[Normalisation]:

@@ -16,12 +16,7 @@ from torch import Tensor
 
 from data.formats.scans import Grid, Reorientation, Volume, channel_number, read_image
 from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading, spike_limits
-from data.volume.resampling import Box as Box
-from data.volume.resampling import bounding_box as bounding_box
-from data.volume.resampling import covered_by, obliquity, upright_grid
-from data.volume.resampling import interpolate_axes as interpolate_axes
-from data.volume.resampling import on_grid as on_grid
-from data.volume.resampling import read_by as read_by
+from data.volume.resampling import Box, bounding_box, covered_by, interpolate_axes, obliquity, on_grid, upright_grid
 from engines.errors import InputError, warn
 from models.warping import resample
 
@@ -46,8 +41,8 @@ class Plan:
     target_scales: list[float]  # what each channel of a continuous target is divided by
     shading_mm: float = 0.0  # the scale on which shading is evened out; 0 for not at all
     axes: str = TENSOR_AXES  # where the tensor's axes point
-    clip_spikes: bool = False
-    straighten_above: float | None = None  # degrees of obliquity; unset: every scan keeps its own axes
+    clip_spikes: bool = True
+    straighten_above: float | None = 15.0  # degrees of obliquity; unset: every scan keeps its own axes
     trained_obliquity: float = 0.0  # degrees: the training scans' median
     regions: list[list[int]] = field(default_factory=list)  # nnU-Net's: sets of ids that are learnt and scored as one
     region_names: list[str] = field(default_factory=list)

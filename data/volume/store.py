@@ -4,7 +4,6 @@ An entry is named by a digest of the case's files and of everything else that de
 all. So an interrupted preparation goes on where it stopped, runs can share a store, and deleting it loses only time.
 """
 
-import hashlib
 import json
 import shutil
 import threading
@@ -24,11 +23,11 @@ from torch import Tensor
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, channel_number, scan_files
 from data.volume.augmentation import Source
+from data.volume.case_summary import CaseSummary
 from data.volume.intensity import Standardisation
 from data.volume.plan import Placed
-from data.volume.survey import Survey
 from engines.errors import InputError, RunFailed
-from engines.files import staged
+from engines.files import digest, file_digest, staged
 
 _VERSION = 1  # raise it when preparation gives other values, or entries change their form
 _ABANDONED_SECONDS = 3600
@@ -66,10 +65,10 @@ class StoredSource(Source):
 class Store:
     folder: Path
 
-    def survey(self, case: Case, settings: Any, make: Callable[[], Survey]) -> Survey:
+    def summary(self, case: Case, settings: Any, make: Callable[[], CaseSummary]) -> CaseSummary:
         """What `make` returns. `settings` are JSON values: all but the case's files that it depends on."""
-        path = self.folder / "surveys" / f"{self._key(case, settings)}.json"
-        return Survey(**self._remembered(path, lambda: asdict(make())))
+        path = self.folder / "checks" / f"{self._key(case, settings)}.json"
+        return CaseSummary(**self._remembered(path, lambda: asdict(make())))
 
     def entry(self, case: Case, settings: Any, stamped: bool) -> Path:
         """Where the prepared case belongs. A `stamped` one keeps `Source.surroundings` too."""
@@ -104,14 +103,10 @@ class Store:
         files = [path for path in scan_files(scan) if path.exists()]  # the readers name what is missing
 
         def read() -> str:
-            digests = []
-            for path in files:
-                try:
-                    with path.open("rb") as file:
-                        digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-                except OSError as error:
-                    raise InputError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from error
-            return _hashed(sorted(digests))
+            try:
+                return _hashed(sorted(map(file_digest, files)))
+            except OSError as error:
+                raise InputError(f"{scan} cannot be read ({error.strerror}). Check its permissions.") from error
 
         stamps = [(str(path.absolute()), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in files]
         return str(self._remembered(self.folder / "digests" / f"{_hashed(stamps)}.json", read))
@@ -182,4 +177,4 @@ def _mapped(path: Path) -> Tensor:
 
 
 def _hashed(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+    return digest(json.dumps(values, sort_keys=True))[:32]

@@ -9,13 +9,12 @@ from data.file_lists import LeftOut
 from data.formats.dataset_json import Description
 from data.formats.decathlon import Case, Layout, read_splits
 from data.formats.scans.files import volume_suffix
-from data.volume.cases import LabelRules, paired_cases, segments_by_id
+from data.volume.case_summary import CaseSummary
+from data.volume.cases import LabelRules, map_cases, paired_cases, segments_by_id
 from data.volume.checks import require_sound, unread_files
 from data.volume.fingerprint import Fingerprint
 from data.volume.plan import Plan
 from data.volume.store import Store
-from data.volume.survey import Survey
-from data.volume.workers import map_cases
 from engines.errors import InputError
 from funcs.volume.settings import VolumeSettings
 
@@ -73,17 +72,17 @@ def checked_fingerprint(
     """Of the training cases. The held-out ones are read too, so that every fault is told now, in one message."""
     continuous = settings.target == "image"
 
-    def examine(case: Case) -> Survey | InputError:
+    def examine(case: Case) -> CaseSummary | InputError:
         try:
-            return store.survey(case, [continuous, vars(rules)], lambda: Survey.of(case, continuous, rules))
+            return store.summary(case, [continuous, vars(rules)], lambda: CaseSummary.of(case, continuous, rules))
         except InputError as error:
             return InputError(str(error))  # without the traceback, which holds the scan
 
     cases = sorted(dict.fromkeys(case for members in roles.values() for case in members), key=lambda case: case.name)
     findings = dict(zip(cases, map_cases(examine, cases, settings.prepare_workers, "Checking"), strict=True))
     training = [case for role, members in roles.items() if role in TRAINING_ROLES for case in members]
-    surveys = require_sound(findings, training, layout, inherited.label_ids if inherited else ())
-    return Fingerprint.from_surveys(training, surveys)
+    summaries = require_sound(findings, training, layout, inherited.label_ids if inherited else ())
+    return Fingerprint.from_summaries(training, summaries)
 
 
 def _pairs(settings: VolumeSettings) -> dict[str, tuple[str, str]]:

@@ -1,6 +1,9 @@
 """The demo: the volume task on a template that needs no download."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Interval
 
 from data.formats.decathlon import Case
 from data.volume.cases import paired_cases
@@ -14,12 +17,10 @@ _WARPED_SET = "warped_fit"
 
 @dataclass
 class DemoSettings(VolumeSettings):
-    millimetres: int = 3  # the template's voxel size
+    millimetres: Annotated[int, Interval(ge=1, le=16)] = 3  # the template's voxel size
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 1 <= self.millimetres <= 16:
-            raise ValueError(f"task.millimetres is {self.millimetres}; set it between 1 and 16.")
         if self.root or self.image:
             raise ValueError(
                 "The demo brings its own data. For yours, use --config volume/template or volume/decathlon."

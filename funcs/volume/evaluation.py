@@ -15,7 +15,7 @@ from data.volume.resampling import bounding_box
 from engines import EvalFunc, Metrics, Table, Totals
 from funcs.confusion import mean_of_defined
 from funcs.overlap import dice_scores, hd95_scores
-from funcs.volume.case_sets import FIT_SET as FIT_SET
+from funcs.volume.case_sets import FIT_SET
 from funcs.volume.pictures import image_picture, label_picture
 from funcs.volume.prediction import Segmentation
 

@@ -74,7 +74,7 @@ def _with_statistics_folded(model: nn.Module) -> nn.Module:
     return folded
 
 
-def main(words: Sequence[str] | None = None) -> None:
+def main(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stepkeel volume export_nz", description=__doc__)
     parser.add_argument("checkpoint", help="a checkpoint or run folder")
     parser.add_argument("model", type=Path, help="a new .nz file")

@@ -102,7 +102,7 @@ def _numbers(records: Records, name: str) -> list[int]:
     return [int(number) for number in (re.findall(r"\d+", text_of(records, name)) if is_text else values)]
 
 
-def main(words: Sequence[str] | None = None) -> None:
+def main(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stepkeel volume import_nz", description=__doc__)
     parser.add_argument("model", type=Path, help="the .nz file")
     parser.add_argument("checkpoint", type=Path, help="a new folder")

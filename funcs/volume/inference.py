@@ -1,15 +1,14 @@
 """What inference reads and writes for one scan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from data.formats import scans
-from data.formats.scans import FoundScan, Volume, volume_stem, write_segments, write_volume
+from data.formats.scans import FoundScan, Volume, group_channels, write_segments, write_volume
 from data.formats.scans.segments import SEGMENTS_SUFFIX
 from data.volume.plan import Plan
 from engines import InferInput, Outputs
@@ -33,20 +32,12 @@ class ScanInput(InferInput):
 def scan_inputs(found: Sequence[FoundScan], has_channels: bool) -> list[InferInput]:
     """A segmentation is no scan, so it is passed over."""
     found = [scan for scan in found if not scan.name.lower().endswith(SEGMENTS_SUFFIX)]
-    cases = scans.group_channels(found).values() if has_channels else [(scan,) for scan in found]
+    cases = group_channels(found).values() if has_channels else [(scan,) for scan in found]
     return [ScanInput.of(case) for case in cases]
 
 
-def group_channels(files: Sequence[InferInput]) -> list[InferInput]:
-    """Files named case_0001, case_0002 ... join their case_0000 as further channels."""
-    by_name = {item.name: item for item in files}
-    found = [FoundScan(i.name, str(PurePosixPath(i.name).with_name(volume_stem(i.path))), i.path, ()) for i in files]
-    cases = scans.group_channels(found).values()
-    return [replace(by_name[first.name], also_reads=tuple(scan.path for scan in rest)) for first, *rest in cases]
-
-
 def write_segmentation(
-    result: Segmentation, scan: Volume, plan: Plan, wanted: Sequence[str], outputs: Outputs, label_format: str = "input"
+    result: Segmentation, scan: Volume, plan: Plan, wanted: Sequence[str], outputs: Outputs, label_format: str
 ) -> dict[str, Any]:
     grid, suffix = scan.grid, ".nii.gz" if label_format == "nifti" else scan.grid.suffix
     ids = np.array(plan.label_ids, np.min_scalar_type(plan.label_ids[-1]))

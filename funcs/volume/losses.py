@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from engines.config import Amount
 from models.devices import constant
 
 _DICE_EPSILON = 1e-5
@@ -15,19 +16,18 @@ _PROBABILITY_MARGIN = 1e-6
 
 @dataclass
 class LossSettings:
-    cross_entropy: float = 1.0  # each term's weight; 0 switches it off
-    dice: float = 1.0
-    mse: float = 1.0
-    pooled_dice: bool = False  # one Dice per micro-batch: steadier when small patches miss classes
+    cross_entropy: Amount = 1.0  # each term's weight; 0 switches it off
+    dice: Amount = 1.0
+    mse: Amount = 0.0
+    pooled_dice: bool = True  # one Dice per micro-batch: steadier when small patches miss classes
     deep_supervision: bool = True
-    class_weights: list[float] = field(default_factory=list)  # background first, then by rising label id
+    class_weights: list[Amount] = field(default_factory=list)  # background first, then by rising label id
 
     def __post_init__(self) -> None:
-        terms = (self.cross_entropy, self.dice, self.mse)
-        if min(terms) < 0 or not sum(terms) > 0:
-            raise ValueError("task.loss.cross_entropy, dice and mse must be 0 or more, and one of them above 0.")
-        if self.class_weights and (min(self.class_weights) < 0 or not sum(self.class_weights[1:]) > 0):
-            raise ValueError("task.loss.class_weights must be 0 or more, and above 0 for some foreground class.")
+        if not (self.cross_entropy or self.dice or self.mse):
+            raise ValueError("One of task.loss.cross_entropy, dice and mse must be above 0.")
+        if self.class_weights and not any(self.class_weights[1:]):
+            raise ValueError("task.loss.class_weights must be above 0 for some foreground class.")
 
 
 def supervise(

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from data.formats.dataset_json import Description
-from data.formats.decathlon import Case
 from data.volume.augment_settings import AugmentSettings
 from data.volume.fingerprint import Fingerprint, fit_patch, halvings
 from data.volume.plan import Plan
@@ -20,15 +19,8 @@ from funcs.volume.settings import OUTPUTS_MARK, VolumeSettings
 from models.volume.architecture import default_architecture, parse_architecture
 
 
-def derive_plan(
-    settings: VolumeSettings, cases: Sequence[Case], channel_names: Sequence[str], names_by_id: dict[int, str]
-) -> tuple[Plan, str]:
-    """The plan and the architecture string. The names come from `dataset.json`, if there is one."""
-    data = Fingerprint.of(cases, settings.target == "image")
-    return plan_for(settings, data, Description(list(channel_names), names_by_id))
-
-
 def plan_for(settings: VolumeSettings, data: Fingerprint, stated: Description) -> tuple[Plan, str]:
+    """The plan and the architecture string."""
     wanted, names_by_id = settings.plan, stated.class_names
     label_ids = [] if settings.target == "image" else sorted({*data.label_ids, *names_by_id})
     if names := settings.class_names:

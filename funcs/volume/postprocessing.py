@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from data.volume.geometry import Vector
-from data.volume.plan import bounding_box
+from data.volume.resampling import bounding_box
 
 _OPENING_SIDE = 96  # finer masks are thinned to about this many voxels a side for the distance transforms
 

@@ -16,8 +16,7 @@ from data.volume.plan import Plan
 from engines import UserError
 from funcs.volume.postprocessing import clean_mask, keep_largest_piece
 from funcs.volume.settings import PredictSettings
-from funcs.volume.views import Member as Member
-from funcs.volume.views import tiles_of
+from funcs.volume.tiles import Member, tiles_of
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def _panels(caption: str, image: Tensor, target: Tensor, model_grid: Grid) -> li
     return [(caption, three_planes(grey, grid, None, centre, 128, (0, 1))), ("", answer)]
 
 
-def main(words: Sequence[str] | None = None) -> None:
+def main(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stepkeel volume preview", description=__doc__)
     parser.add_argument("--config", default="volume/demo", help="a preset or YAML file")
     parser.add_argument("--output", type=Path, default=Path("preview.png"))

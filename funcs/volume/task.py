@@ -28,8 +28,9 @@ from funcs.volume.case_sets import FIT_SET, TRAINING_ROLES
 from funcs.volume.evaluation import ImageScores, LabelScores
 from funcs.volume.inference import ScanInput, scan_inputs, write_regression, write_segmentation
 from funcs.volume.losses import image_terms, label_terms, supervise
-from funcs.volume.prediction import Member, Segmentation
+from funcs.volume.prediction import Segmentation
 from funcs.volume.settings import VolumeSettings
+from funcs.volume.tiles import Member
 from models.volume.architecture import AXES
 from models.volume.unet import UNet
 from models.volume.windows import averaged_over_flips
@@ -46,6 +47,7 @@ class VolumeTask(Task[VolumeSettings]):
         *("root", "image", "label", "val_images", "val_labels", "test_images", "test_labels"),
         *("cache_dir", "cache_gb", "prepare_workers", "inference"),
     )
+    inference_keys = ("inference", "label_placement")
     input_suffixes = VOLUME_SUFFIXES
 
     @property

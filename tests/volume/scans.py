@@ -5,6 +5,8 @@ import json
 import nibabel
 import numpy as np
 
+from data.formats.scans import read_grid
+from data.volume.cases import LabelRules, lay_truth, open_truth
 from engines import Engine, load_config
 
 SPARSE_IDS = (0, 7, 300)
@@ -32,6 +34,11 @@ def save(path, array, affine=None):
 
 def load(path):
     return np.asanyarray(nibabel.load(path).dataobj)
+
+
+def labels_on(grid, case):
+    scan = read_grid(case.images[0])
+    return lay_truth(case, open_truth(case, scan, False, LabelRules()), scan, grid)
 
 
 def write_dataset(root, count=5, channels=1):

@@ -31,7 +31,7 @@ def test_a_decathlon_folder(tmp_path):
     layout = read_layout(make(tmp_path, *numbered(3), "imagesTr/._liver_000.nii.gz", dataset=description))
     assert names(layout.cases) == ["liver_000", "liver_001"]
     assert layout.cases[1].label == tmp_path / "labelsTr/liver_001.nii.gz"
-    assert (layout.channel_names, layout.class_names) == (["CT"], {0: "background", 2: "liver"})
+    assert (layout.description.channel_names, layout.description.class_names) == (["CT"], {0: "background", 2: "liver"})
 
 
 def test_an_nnunet_folder(tmp_path):
@@ -39,7 +39,7 @@ def test_an_nnunet_folder(tmp_path):
     description = {"channel_names": {"1": "T2", "0": "T1"}, "labels": {"background": 0, "tumour": 4}}
     layout = read_layout(make(tmp_path, *files, dataset=description))
     assert [path.name for path in layout.cases[0].images] == ["a_0000.nii", "a_0001.nii"]
-    assert (layout.channel_names, layout.class_names[4]) == (["T1", "T2"], "tumour")
+    assert (layout.description.channel_names, layout.description.class_names[4]) == (["T1", "T2"], "tumour")
     assert names(read_splits(layout).cases["test"]) == ["b"]
 
 

@@ -71,7 +71,7 @@ def test_losses_agree_with_their_one_hot_formulas(pooled, weights):
         "dice": 1 - (dice * w)[1:].sum() / w[1:].sum(),
         "mse": ((p - y).square().sum(1) * (w / w.mean())[classes]).mean(),
     }
-    settings = LossSettings(pooled_dice=pooled, class_weights=weights)
+    settings = LossSettings(mse=1, pooled_dice=pooled, class_weights=weights)
     torch.testing.assert_close(label_terms(logits, classes, settings), expected)
 
 

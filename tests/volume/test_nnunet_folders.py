@@ -12,13 +12,12 @@ from torch.nn import functional
 import engines
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, read_grid, read_image, write_segments, write_volume
-from data.volume.cases import read_truth
 from data.volume.sides import left_right_pairs
 from engines import Engine, UserError, load_config
 from engines.errors import InputError
 from funcs.volume.losses import LossSettings, label_terms
 from funcs.volume.task import VolumeTask
-from tests.volume.scans import TINY, load, phantom, save, train, write_dataset
+from tests.volume.scans import TINY, labels_on, load, phantom, save, train, write_dataset
 
 AFFINE = np.diag([2.0, 2, 2, 1])
 
@@ -141,7 +140,7 @@ def test_regions_are_learnt_from_partly_labelled_scans(root, tmp_path):
 def test_the_loss_is_that_of_the_labelled_voxels_alone(regions):
     torch.manual_seed(0)
     logits, classes = torch.randn(1, 3, 4, 5, 6), torch.randint(4, (1, 4, 5, 6))
-    terms = label_terms(logits, classes, LossSettings(), regions, ignores=True)
+    terms = label_terms(logits, classes, LossSettings(mse=1), regions, ignores=True)
     kept, truth = logits.movedim(1, -1)[classes < 3], classes[classes < 3]
     p, y = kept.softmax(1), functional.one_hot(truth, 3)
     sums = [(p[:, region].sum(1), y[:, region].sum(1)) for region in regions or [[1], [2]]]
@@ -152,7 +151,7 @@ def test_the_loss_is_that_of_the_labelled_voxels_alone(regions):
         "mse": (p - y).square().sum(1).mean(),
     }
     torch.testing.assert_close(terms, expected)
-    unlabelled = label_terms(logits, torch.full_like(classes, 3), LossSettings(), regions, ignores=True)
+    unlabelled = label_terms(logits, torch.full_like(classes, 3), LossSettings(mse=1), regions, ignores=True)
     assert sum(unlabelled.values()) == 0
 
 
@@ -171,7 +170,7 @@ def test_labels_end_where_the_scan_does(tmp_path, step):
     image, ids = phantom()
     case = Case("a", (save(tmp_path / "slab.nii", image[8:12], moved(16)),), save(tmp_path / "all.nii", ids))
     wider = replace(read_grid(case.label), affine=AFFINE * [step, 1, 1, 1])
-    labelled = np.flatnonzero(read_truth(case, wider, continuous=False).any((1, 2)))
+    labelled = np.flatnonzero(labels_on(wider, case).any((1, 2)))
     assert labelled.tolist() == [n for n in range(22) if 7.5 <= n * step <= 11.5]
 
 

@@ -6,24 +6,31 @@ import pytest
 import torch
 from scipy import ndimage
 
+from data.formats.dataset_json import Description
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, Reorientation, Volume, read_grid
-from data.volume.cases import read_truth
-from data.volume.fingerprint import PlanSettings, fit_patch
+from data.volume.case_summary import CaseSummary
+from data.volume.cases import LabelRules
+from data.volume.fingerprint import Fingerprint, PlanSettings, fit_patch
 from data.volume.intensity import Normalisation, Standardisation, otsu_threshold, remove_shading
 from data.volume.plan import Plan, axes_after, place
 from engines import UserError
 from engines.errors import InputError
-from funcs.volume.planning import derive_plan
+from funcs.volume.planning import plan_for
 from funcs.volume.settings import ModelSettings, VolumeSettings
 from models.volume.architecture import parse_architecture
-from tests.volume.scans import phantom, save
+from tests.volume.scans import labels_on, phantom, save
 
 PLAN = Plan([Normalisation("max")], [2.0] * 3, [8] * 3, "sliding_window", [24] * 3, [0, 1], ["background", "a"], [])
 
 
 def write_case(folder, name, image, labels, affine=None):
     return Case(name, (save(folder / f"{name}.nii", image, affine),), save(folder / f"{name}_ids.nii", labels, affine))
+
+
+def derive_plan(settings, cases, channel_names, class_names):
+    data = Fingerprint.from_summaries(cases, [CaseSummary.of(case, False, LabelRules()) for case in cases])
+    return plan_for(settings, data, Description(channel_names, class_names))
 
 
 def normalised(rule, values):
@@ -91,10 +98,10 @@ def test_labels_on_another_grid_are_laid_through_the_affines(tmp_path):
     finer = Grid(tuple(2 * np.array(grid.shape)), nibabel.affines.from_matvec(np.eye(3), [-0.5] * 3))
     turn = Reorientation(finer, "IAL")
     save(case.label, turn.apply(labels.repeat(2, 0).repeat(2, 1).repeat(2, 2)).astype(np.float32), turn.grid.affine)
-    np.testing.assert_array_equal(read_truth(case, grid, continuous=False), labels)
+    np.testing.assert_array_equal(labels_on(grid, case), labels)
     save(case.label, labels, nibabel.affines.from_matvec(np.eye(3), [500, 0, 0]))
     with pytest.raises(InputError, match="wholly outside"):
-        read_truth(case, grid, continuous=False)
+        labels_on(grid, case)
 
 
 @pytest.mark.parametrize("placement", ["sliding_window", "align_top", "centre", "image"])

@@ -11,9 +11,9 @@ from data.volume.intensity import Normalisation, spike_limits
 from data.volume.plan import Plan
 from engines import UserError
 from engines.errors import input_warnings
-from funcs.volume import postprocessing, prediction, views
-from funcs.volume.prediction import Member
+from funcs.volume import postprocessing, prediction, tiles
 from funcs.volume.settings import PredictSettings
+from funcs.volume.tiles import Member
 from models.volume.architecture import default_architecture
 from models.volume.unet import UNet
 from tests.volume.scans import phantom
@@ -47,11 +47,11 @@ def test_a_perfect_network_gives_the_truth_on_the_scans_own_grid(spacing, window
 def test_blocks_give_what_one_piece_gives(monkeypatch):
     torch.manual_seed(0)
     member = Member(UNet(default_architecture([2, 4], 3), 1), replace(PLAN, spacing=[1.7, 2.0, 2.6]))
-    whole, regions, run = segment(phantom()[0], member), [], views.View.run
-    monkeypatch.setattr(views.View, "run", lambda view, region: regions.append(region) or run(view, region))
-    monkeypatch.setattr(views, "_TILE_VALUES", 500)
+    whole, regions, run = segment(phantom()[0], member), [], tiles.ModelInput.run
+    monkeypatch.setattr(tiles.ModelInput, "run", lambda view, region: regions.append(region) or run(view, region))
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 500)
     pieces = segment(phantom()[0], member, memory_gb=12 * 1500 / 2**30)
-    assert len(regions) > 3 and max(map(views.voxels_in, regions)) <= 1500
+    assert len(regions) > 3 and max(map(tiles.voxels_in, regions)) <= 1500
     np.testing.assert_allclose(pieces.mask, whole.mask, atol=1e-5)
 
 
@@ -103,26 +103,29 @@ def test_leaving_out_hopeless_classes_changes_no_label(monkeypatch):
     scan, counts, resample = (
         Volume(image[None], Grid(image.shape, np.diag([2.0, 2, 2, 1]))),
         [],
-        views.View.on_scan_grid,
+        tiles.ModelInput.on_scan_grid,
     )
-    monkeypatch.setattr(views, "_TILE_VALUES", 40 * 8**3)
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 40 * 8**3)
     full = prediction.segment([member], scan, PredictSettings(), torch.device("cpu"), True)
-    monkeypatch.setattr(views.View, "on_scan_grid", lambda *given: counts.append(len(given[1])) or resample(*given))
+    monkeypatch.setattr(
+        tiles.ModelInput, "on_scan_grid", lambda *given: counts.append(len(given[1])) or resample(*given)
+    )
     quick = prediction.segment([member], scan, PredictSettings(), torch.device("cpu"), False, keep_mask=False)
     np.testing.assert_array_equal(quick.classes, full.probabilities.argmax(0))
     assert len(np.unique(quick.classes)) > 20 and np.mean(counts) < 25
 
 
 @pytest.mark.parametrize("factor", [100, -100])
-def test_a_spike_is_clipped_and_an_older_plan_warns(factor):
+def test_a_spike_is_clipped_and_a_plan_that_keeps_it_warns(factor):
     image, ids = phantom()
     image[1, 1, 1] = factor * image.max()
     plan = replace(PLAN, channels=[Normalisation("min_max")])
-    clipped = segment(image, Member(by_brightness, replace(plan, clip_spikes=True))).classes
+    clipped = segment(image, Member(by_brightness, plan)).classes
     assert (np.take(PLAN.label_ids, clipped) != ids).sum() <= 1
+    unclipped = replace(plan, clip_spikes=False)
     input_warnings.set(said := [])
     try:
-        assert (np.take(PLAN.label_ids, segment(image, Member(by_brightness, plan)).classes) != ids).sum() > 500
+        assert (np.take(PLAN.label_ids, segment(image, Member(by_brightness, unclipped)).classes) != ids).sum() > 500
     finally:
         input_warnings.set(None)
     assert "task.inference.clip_spikes=true" in said[0]
@@ -145,14 +148,14 @@ def test_an_oblique_scan_is_seen_the_way_its_anatomy_lies(memory_gb, monkeypatch
     left, _, up = np.moveaxis(nibabel.affines.apply_affine(affine, np.indices((24,) * 3).T - 11.5) - [3, 4, 5], -1, 0)
     is_front = np.indices((24,) * 3)[1] >= 12
     scan = Volume(np.where(is_front, 100 - left.T, 100 + up.T).astype(np.float32)[None], Grid((24,) * 3, affine))
-    monkeypatch.setattr(views, "_TILE_VALUES", 3000)
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 3000)
 
     def share_right(plan, scan=scan):
         settings = PredictSettings(memory_gb=memory_gb)
         classes = prediction.segment([Member(upright_only, plan)], scan, settings, torch.device("cpu"), False).classes
         return (classes == 2 - is_front)[3:-3, [*range(2, 11), *range(13, 22)], 3:-3].mean()
 
-    assert share_right(replace(PLAN, straighten_above=15)) == 1 and share_right(PLAN) == 0
+    assert share_right(PLAN) == 1 and share_right(replace(PLAN, straighten_above=None)) == 0
     upright = np.indices((24,) * 3) - 11.5
     along_anatomy = Volume(np.where(is_front, 100 - upright[0], 100 + upright[2]).astype(np.float32)[None], scan.grid)
-    assert share_right(replace(PLAN, straighten_above=15), along_anatomy) == 1
+    assert share_right(PLAN, along_anatomy) == 1

@@ -10,15 +10,16 @@ import torch
 
 from data.formats.decathlon import read_layout
 from data.volume import datasets
-from data.volume.augment_settings import AugmentSettings
 from data.volume.augmentation import Augmenter
 from data.volume.datasets import TrainingWindows
 from data.volume.intensity import Normalisation
 from data.volume.plan import Plan
 from data.volume.store import Store
+from engines import load_config
 from engines.errors import RunFailed
 from tests.volume.scans import phantom, save, write_dataset
 
+EVERY_STEP = load_config("volume/template_gpu").task.augment
 PLAN = Plan([Normalisation("zscore")], [1.5] * 3, [8] * 3, "sliding_window", [8] * 3, [0, 7, 300], ["", "a", "b"], [])
 
 
@@ -35,8 +36,8 @@ def reads(monkeypatch):
 
 
 def windows(root, folder, plan=PLAN, cache_bytes=0):
-    augmenter = Augmenter(AugmentSettings(), plan.patch, 0.5, torch.arange(4))
-    return TrainingWindows(read_layout(root).cases, plan, augmenter, False, cache_bytes, folder and Store(folder))
+    augmenter = Augmenter(EVERY_STEP, plan.patch, 0.5, torch.arange(4))
+    return TrainingWindows(read_layout(root).cases, plan, augmenter, False, cache_bytes, Store(folder))
 
 
 def samples(dataset):
@@ -55,7 +56,9 @@ def samples(dataset):
 @pytest.mark.parametrize("cache_bytes", [0, 2**30])
 def test_stored_cases_give_the_samples_of_fresh_ones(root, tmp_path, plan, cache_bytes):
     stored = windows(root, tmp_path / "store", plan, cache_bytes)
-    torch.testing.assert_close(samples(stored), samples(windows(root, None, plan)), rtol=0, atol=0)
+    fresh = windows(root, tmp_path / "unused", plan)
+    fresh._stored = fresh._prepare
+    torch.testing.assert_close(samples(stored), samples(fresh), rtol=0, atol=0)
 
 
 def test_a_case_is_prepared_once_for_its_content_and_plan(root, tmp_path, reads):

@@ -16,7 +16,7 @@ _INTENSITIES_PER_CASE = 10_000
 
 
 @dataclass(frozen=True)
-class Survey:
+class CaseSummary:
     """JSON values, so that a large case is read for it only once."""
 
     sizes: list[list[float]]  # (z, y, x) millimetres of a voxel, the scan, and the box around its nonzero voxels
@@ -27,7 +27,7 @@ class Survey:
     share_beyond: float  # of the labelled voxels, outside the scan
 
     @classmethod
-    def of(cls, case: Case, continuous: bool, rules: LabelRules) -> "Survey":
+    def of(cls, case: Case, continuous: bool, rules: LabelRules) -> "CaseSummary":
         scan = read_scan(case.images)
         stored = open_truth(case, scan.grid, continuous, rules)
         if rules.placement == "check" and (fault := header_fault(case, stored.grid, scan.grid)):

@@ -32,8 +32,8 @@ class Member:
     plan: Plan
 
 
-class View:
-    """One member's view of one scan. Boxes index the scan, turned to the plan's axes; regions, the model's grid."""
+class ModelInput:
+    """A scan on one member's grid. Boxes index the scan, turned to the plan's axes; regions, the model's grid."""
 
     def __init__(self, member: Member, scan: Volume, settings: PredictSettings, device: torch.device) -> None:
         self.member, self.settings = member, settings
@@ -95,13 +95,13 @@ class View:
 class Tile:
     """The outputs in `region`, which are all that `box` needs."""
 
-    view: View
+    seen: ModelInput
     outputs: Tensor
     region: Box
     box: Box
 
     def on_scan_grid(self) -> Tensor:
-        return self.view.on_scan_grid(self.outputs, self.region, self.box)
+        return self.seen.on_scan_grid(self.outputs, self.region, self.box)
 
     def winners(self) -> Tensor:
         """The argmax of `on_scan_grid()`.
@@ -116,17 +116,17 @@ class Tile:
         for rival in np.argsort(-np.bincount(logits.argmax(1).cpu().numpy()))[:_RIVALS].tolist():
             can_win = (logits[:, kept] - logits[:, rival, None]).amax(0) >= 0
             kept = kept[can_win | (kept == 0)]  # the background stays, for where the model sees nothing
-        return kept[self.view.on_scan_grid(self.outputs[kept], self.region, self.box).max(0).indices]
+        return kept[self.seen.on_scan_grid(self.outputs[kept], self.region, self.box).max(0).indices]
 
 
 def tiles_of(
     members: Sequence[Member], scan: Volume, settings: PredictSettings, device: torch.device
 ) -> Iterator[list[Tile]]:
     """For each box of a tiling of the turned scan, every member's tile. Each list is emptied before the next."""
-    views = [_better_view(member, scan, settings, device) for member in members]
+    inputs = [_surer_input(member, scan, settings, device) for member in members]
     side = round((_TILE_VALUES / members[0].plan.outputs) ** (1 / 3))
-    for block in _blocks(views):
-        runs = [(view, region, view.run(region)) for view in views for region in [view.region(block)]]
+    for block in _blocks(inputs):
+        runs = [(seen, region, seen.run(region)) for seen in inputs for region in [seen.region(block)]]
         spans = ([slice(n, min(n + side, part.stop)) for n in range(part.start, part.stop, side)] for part in block)
         for box in itertools.product(*spans):
             tiles = [_tile(*run, box) for run in runs]
@@ -139,26 +139,26 @@ def voxels_in(box: Box) -> int:
     return math.prod(side.stop - side.start for side in box)
 
 
-def _better_view(member: Member, scan: Volume, settings: PredictSettings, device: torch.device) -> View:
+def _surer_input(member: Member, scan: Volume, settings: PredictSettings, device: torch.device) -> ModelInput:
     """An oblique scan may cut across upright anatomy, or have been planned along tilted anatomy.
 
     Its header cannot say which. The network can: it is less sure of anatomy that it sees askew.
     """
-    view = View(member, scan, settings, device)
-    if not view.is_straightened:
-        return view
-    as_it_lies = View(replace(member, plan=replace(member.plan, straighten_above=90)), scan, settings, device)
-    is_kept = bool(member.plan.label_ids) and _certainty(as_it_lies) > _certainty(view) + _SURER
-    seen = "along its own axes, where the model is surer" if is_kept else "resampled to the scanner's axes"
-    warn(f"{scan.source} is {obliquity(scan.grid):.0f}° oblique, and was seen {seen}.")
-    return as_it_lies if is_kept else view
+    seen = ModelInput(member, scan, settings, device)
+    if not seen.is_straightened:
+        return seen
+    as_it_lies = ModelInput(replace(member, plan=replace(member.plan, straighten_above=90)), scan, settings, device)
+    is_kept = bool(member.plan.label_ids) and _certainty(as_it_lies) > _certainty(seen) + _SURER
+    how = "along its own axes, where the model is surer" if is_kept else "resampled to the scanner's axes"
+    warn(f"{scan.source} is {obliquity(scan.grid):.0f}° oblique, and was seen {how}.")
+    return as_it_lies if is_kept else seen
 
 
-def _certainty(view: View) -> float:
+def _certainty(seen: ModelInput) -> float:
     """The mean foreground probability, weighted by itself, in a quick pass with the least overlap."""
-    settings, sums = view.settings, np.zeros(2)
-    for region in map(view.region, _blocks([view])):
-        logits = blend_windows(view.member.network, view.image, region, view.window, 0, settings.window_batch)
+    settings, sums = seen.settings, np.zeros(2)
+    for region in map(seen.region, _blocks([seen])):
+        logits = blend_windows(seen.member.network, seen.image, region, seen.window, 0, settings.window_batch)
         for plane in logits.unbind(1):
             foreground = plane.softmax(0)[1:]
             sums += [float(foreground.square().sum()), float(foreground.sum())]
@@ -166,26 +166,26 @@ def _certainty(view: View) -> float:
     return float(sums[0] / (sums[1] or 1))
 
 
-def _tile(view: View, whole: Box, outputs: Tensor, box: Box) -> Tile:
+def _tile(seen: ModelInput, whole: Box, outputs: Tensor, box: Box) -> Tile:
     # Clipped, because rounding may put a tile's corner a hair outside its block's region.
-    pairs = list(zip(view.region(box), whole, strict=True))
+    pairs = list(zip(seen.region(box), whole, strict=True))
     region = tuple(slice(max(part.start, outer.start), min(part.stop, outer.stop)) for part, outer in pairs)
     within = [slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, whole, strict=True)]
-    return Tile(view, outputs[:, *within], region, box)
+    return Tile(seen, outputs[:, *within], region, box)
 
 
-def _blocks(views: Sequence[View]) -> list[Box]:
+def _blocks(inputs: Sequence[ModelInput]) -> list[Box]:
     """A tiling of the scan whose blocks' logits fit in `memory_gb`, or are about one window.
 
     A window on a border runs once for each block it touches, so cuts go across the axis that is the most windows long.
     """
-    counts, shape = np.ones(3, int), views[0].scan_shape
-    max_voxels = views[0].settings.memory_gb * 2**30 / (4 * views[0].member.plan.outputs)
-    windows_per_side = np.linalg.norm(views[0].to_model[:3, :3], axis=0) * shape / views[0].window
+    counts, shape = np.ones(3, int), inputs[0].scan_shape
+    max_voxels = inputs[0].settings.memory_gb * 2**30 / (4 * inputs[0].member.plan.outputs)
+    windows_per_side = np.linalg.norm(inputs[0].to_model[:3, :3], axis=0) * shape / inputs[0].window
     while True:
         edges = [np.unique(np.linspace(0, side, n + 1).astype(int)) for side, n in zip(shape, counts, strict=True)]
         blocks = list(itertools.product(*([slice(*pair) for pair in itertools.pairwise(e.tolist())] for e in edges)))
-        largest = max(sum(voxels_in(view.region(block)) for view in views) for block in blocks)
+        largest = max(sum(voxels_in(seen.region(block)) for seen in inputs) for block in blocks)
         if largest <= max_voxels or (windows_per_side / counts).max() <= 1:
             return blocks
         counts[(windows_per_side / counts).argmax()] += 1
