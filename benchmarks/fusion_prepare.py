@@ -49,7 +49,7 @@ def prepare(folder):
     from funcs.fusion.prepare import prepare_scenes
 
     start = time.process_time()
-    (report,) = prepare_scenes(folder / "scene", folder / "batches", PrepareOptions(occlusion="surface"))
+    (report,) = prepare_scenes(folder / "scene", folder / "batches", PrepareOptions())
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts kibibytes
     return time.process_time() - start, peak_bytes, report["mean_views"]
 

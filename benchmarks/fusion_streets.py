@@ -20,9 +20,9 @@ from data.fusion.batch_files import BatchFiles, Selection, join_views
 from data.fusion.scenes import find_scenes
 from engines import Engine, load, load_config
 from funcs.confusion import confusion_matrix, iou_summary
-from funcs.fusion.deciding import decide
 from funcs.fusion.losses import balancing_weights, scored_points
 from funcs.fusion.prepare import prepare_scenes
+from funcs.fusion.view_fusion import decide
 from models.fusion import blending
 
 # CamVid's classes and SemanticKITTI's ids. Terrain, and the ids called "other", have no counterpart and are ignored.

@@ -20,7 +20,7 @@ import numpy as np
 import pyproj
 
 import engines
-from data.formats import las
+from data.formats import crs
 
 CLASSES = {"ground": [2], "vegetation": [3, 4, 5], "building": [6]}
 COPIED = ("intensity", "return_number", "number_of_returns")
@@ -64,7 +64,7 @@ VARIANTS = {
 def write_variant(source, name, target):
     """Returns the true classes, with 0 for the points that are not scored."""
     cloud = laspy.read(source)
-    across, up = las.metres_per_unit(source, cloud.header) or (1, 1)
+    across, up = crs.metres_per_unit(source, cloud.header) or (1, 1)
     xyz, rows = VARIANTS[name]((cloud.xyz - cloud.header.mins) * (across, across, up), np.random.default_rng(0))
     header = laspy.LasHeader(version="1.2", point_format=1)
     header.scales = np.full(3, 0.001)

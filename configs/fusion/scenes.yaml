@@ -1,9 +1,5 @@
 # Learn to fuse the views of your own labelled scenes. Pass task.root=FOLDER, of scenes or of batch files.
 task_class: funcs.fusion.task.FusionTask
-task:
-  loss_power: 3
-  class_balance: 0.25
-  prepare: {occlusion: surface}
 seed: 42
 train: {epochs: 20, batch_size: 1}  # in files
 optimizer: {lr: 3.0e-3, weight_decay: 0.01}

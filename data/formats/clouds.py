@@ -49,7 +49,7 @@ def read_points(path: Path, max_points: int | None = None) -> Points:
     return Points(xyz, columns)
 
 
-def _check_count(path: Path, count: int, limit: int | None) -> None:
+def check_count(path: Path, count: int, limit: int | None) -> None:
     if limit is not None and count > limit:
         raise InputError(f"{path} has {count:,} points, and the limit is {limit:,}. Thin it, or split it.")
 
@@ -61,7 +61,7 @@ def _read_ply(path: Path, limit: int | None) -> Columns:
         vertices = plyfile.PlyData.read(str(path))["vertex"].data
     except plyfile.PlyParseError as error:
         raise ValueError(error) from error
-    _check_count(path, len(vertices), limit)
+    check_count(path, len(vertices), limit)
     return {name: vertices[name] for name in vertices.dtype.names if vertices.dtype[name].kind != "O"}
 
 
@@ -72,7 +72,7 @@ def _read_pcd(path: Path, limit: int | None) -> Columns:
     rows = np.atleast_1d(cloud.pc_data)
     if len(rows) != cloud.metadata.points:
         raise ValueError(f"it holds {len(rows):,} of its {cloud.metadata.points:,} points")
-    _check_count(path, len(rows), limit)
+    check_count(path, len(rows), limit)
     names = rows.dtype.names or ()
     columns = {name: rows[name] for name in names if not name.startswith(("_", "#"))}  # those are padding
     for packed in {"rgb", "rgba"} & set(columns):
@@ -87,7 +87,7 @@ def _read_e57(path: Path, limit: int | None) -> Columns:
     try:
         with pye57.E57(str(path)) as file:
             headers = [file.get_header(index) for index in range(file.scan_count)]
-            _check_count(path, sum(header.point_count for header in headers), limit)
+            check_count(path, sum(header.point_count for header in headers), limit)
             scans = [_read_e57_scan(file, header) for header in headers if header.point_count]
     except pye57.libe57.E57Exception as error:
         raise ValueError(error) from error

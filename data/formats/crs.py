@@ -1,7 +1,6 @@
 """The coordinate reference system of a LAS file, from its WKT or its GeoTIFF keys."""
 
 import io
-import re
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -109,21 +108,14 @@ def metres_per_unit(path: Path, header: laspy.LasHeader) -> tuple[float, float] 
 
     Heights with no unit of their own take the horizontal one. Degrees are refused.
     """
-    system, keys, wkt = read_crs(header), geotiff_keys(header), stated_wkt(header)
+    system, keys = read_crs(header), geotiff_keys(header)
     across, up = (
         getattr(_linear_units().get(keys.get(key, 0)), "conv_factor", None) for key in (_LINEAR_UNIT, _VERTICAL_UNIT)
     )
     if system is not None:
-        in_degrees = system.is_geographic
         lengths = {axis.direction == "up": axis.unit_conversion_factor for axis in system.axis_info}
         across, up = lengths.get(False, across), lengths.get(True, up)
-    else:
-        # Older programs write WKT that PROJ rejects. Its units can still be read.
-        horizontal, *vertical = re.split(r"VERT_?CS\[|VERTCRS\[", wkt, maxsplit=1)
-        is_projected = re.search(r"PROJCS\[|PROJCRS\[", horizontal)
-        in_degrees = not is_projected and ("GEOG" in horizontal or keys.get(_MODEL_TYPE) == _GEOGRAPHIC)
-        across, up = (_last_unit(horizontal) if is_projected else None) or across, _last_unit("".join(vertical)) or up
-    if in_degrees:
+    if system.is_geographic if system else keys.get(_MODEL_TYPE) == _GEOGRAPHIC:
         raise InputError(f"{path} is in degrees of longitude and latitude. Reproject it, for example to its UTM zone.")
     if across is None and _looks_like_degrees(header):
         raise InputError(
@@ -131,12 +123,6 @@ def metres_per_unit(path: Path, header: laspy.LasHeader) -> tuple[float, float] 
             "Reproject it, for example to its UTM zone."
         )
     return (across, up or across) if across else None
-
-
-def _last_unit(wkt: str) -> float | None:
-    """A coordinate system's own unit follows those of its datum and parameters."""
-    lengths = re.findall(r'UNIT\["[^"]*",\s*([\d.eE+-]+)', wkt)
-    return float(lengths[-1]) if lengths else None
 
 
 def _looks_like_degrees(header: laspy.LasHeader) -> bool:

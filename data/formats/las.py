@@ -12,7 +12,6 @@ import pyproj
 from numpy.typing import NDArray
 
 from data.formats import las_records
-from data.formats.crs import metres_per_unit as metres_per_unit
 from engines.errors import InputError
 from engines.files import staged
 
@@ -48,7 +47,7 @@ def read_header(path: Path) -> laspy.LasHeader:
 def read_chunks(path: Path, chunk_points: int = CHUNK_POINTS) -> Iterator[laspy.ScaleAwarePointRecord]:
     """The file's points in order. `chunk["intensity"]` gives a field, and `coordinates(chunk)` the positions."""
     read_header(path)
-    with _naming_damage(path), laspy.open(path) as reader:
+    with _naming_damage(path), laspy.open(path, laz_backend=laspy.LazBackend.LazrsParallel) as reader:
         yield from reader.chunk_iterator(chunk_points)
 
 

@@ -1,6 +1,5 @@
 """Batch files: `.pt` dicts of N points with V views each. `docs/reference/fusion.md` lists the keys."""
 
-import hashlib
 import pickle
 import struct
 import zipfile
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.errors import InputError
+from engines.files import digest
 
 CUE_NAMES = ("angle", "distance", "contrast", "sharpness", "snr", "saturation")
 UNLABELLED = 255
@@ -225,12 +225,12 @@ class BatchFiles:
 
     def fingerprint(self) -> str:
         """Of the names and the tensors' stored checksums, since files prepared anew often have the same size."""
-        digest = hashlib.sha256()
+        parts = []
         for path in self.paths:
             try:
                 with zipfile.ZipFile(path) as archive:
                     checksums = [entry.CRC for entry in archive.infolist() if "/data/" in entry.filename]
             except zipfile.BadZipFile:  # PyTorch's older format, or a damaged file that reading will name
                 checksums = [path.stat().st_size]
-            digest.update(repr((path.name, checksums)).encode())
-        return digest.hexdigest()[:16]
+            parts.append(repr((path.name, checksums)))
+        return digest(*parts)[:16]

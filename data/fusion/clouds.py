@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pyproj import CRS
 
 from data.formats import las
-from data.formats.clouds import POINT_SUFFIXES, read_points
-from data.formats.crs import read_crs
+from data.formats.clouds import POINT_SUFFIXES, check_count, read_points
+from data.formats.crs import metres_per_unit, read_crs
 from data.fusion import colmap
 from data.fusion.batch_files import UNLABELLED
 from data.fusion.cameras import Floats
@@ -69,18 +69,10 @@ def _most_points() -> int:
     return min(memory // BYTES_PER_POINT, 2**32 - 1)
 
 
-def _require_memory(path: Path, num_points: int) -> None:
-    if num_points > (limit := _most_points()):
-        raise InputError(
-            f"{path} has {num_points:,} points; this machine's memory holds about {limit:,}. "
-            "Thin the cloud, or cut it into several scenes."
-        )
-
-
 def _read_las(path: Path, wanted_field: str | None) -> Cloud:
     header = las.read_header(path)
-    _require_memory(path, header.point_count)
-    units = las.metres_per_unit(path, header)
+    check_count(path, header.point_count, _most_points())
+    units = metres_per_unit(path, header)
     if units and not np.isclose(*units, rtol=0.01):
         warn(f"{path.name} has heights in another unit than x and y, which no camera pose fits. Convert its heights.")
     xyz, values, start = np.empty((header.point_count, 3)), [], 0

@@ -32,13 +32,8 @@ _FLIP = np.diag([1.0, -1.0, -1.0])
 _LAYOUT = "Each row needs: id, X, Y, Z, omega, phi, kappa (degrees), in that order or under a header with these names."
 
 
-def read_poses(path: Path, lens: Lens | Callable[[str], Lens]) -> list[Camera]:
-    """`lens` may be a function of the row's `camera` cell, which is empty where the table has no such column."""
-    return read_pose_table(path, lens)[0]
-
-
-def read_pose_table(path: Path, lens: Lens | Callable[[str], Lens]) -> tuple[list[Camera], list[str]]:
-    """`read_poses`, and warnings."""
+def read_pose_table(path: Path, lens: Callable[[str], Lens]) -> tuple[list[Camera], list[str]]:
+    """The cameras, and warnings. `lens` is given the row's `camera` cell, which is empty if there is no such column."""
     sheet = _read_sheet(path)
     header_row, header = next(((row, found) for row in sheet.rows if (found := _header(path, row))), (None, {}))
     unit = _stated_unit(path, header_row.cells[header["omega"]]) if header_row else None
@@ -141,11 +136,10 @@ def _named_cells(cells: list[str], header: dict[str, int]) -> dict[str, str]:
     return stated
 
 
-def _camera(sheet: Sheet, stated: dict[str, str], lens: Lens | Callable[[str], Lens], unit: float) -> Camera:
+def _camera(sheet: Sheet, stated: dict[str, str], lens: Callable[[str], Lens], unit: float) -> Camera:
     x, y, z, *angles = (sheet.number(stated[name]) for name in _COLUMNS[1:])
     matrix = Rotation.from_euler("XYZ", unit * np.array(angles), degrees=True).as_matrix().T
     terms = [sheet.number(stated[name]) for name in _MATRIX if name in stated]
     if len(terms) == len(_MATRIX) and np.abs(np.reshape(terms, (3, 3)) - matrix).max() > 0.01:
         raise ValueError("r11 to r33 are not the rotation that its angles give")
-    own_lens = lens(stated.get("lens", "")) if callable(lens) else lens
-    return Camera(stated["id"], own_lens, _FLIP @ matrix, np.array([x, y, z]))
+    return Camera(stated["id"], lens(stated.get("lens", "")), _FLIP @ matrix, np.array([x, y, z]))

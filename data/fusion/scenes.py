@@ -19,8 +19,7 @@ from data.fusion.clouds import CLOUD_SUFFIXES
 from data.fusion.georeference import in_cloud_frame
 from data.fusion.options import PrepareOptions
 from data.fusion.poses import read_scene_poses
-from data.fusion.scene_parts import LAYOUT as LAYOUT
-from data.fusion.scene_parts import named_part, only_file, some
+from data.fusion.scene_parts import LAYOUT, named_part, only_file, some
 from data.split_names import find_splits, read_folder_splits
 from engines.errors import InputError, warn
 from engines.files import is_stray

@@ -51,7 +51,7 @@ class SurveyFile:
             raise InputError(
                 f"{self.path} is earth-centred, so z is not up. Reproject it, for example to its UTM zone."
             )
-        units = las.metres_per_unit(self.path, self.header)
+        units = crs.metres_per_unit(self.path, self.header)
         if units is None and self.header.point_count and self.path.suffix.lower() not in _ALWAYS_METRES:
             warn(f"{self.path.name} states no units, and was read as metres. For feet: task.las.metres_per_unit=0.3048")
         return units or (1.0, 1.0)

@@ -14,8 +14,8 @@ from data.fusion.batch_files import UNLABELLED, BatchFile, Views
 from engines import EvalFunc, Metrics, Table, Task, Totals
 from funcs.cloud_pictures import birds_eye
 from funcs.confusion import confusion_matrix, iou_summary
-from funcs.fusion.deciding import decide, known_class_names
 from funcs.fusion.losses import summed_loss
+from funcs.fusion.view_fusion import decide, known_class_names
 from funcs.palette import class_colours
 from models.fusion import blending
 

@@ -15,16 +15,17 @@ from data.fusion.batch_files import UNLABELLED, BatchFile, Views
 from data.fusion.clouds import Cloud, is_cloud
 from data.fusion.labelled_clouds import LabelledCloud, place_on_source, read_source, unseen_predictions
 from data.fusion.options import PrepareOptions
+from data.fusion.scene_parts import LAYOUT
 from data.fusion.scene_views import SceneViews
-from data.fusion.scenes import LAYOUT, find_scenes, open_scene
+from data.fusion.scenes import find_scenes, open_scene
 from engines import InferInput, Outputs, Task, UserError, warn
 from engines.errors import InputError
 from funcs.cloud_pictures import birds_eye
-from funcs.fusion.deciding import decide, known_class_names, selection
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.prepare import left_out
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
+from funcs.fusion.view_fusion import decide, known_class_names, selection
 from funcs.palette import class_colours
 
 _REPORTED = (

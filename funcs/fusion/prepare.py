@@ -1,7 +1,6 @@
 """Turn scenes (photos, poses, a cloud and 2D scores) into batch files. Rerun it to go on after an interruption."""
 
 import dataclasses
-import hashlib
 import json
 import logging
 import os
@@ -22,7 +21,7 @@ from data.fusion.scene_views import SceneViews
 from data.fusion.scenes import Scene, open_scene, split_scenes
 from data.split_names import SPLITS
 from engines import Parser, UserError, load_config
-from engines.files import staged
+from engines.files import digest, staged
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
@@ -30,7 +29,6 @@ from funcs.fusion.settings import FusionSettings
 logger = logging.getLogger("stepkeel.fusion")
 
 _PLACES = ("images", "scores", "cameras", "calibration", "cloud", "segmenter")
-_SAID_WHEN_SET = ("occlusion", "height_offset", "masks")  # so that scenes prepared without these keys stay finished
 
 
 def prepare_scenes(
@@ -77,7 +75,7 @@ def summary(name: str, report: dict[str, Any]) -> str:
         f"from {report['photos_used']} photos"
         + ("" if report["labelled"] else "; no labels (task.prepare.label_field)")
     ]
-    return "\n  ".join([*lines, *report.get("warnings", ()), *left_out(report)])
+    return "\n  ".join([*lines, *report["warnings"], *left_out(report)])
 
 
 def left_out(report: dict[str, Any]) -> list[str]:
@@ -110,7 +108,7 @@ class _SceneJob:
         signature, report = self._signature(), self._stored_report(self.split)
         is_whole = report and all((self.output / self.split / name).exists() for name in report["files"])
         if report and is_whole and report["signature"] == signature:
-            if report.get("warnings"):
+            if report["warnings"]:
                 logger.warning(summary(self.name, report))
             return report
         if report and report["folder"] != self.place and (self.output / report["folder"]).exists():
@@ -137,16 +135,14 @@ class _SceneJob:
         return report
 
     def _method(self) -> dict[str, Any]:
-        values, defaults = dataclasses.asdict(self.options), dataclasses.asdict(PrepareOptions())
-        unsaid = {*_PLACES, *(key for key in _SAID_WHEN_SET if values[key] == defaults[key])}
-        return {key: value for key, value in values.items() if key not in unsaid}
+        return {key: value for key, value in dataclasses.asdict(self.options).items() if key not in _PLACES}
 
     def _signature(self) -> str:
         # Sizes alone would miss score maps that a better network wrote again.
         files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.scene.files()]
         network = self.segmenter.identity if self.segmenter else None
         inputs = [self.split, files, self.scene.unmatched, network, self._method(), self.class_names]
-        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
+        return digest(json.dumps(inputs))[:16]
 
     def _report_path(self, split: str) -> Path:
         return self.output / "reports" / split / f"{self.name}.json"
@@ -187,7 +183,7 @@ class _SceneJob:
         shutil.rmtree(moving)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("stepkeel fusion prepare", __doc__)
     parser.add_argument("--input_dir", required=True, help="a scene, or a folder of scenes")
     parser.add_argument(

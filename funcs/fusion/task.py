@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from data.file_lists import LeftOut, describe_dataset, require_folder
 from data.fusion.batch_files import BatchFile, BatchFiles, Selection, Views, join_views
-from data.fusion.options import VISIBILITY_KEYS
-from data.fusion.scenes import LAYOUT, find_scenes
+from data.fusion.options import VISIBILITY_KEYS, PrepareOptions
+from data.fusion.scene_parts import LAYOUT
+from data.fusion.scenes import find_scenes
 from data.fusion.splits import split_files
 from data.split_names import split_named
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError, warn
-from funcs.fusion.deciding import decide, known_class_names, selection
 from funcs.fusion.demo import build_demo, demo_scenes
 from funcs.fusion.evaluation import FusionScores
 from funcs.fusion.inference import CloudLabeller, find_inputs
@@ -26,7 +26,7 @@ from funcs.fusion.losses import balancing_weights, scored_points, summed_loss
 from funcs.fusion.prepare import prepare_scenes
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
-from models.fusion import blending
+from funcs.fusion.view_fusion import known_class_names, selection
 from models.fusion.weighting import ViewMlp, ViewTransformer, ViewWeights
 
 logger = logging.getLogger("stepkeel.fusion")
@@ -38,6 +38,10 @@ class FusionTask(Task[FusionSettings]):
     Settings = FusionSettings
     eval_func_maps = {"fusion": FusionScores}
     harmless_keys = ("root", "split_roots", "inference", "prepare.segmenter", "prepare.scores")
+    inference_keys = (
+        "inference", "rule", "ignore_labels", "file_cues",
+        *(f"prepare.{key.name}" for key in fields(PrepareOptions) if key.name != "normal_neighbours"),
+    )  # fmt: skip
     input_suffixes = (".pt",)
 
     # Data
@@ -89,17 +93,14 @@ class FusionTask(Task[FusionSettings]):
             )
         return files
 
-    @property
-    def known_class_names(self) -> list[str]:
-        return known_class_names(self.settings, self.facts)
-
     @cached_property
     def class_names(self) -> list[str]:
         first = next(path for paths in self.files.values() for path in paths)
-        return self.known_class_names or BatchFile(first, lazy=True).class_names()
+        return known_class_names(self.settings, self.facts) or BatchFile(first, lazy=True).class_names()
 
-    def selection(self, class_names: Sequence[str]) -> Selection:
-        return selection(self.settings, class_names)
+    @cached_property
+    def _selection(self) -> Selection:
+        return selection(self.settings, self.class_names)
 
     def _training_files(self) -> list[Path]:
         if not self.files["train"]:
@@ -109,7 +110,7 @@ class FusionTask(Task[FusionSettings]):
 
     def derive_facts(self) -> dict[str, Any]:
         paths = self._training_files()
-        sample = BatchFiles(paths[:: -(-len(paths) // _STATISTICS_FILES)], self.selection(self.class_names))
+        sample = BatchFiles(paths[:: -(-len(paths) // _STATISTICS_FILES)], self._selection)
         views_seen, sums = 0, torch.zeros(2, len(self.settings.cues), dtype=torch.float64)
         class_counts = torch.zeros(len(self.class_names), dtype=torch.int64)
         for views in map(sample.__getitem__, range(len(sample))):
@@ -136,7 +137,6 @@ class FusionTask(Task[FusionSettings]):
     def _warn_of_other_options(self) -> None:
         report = next(self.batches_root.glob("reports/train/*.json"), None) if self.batches_root else None
         stored = json.loads(report.read_text()).get("options", {}) if report else {}
-        stored = {"occlusion": "points"} | stored if stored else {}
         keys = [key for key in VISIBILITY_KEYS if key in stored and stored[key] != getattr(self.settings.prepare, key)]
         if keys:
             overrides = " ".join(f"task.prepare.{key}={stored[key]}" for key in keys)
@@ -144,7 +144,7 @@ class FusionTask(Task[FusionSettings]):
 
     def streams(self) -> dict[str, Stream]:
         paths, limit = self._training_files(), self.settings.train_limit_files
-        dataset = BatchFiles(paths, self.selection(self.class_names))
+        dataset = BatchFiles(paths, self._selection)
         return {"files": Stream(dataset, join_views, epoch_size=limit if limit and limit < len(paths) else None)}
 
     def describe_data(self) -> str:
@@ -158,9 +158,8 @@ class FusionTask(Task[FusionSettings]):
         if splits == ["val", "test"] and "target" not in BatchFile(self.files["test"][0], lazy=True).contents:
             warn("The test files have no labels, so they are not scored.")
             splits.remove("test")
-        wanted = self.selection(self.class_names)
         return {
-            split: EvalSet(BatchFiles(self.files[split], wanted), list, "fusion", in_training=split == "val")
+            split: EvalSet(BatchFiles(self.files[split], self._selection), list, "fusion", in_training=split == "val")
             for split in splits
         }
 
@@ -192,10 +191,6 @@ class FusionTask(Task[FusionSettings]):
     @cached_property
     def _class_weights(self) -> Tensor:
         return balancing_weights(self.facts["class_counts"], self.settings.class_balance).to(self.device)
-
-    def decide(self, model: Any, views: Views) -> tuple[blending.Decision, Tensor | None]:
-        """Each point's class by `task.rule`, and the log weights of the views if they are learned."""
-        return decide(self.settings.rule, model, views)
 
     # Inference
 

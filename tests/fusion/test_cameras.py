@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from data.fusion import colmap
 from data.fusion.cameras import Camera, Lens
 from data.fusion.metashape import read_calibration
-from data.fusion.omega_phi_kappa import read_pose_table, read_poses
+from data.fusion.omega_phi_kappa import read_pose_table
 from engines.errors import InputError
 from tests.fusion.builders import LENS
 
@@ -168,7 +168,7 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_pose_tables_as_people_save_them(tmp_path, form):
     (tmp_path / "poses.txt").write_bytes(TABLES[form])
-    (camera,), warnings = read_pose_table(tmp_path / "poses.txt", LENS)
+    (camera,), warnings = read_pose_table(tmp_path / "poses.txt", lambda _: LENS)
     assert (camera.name, camera.centre.tolist(), warnings) == ("é1", [2600000.125, 5200000.5, 410.75], [])
     np.testing.assert_allclose(camera.rotation, np.diag([1, -1, -1]) @ pose_matrix(), atol=1e-12)
 
@@ -185,7 +185,7 @@ def test_pose_tables_as_people_save_them(tmp_path, form):
 )
 def test_angles_that_may_be_radians_get_a_warning(tmp_path, text, is_doubtful):
     (tmp_path / "poses.txt").write_text(text, encoding="utf-8")
-    warnings = read_pose_table(tmp_path / "poses.txt", LENS)[1]
+    warnings = read_pose_table(tmp_path / "poses.txt", lambda _: LENS)[1]
     assert ["is over 2.27, so they may be radians" in warning for warning in warnings] == [True] * is_doubtful
 
 
@@ -207,4 +207,4 @@ def test_angles_that_may_be_radians_get_a_warning(tmp_path, text, is_doubtful):
 def test_unusable_pose_tables_are_named(tmp_path, text, message):
     (tmp_path / "poses.txt").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
-        read_poses(tmp_path / "poses.txt", LENS)
+        read_pose_table(tmp_path / "poses.txt", lambda _: LENS)

@@ -15,7 +15,7 @@ from tests.fusion.builders import UTM, batch, field_scene, infer, save
 def old_las(path, xyz):
     header = laspy.LasHeader(version="1.2", point_format=1)
     header.scales, header.offsets = np.array([0.0001, 0.0001, 0.01]), UTM + 0.00003
-    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('PROJCS["grid",UNIT["metre",1]]'))
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('LOCAL_CS["grid",UNIT["metre",1]]'))
     cloud = laspy.LasData(header)
     cloud.x, cloud.y, cloud.z = xyz.T
     cloud.gps_time, cloud.classification = np.arange(len(xyz)), np.full(len(xyz), 9)
@@ -47,7 +47,7 @@ def test_a_las_cloud_comes_back_whole_with_its_labels(tmp_path, route):
 def test_classification_is_overwritten_on_request_where_seen(tmp_path, rule):
     xyz, labels = field_scene(tmp_path / "in")
     old_las(tmp_path / "in/cloud.las", xyz)
-    export = "task.export={format: las, overwrite_classification: true, class_codes: [2, 64]}"
+    export = "task.inference={format: las, overwrite_classification: true, class_codes: [2, 64]}"
     _, (cloud,) = infer(tmp_path / "in", tmp_path / "out", export, f"task.rule={rule}")
     assert np.array(cloud.classification).tolist() == [9] * 5 + np.where(labels[5:], 64, 2).tolist()
 

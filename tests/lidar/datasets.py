@@ -73,7 +73,7 @@ def write_survey(path, count=3000, origin=(515_000, 6_618_000, 900), feet=False,
     unit = 0.3048 if feet else 1
     header = laspy.LasHeader(version="1.4", point_format=6)
     header.offsets, header.scales = np.array(origin) / unit, np.full(3, 0.01 / unit)
-    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(f'PROJCS["grid",GEOGCS["earth"],UNIT["unit",{unit}]]'))
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(f'LOCAL_CS["grid",UNIT["unit",{unit}]]'))
     cloud = laspy.LasData(header)
     cloud.xyz = (xyz + origin) / unit
     cloud.classification = np.where(np.arange(count) < 10, 208, np.where(roof, 6, 2))

@@ -12,7 +12,7 @@ import pyproj
 import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct
 
-from data.formats import las
+from data.formats import crs, las
 from data.formats.clouds import read_points
 from data.formats.crs import read_crs
 from engines.errors import InputError
@@ -53,14 +53,14 @@ def test_units_come_from_epsg_codes_and_survive_an_upgrade(tmp_path, keys, units
     source = with_keys(tmp_path / "a.las", keys)
     las.copy_with_fields(source, tmp_path / "b.laz", {}, upgrade=True)
     for path in (source, tmp_path / "b.laz"):
-        assert las.metres_per_unit(path, las.read_header(path)) == (pytest.approx(units, rel=1e-9) if units else None)
+        assert crs.metres_per_unit(path, las.read_header(path)) == (pytest.approx(units, rel=1e-9) if units else None)
 
 
 @pytest.mark.parametrize("keys", [{2048: 4326}, {1024: 2}, {}])
 def test_degrees_are_refused_with_or_without_a_system(tmp_path, keys):
     path = with_keys(tmp_path / "a.las", keys, XYZ / [80_000, 111_000, 1] + [3.87, 43.59, 0], (1e-8, 1e-8, 1e-3))
     with pytest.raises(InputError, match=r"degrees.*Reproject"):
-        las.metres_per_unit(path, las.read_header(path))
+        crs.metres_per_unit(path, las.read_header(path))
 
 
 def test_an_upgrade_turns_geotiff_keys_into_wkt(tmp_path):

@@ -1,8 +1,9 @@
 import laspy
 import numpy as np
+import pyproj
 import pytest
 
-from data.formats import las
+from data.formats import crs, las
 from engines.errors import InputError
 from funcs.cloud_pictures import BACKGROUND, UNLABELLED, birds_eye
 
@@ -44,9 +45,7 @@ def test_a_class_above_31_upgrades_the_format_and_loses_nothing(tmp_path):
 
 
 def test_a_coordinate_system_in_an_extended_record_is_read_and_kept(tmp_path):
-    wkt = (
-        'COMPD_CS["x",PROJCS["x",GEOGCS["x",UNIT["degree",0.01745]],UNIT["metre",1]],VERT_CS["y",UNIT["foot",0.3048]]]'
-    )
+    wkt = pyproj.CRS("EPSG:26910+8228").to_wkt("WKT1_GDAL")  # metres across, feet up
     las.write_points(tmp_path / "a.las", UTM[None], {})
     cloud = laspy.read(tmp_path / "a.las")
     cloud.evlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(wkt))
@@ -54,14 +53,14 @@ def test_a_coordinate_system_in_an_extended_record_is_read_and_kept(tmp_path):
     las.copy_with_fields(tmp_path / "a.las", tmp_path / "b.laz", {"confidence": np.ones(1, np.float32)})
     header = las.read_header(tmp_path / "b.laz")
     assert header.evlrs[0].string == wkt
-    assert las.metres_per_unit(tmp_path / "b.laz", header) == (1, 0.3048)
+    assert crs.metres_per_unit(tmp_path / "b.laz", header) == (1, 0.3048)
 
 
 def test_degrees_are_refused(tmp_path):
     header = laspy.LasHeader(version="1.4", point_format=6)
-    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('GEOGCS["WGS 84",UNIT["degree",0.01745]]'))
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(pyproj.CRS(4326).to_wkt()))
     with pytest.raises(InputError, match="Reproject"):
-        las.metres_per_unit(tmp_path / "a.las", header)
+        crs.metres_per_unit(tmp_path / "a.las", header)
 
 
 @pytest.mark.parametrize("suffix", [".las", ".laz"])
@@ -93,7 +92,7 @@ def test_real_surveys_keep_attributes_and_coordinate_system(shared_data, tmp_pat
         return [record.record_data_bytes() for record in cloud.vlrs if record.user_id == "LASF_Projection"]
 
     assert projection(after) == projection(before)
-    assert las.metres_per_unit(source, after.header) == (pytest.approx((unit, unit)) if unit else None)
+    assert crs.metres_per_unit(source, after.header) == (pytest.approx((unit, unit)) if unit else None)
 
 
 def test_birds_eye_shows_the_highest_point_with_north_up():
