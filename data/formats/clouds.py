@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from data.formats.point_tables import Columns, read_ply
 from engines.errors import InputError, warn
 
 POINT_SUFFIXES = (".ply", ".pcd", ".e57")
-
-Columns = dict[str, NDArray[Any]]
 
 _E57_NAMES = {"colorRed": "red", "colorGreen": "green", "colorBlue": "blue"}
 _E57_CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
@@ -34,7 +33,7 @@ def read_points(path: Path, max_points: int | None = None) -> Points:
         raise
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
-    except (KeyError, ValueError, TypeError, RuntimeError, struct.error) as error:
+    except (LookupError, ValueError, TypeError, RuntimeError, struct.error) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{path} is truncated, damaged or not a {kind[1:].upper()} cloud with x, y and z ({cause}). "
@@ -55,14 +54,8 @@ def check_count(path: Path, count: int, limit: int | None) -> None:
 
 
 def _read_ply(path: Path, limit: int | None) -> Columns:
-    import plyfile
-
-    try:
-        vertices = plyfile.PlyData.read(str(path))["vertex"].data
-    except plyfile.PlyParseError as error:
-        raise ValueError(error) from error
-    check_count(path, len(vertices), limit)
-    return {name: vertices[name] for name in vertices.dtype.names if vertices.dtype[name].kind != "O"}
+    with path.open("rb") as file:
+        return read_ply(file, lambda count: check_count(path, count, limit))
 
 
 def _read_pcd(path: Path, limit: int | None) -> Columns:
