@@ -1,4 +1,4 @@
-"""Each of the five networks must learn one real scan by heart, with the recipe's own view, loss and prediction.
+"""Each of the five networks must learn one real scan by heart, with the recipe's own sample, loss and prediction.
 
     python -m benchmarks.lidar_overfit .../semantickitti
 
@@ -14,14 +14,15 @@ from pathlib import Path
 
 import torch
 
+from data.file_lists import LeftOut
+from data.lidar.batches import CylinderGrid, RangeImage
 from data.lidar.label_maps import SEMANTICKITTI
 from data.lidar.scan_files import BinLayout, ScanDataset
 from data.lidar.semantickitti import list_scans
-from data.lidar.views import CylinderGrid, RangeImage
 from engines import Step, Summed
 from funcs.confusion import confusion_matrix
 from funcs.lidar.evaluation import PointScores
-from funcs.lidar.networks import CREDITS, to_view
+from funcs.lidar.networks import CREDITS, to_batch
 from funcs.lidar.prediction import predict
 from funcs.lidar.settings import LidarSettings, ModelSettings
 from funcs.lidar.task import LidarTask
@@ -39,11 +40,11 @@ def overfit(name, piece, steps):
         range_image=RangeImage(64, 256),
     )
     task = LidarTask(settings)
-    model, view = task.build_model(), to_view(settings, piece.scan)
-    counts, optimizer = task.counts(view), torch.optim.Adam(model.parameters())
+    model, sample = task.build_model(), to_batch(settings, piece.scan)
+    counts, optimizer = task.counts(sample), torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, steps, pct_start=0.1)
     for step in range(steps):
-        terms = task.loss(model, view, Step(step, 0, steps, {})).values()
+        terms = task.loss(model, sample, Step(step, 0, steps, {})).values()
         optimizer.zero_grad()
         sum(term.total / counts[term.per] if isinstance(term, Summed) else term for term in terms).backward()
         optimizer.step()
@@ -51,8 +52,8 @@ def overfit(name, piece, steps):
     with torch.no_grad():
         predicted = torch.from_numpy(predict(model.eval(), settings, SEMANTICKITTI.names, piece))
     return [
-        PointScores.metrics(confusion_matrix(view.point_labels, labels, 20).numpy(), SEMANTICKITTI.names)
-        for labels in (predicted, view.targets.flatten()[view.point_cells])
+        PointScores.metrics(confusion_matrix(sample.point_labels, labels, 20).numpy(), SEMANTICKITTI.names)
+        for labels in (predicted, sample.targets.flatten()[sample.point_cells])
     ]
 
 
@@ -62,7 +63,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(CREDITS), default=list(CREDITS))
     parser.add_argument("--gap", type=float, default=0.03)
     arguments = parser.parse_args()
-    files = list_scans(arguments.root, [0], "labels", allow_missing=False)
+    files = list_scans(arguments.root, [0], "labels", False, LeftOut(arguments.root))
     (piece,) = ScanDataset(arguments.root, files, BinLayout(), SEMANTICKITTI)[0].pieces
 
     print("model       accuracy  targets  miou_present  CPU seconds")

@@ -1,10 +1,9 @@
 """Peak memory and time of `--mode infer` on large LAS files, with the `lidar/las` preset's network.
 
-    python -m benchmarks.lidar_survey [--millions 1 10] [--beside OTHER_CHECKOUT]
+    python -m benchmarks.lidar_survey [--millions 1 10]
 
 The surveys are synthetic, at 25 points per square metre: rolling ground, flat roofs and tree crowns. The weights are
 random, which changes neither figure. Each size runs in a fresh process, and an empty file gives the start-up time.
-Another checkout runs its own preset on the same files, in turn.
 """
 
 import argparse
@@ -12,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 
 import laspy
@@ -43,18 +41,18 @@ def save_random_weights(folder):
 
     config = load_config("lidar/las")
     task = LidarTask(config.task)
-    save_weights(folder, config, task.derive_facts(), task.build_model().state_dict())
+    save_weights(folder, config, {"class_names": task.label_map.names, "surveys": []}, task.build_model().state_dict())
 
 
-def measure(work, count, tree, weights):
+def measure(work, count, weights):
     """(CPU seconds, peak resident bytes)."""
-    inputs, outputs = work / f"in{count}", work / f"out{count}{weights.name}"
+    inputs, outputs = work / f"in{count}", work / f"out{count}"
     if not inputs.exists():
         inputs.mkdir()
         write_survey(inputs / "survey.las", count)
     command = ["--mode", "infer", "--checkpoint", weights, "--input_dir", inputs, "--output_dir", outputs]
     with (work / "log").open("w") as log:
-        process = subprocess.Popen([sys.executable, "-m", "engines.main", *command], stdout=log, stderr=log, cwd=tree)
+        process = subprocess.Popen([sys.executable, "-m", "engines.main", *command], stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit((work / "log").read_text())
@@ -68,20 +66,17 @@ def measure(work, count, tree, weights):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--millions", type=float, nargs="+", default=[1, 10])
-    parser.add_argument("--beside", type=Path, nargs="*", default=[])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        work, trees = Path(folder), [*arguments.beside, Path(__file__).resolve().parent.parent]
-        weights, start_up = {tree: work / f"weights{number}" for number, tree in enumerate(trees)}, {}
-        for tree in trees:
-            save = f"save_random_weights(Path({str(weights[tree])!r}))"
-            code = f"from benchmarks.lidar_survey import *; {save}"
-            subprocess.run([sys.executable, "-c", code], cwd=tree, check=True)
-            start_up[tree], _ = measure(work, 0, tree, weights[tree])
-        print("millions  peak GB  CPU seconds  of which start-up  checkout", flush=True)
-        for millions, tree in product(arguments.millions, trees):
-            seconds, peak = measure(work, int(millions * 1e6), tree, weights[tree])
-            print(f"{millions:8g} {peak / 1e9:8.2f} {seconds:12.1f} {start_up[tree]:18.1f}  {tree}", flush=True)
+        work, weights = Path(folder), Path(folder, "weights")
+        # A child's peak memory counts its parent's, so this process never loads torch.
+        code = f"from benchmarks.lidar_survey import *; save_random_weights(Path({str(weights)!r}))"
+        subprocess.run([sys.executable, "-c", code], check=True)
+        start_up, _ = measure(work, 0, weights)
+        print("millions  peak GB  CPU seconds  of which start-up", flush=True)
+        for millions in arguments.millions:
+            seconds, peak = measure(work, int(millions * 1e6), weights)
+            print(f"{millions:8g} {peak / 1e9:8.2f} {seconds:12.1f} {start_up:18.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,20 +6,11 @@ task:
   model: {name: pointunet, depth: 10, width: 0.25}
   features: [intensity, has_earlier_return, has_later_return] # the network adds heights and local shape
   voxel_size: 0.5
-  las:
-    above_terrain: true
-    tile: 50
-    overlap: 8
-    training_window: 24
-    leave_out: [7, 18] # low and high noise
-    leave_out_withheld: true
   augment:
     lasermix: 0 # both mixes assume a sensor at the origin
     polarmix: 0
     scale: [0.8, 1.3]
     shift: 0.01
-    survey:
-      {thinning: 0.03, relief: 0.08, tilt: 0.25, stretch: 0.5, jitter: 0.05, strays: 0.005, brightness: 0.25, blank: 0.15}
   class_weights: {unclassified: 0.4} # it is whatever a survey's makers left over, and differs most between surveys
 # Enough for a few hectares. Raise epochs with more data.
 train: {epochs: 6, steps_per_epoch: 200, batch_size: 4, clip_norm: 10, num_workers: 1}

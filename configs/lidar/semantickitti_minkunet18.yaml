@@ -1,8 +1,6 @@
 # MinkUNet-18, and the training setting that the other published voxel presets share. Batches are for two GPUs.
 task_class: funcs.lidar.task.LidarTask
 task:
-  dataset: semantickitti
-  model: {name: minkunet, depth: 18, width: 1.0}
   label_smoothing: 0.1
 train: {epochs: 36, batch_size: 32, clip_norm: 10, sync_batch_norm: true, num_workers: 8}
 optimizer: {name: sgd, lr: 0.02, lr_per_sample: true, momentum: 0.9, nesterov: true, weight_decay: 0.0001}

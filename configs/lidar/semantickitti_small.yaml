@@ -1,7 +1,6 @@
 # A small MinkUNet for a CPU and a handful of scans; it uses whichever sequences task.root holds.
 task_class: funcs.lidar.task.LidarTask
 task:
-  dataset: semantickitti
   allow_missing_sequences: true
   model: {name: minkunet, depth: 10, width: 0.375, standardise: true}
   features: [x, y, z, radius, intensity]

@@ -1,1 +1,1 @@
-"""LiDAR scans and surveys: readers, label maps, augmentation, and the views that the networks take."""
+"""LiDAR scans and surveys: readers, label maps, augmentation, and the samples that the networks take."""

@@ -2,38 +2,36 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Ge, Gt, Interval, Len, MinLen
 
 from data.lidar.scan import Scan, join
-from data.lidar.survey_augment import SurveyAugmentation, augment_survey
+from data.lidar.surveys.augment import SurveyAugmentation, augment_survey
 
 
 @dataclass
 class Augmentation:
-    lasermix: float = 0.5  # the two probabilities add up to at most 1; the remaining scans are not mixed
-    polarmix: float = 0.5
-    lasermix_bands: list[int] = field(default_factory=lambda: [3, 4, 5, 6])
-    lasermix_span: list[float] = field(default_factory=lambda: [0.0, -20.0])  # top and bottom inclination, degrees
+    lasermix: Annotated[float, Ge(0)] = 0.5  # probabilities; the remaining scans are not mixed
+    polarmix: Annotated[float, Ge(0)] = 0.5
+    lasermix_bands: Annotated[list[Annotated[int, Ge(2)]], MinLen(1)] = field(default_factory=lambda: [3, 4, 5, 6])
+    lasermix_span: Annotated[list[float], Len(2, 2)] = field(default_factory=lambda: [0.0, -20.0])  # degrees
     paste_classes: list[str] | None = None  # what PolarMix pastes; unset: the dataset's vehicles and people
-    sector_degrees: float = 360  # keep only a random sector this wide, for a cheaper step
+    sector_degrees: Annotated[float, Interval(gt=0, le=360)] = 360  # a random sector this wide makes a cheaper step
     yaw_degrees: float = 360
-    scale: list[float] = field(default_factory=lambda: [0.9, 1.1])
+    scale: Annotated[list[Annotated[float, Gt(0)]], Len(2, 2)] = field(default_factory=lambda: [0.9, 1.1])
     flip: bool = True
-    shift: float = 0.1  # standard deviation, in metres
+    shift: Annotated[float, Ge(0)] = 0.1  # standard deviation, in metres
     survey: SurveyAugmentation = field(default_factory=SurveyAugmentation)
 
     def __post_init__(self) -> None:
-        if min(self.lasermix, self.polarmix) < 0 or self.lasermix + self.polarmix > 1:
+        if self.lasermix + self.polarmix > 1:
             raise ValueError("task.augment.lasermix and polarmix are probabilities: make them add up to at most 1.")
-        if min(self.lasermix_bands, default=0) < 2:
-            raise ValueError("task.augment.lasermix_bands must list counts of 2 or more, such as [3, 4, 5, 6].")
-        if len(self.lasermix_span) != 2 or self.lasermix_span[0] <= self.lasermix_span[1]:
+        if self.lasermix_span[0] <= self.lasermix_span[1]:
             raise ValueError("task.augment.lasermix_span must be [top, bottom] in degrees, such as [0, -20].")
-        if len(self.scale) != 2 or not 0 < self.scale[0] <= self.scale[1]:
-            raise ValueError("task.augment.scale must be [smallest, largest], both above 0, such as [0.9, 1.1].")
-        if not 0 < self.sector_degrees <= 360 or self.shift < 0:
-            raise ValueError("task.augment.sector_degrees must be in (0, 360], and task.augment.shift 0 or more.")
+        if self.scale[0] > self.scale[1]:
+            raise ValueError("task.augment.scale must be [smallest, largest], such as [0.9, 1.1].")
 
 
 def laser_mix(a: Scan, b: Scan, bands: int, top: float, bottom: float) -> Scan:

@@ -1,6 +1,5 @@
 """From the ids in a dataset's files to train ids 1..K (0 is ignored), and back."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.errors import InputError
+from engines.errors import InputError, warn
 
 MAX_RAW_ID = 2**16 - 1
 GROUND, LOW_NOISE = 2, 7  # ASPRS codes
-
-logger = logging.getLogger("stepkeel.lidar")
 
 
 @dataclass(frozen=True)
@@ -33,18 +30,15 @@ class LabelMap:
         """Those that belong to a class."""
         return {raw_id for ids in self.classes.values() for raw_id in ids}
 
-    def unknown(self, raw: NDArray[Any]) -> list[int]:
-        return sorted(set(np.unique(raw).tolist()) - {*self.ignore, *self.raw_ids})
-
     def check(self, raw: NDArray[Any], path: Path) -> None:
         """Refuse ids that the map does not list, or say that they are left out."""
-        unknown = self.unknown(raw)
+        unknown = sorted(set(np.unique(raw).tolist()) - {*self.ignore, *self.raw_ids})
         if not unknown:
             return
         found = f"{path} has label ids that the label map does not list: {', '.join(map(str, unknown[:10]))}"
         if not self.ignore_unknown:
             raise InputError(f"{found}. Add them to task.classes or task.ignore, or set task.ignore_unknown=true.")
-        logger.warning("%s. Their points are ignored; add them to task.classes to train on them.", found)
+        warn(f"{found}. Their points are ignored; add them to task.classes to train on them.")
 
     def to_train(self, raw: NDArray[Any], path: Path) -> NDArray[np.int64]:
         table = np.full(MAX_RAW_ID + 2, -1)  # the last entry stands for every id out of range

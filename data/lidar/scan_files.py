@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from annotated_types import Ge, Gt
 from numpy.typing import NDArray
 
 from data.file_lists import fingerprint_files
@@ -22,12 +23,8 @@ _NUSCENES_RINGS = 32
 class BinLayout:
     """A `.bin` scan is float32 rows that start with x, y, z and intensity. The default is KITTI's."""
 
-    columns: int = 4
-    intensity_scale: float = 1.0  # the stored value of full intensity
-
-    def __post_init__(self) -> None:
-        if self.columns < 4 or not self.intensity_scale > 0:
-            raise ValueError("task.bin.columns must be 4 or more, and task.bin.intensity_scale above 0.")
+    columns: Annotated[int, Ge(4)] = 4
+    intensity_scale: Annotated[float, Gt(0)] = 1.0  # the stored value of full intensity
 
 
 _NUSCENES_LAYOUT = BinLayout(5, 255.0)
@@ -143,22 +140,15 @@ def _read_waymo(path: Path, label_map: LabelMap | None) -> Scan:
     return Scan.of(rows[:, 3:6], labels, intensity=np.tanh(rows[:, 1]), elongation=np.tanh(rows[:, 2]))
 
 
+@dataclass(frozen=True)
 class ScanDataset:
     """Scans on disk. Without a `label_map` (a test split), every label is 0."""
 
-    def __init__(
-        self,
-        root: Path,
-        files: Sequence[ScanFiles],
-        layout: BinLayout,
-        label_map: LabelMap | None,
-        find_rings: bool = True,
-    ) -> None:
-        self.root = root
-        self.files = files
-        self.layout = layout
-        self.label_map = label_map
-        self.find_rings = find_rings
+    root: Path
+    files: Sequence[ScanFiles]
+    layout: BinLayout
+    label_map: LabelMap | None
+    find_rings: bool = True
 
     def __len__(self) -> int:
         return len(self.files)

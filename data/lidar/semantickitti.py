@@ -12,7 +12,7 @@ SEQUENCES = {"train": [0, 1, 2, 3, 4, 5, 6, 7, 9, 10], "val": [8], "test": list(
 
 
 def list_scans(
-    root: Path, sequences: Sequence[int], label_folder: str | None, allow_missing: bool, left_out: LeftOut | None = None
+    root: Path, sequences: Sequence[int], label_folder: str | None, allow_missing: bool, left_out: LeftOut
 ) -> list[ScanFiles]:
     """Named `NN/NNNNNN`. `root` may be the `sequences` folder, or up to two levels above it as the archives unpack."""
     folder = next((path for path in (root / "sequences", root / "dataset/sequences") if path.is_dir()), root)
@@ -28,7 +28,7 @@ def list_scans(
             f"task.root: {folder.absolute()} has no scans of sequence {', '.join(missing)}. Add them, or set "
             "task.allow_missing_sequences=true to use those present."
         )
-    if missing and left_out is not None:
+    if missing:
         left_out.add("missing sequence(s)", missing[0], len(missing))
     return [
         ScanFiles(

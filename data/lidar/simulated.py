@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Ge
 from numpy.typing import NDArray
 
 from data.lidar.label_maps import SIMULATED
@@ -26,14 +28,10 @@ Shape = tuple[str, NDArray[np.float64], NDArray[np.float64]]  # class, centre, h
 
 @dataclass
 class Simulation:
-    train_scans: int = 200
-    val_scans: int = 15
-    rings: int = 32
-    columns: int = 512
-
-    def __post_init__(self) -> None:
-        if min(self.train_scans, self.val_scans, self.rings, self.columns) < 1:
-            raise ValueError("task.simulation: set train_scans, val_scans, rings and columns to 1 or more.")
+    train_scans: Annotated[int, Ge(1)] = 200
+    val_scans: Annotated[int, Ge(1)] = 15
+    rings: Annotated[int, Ge(1)] = 32
+    columns: Annotated[int, Ge(1)] = 512
 
 
 def _street(rng: np.random.Generator) -> Iterator[Shape]:

@@ -12,9 +12,7 @@ FOLDERS = {"train": "train", "val": "val_with_label"}
 _RETURNS = ("first", "second")
 
 
-def list_scans(
-    root: Path, split: str, frame_list: Path | None = None, left_out: LeftOut | None = None
-) -> list[ScanFiles]:
+def list_scans(root: Path, split: str, frame_list: Path | None, left_out: LeftOut) -> list[ScanFiles]:
     """Every frame of the split, or those that `frame_list` names, one a line."""
     first, second = (root / FOLDERS[split] / name for name in _RETURNS)
     paths = find_files(first, [".npy"], left_out)

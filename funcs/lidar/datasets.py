@@ -5,37 +5,26 @@ from functools import cache
 from pathlib import Path
 
 from data.file_lists import LeftOut, describe_dataset, require_folder
-from data.lidar import nuscenes, semantickitti, survey_dataset, waymo
+from data.lidar import nuscenes, semantickitti, waymo
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan_files import ScanDataset, ScanFiles, check_sizes
 from data.lidar.simulated import SimulatedScans
-from data.lidar.training_views import ScanSource
-from data.split_names import SplitChoice
+from data.lidar.surveys import dataset as surveys
+from data.lidar.training_set import ScanSource
 from engines import UserError
 from funcs.lidar.settings import LidarSettings
 
-_LAYOUTS = {"nuscenes": nuscenes.LAYOUT, "waymo": waymo.LAYOUT, "las": survey_dataset.LAYOUT}
+_LAYOUTS = {"nuscenes": nuscenes.LAYOUT, "waymo": waymo.LAYOUT, "las": surveys.LAYOUT}
 
 
 class Splits:
-    """With `check_files`, a missing, truncated or mismatched file is reported on opening, not hours into a run.
+    """With `check_files`, a missing, truncated or mismatched file is reported on opening, not hours into a run."""
 
-    With `literal_names`, only folders called `train` and `val` are splits of surveys.
-    """
-
-    def __init__(
-        self,
-        settings: LidarSettings,
-        label_map: LabelMap,
-        run_dir: Path,
-        check_files: bool,
-        literal_names: bool = False,
-    ) -> None:
+    def __init__(self, settings: LidarSettings, label_map: LabelMap, run_dir: Path, check_files: bool) -> None:
         self.settings = settings
         self.label_map = label_map
         self.run_dir = run_dir
         self.check_files = check_files
-        self.literal_names = literal_names
         self._nuscenes_scans = cache(nuscenes.list_scans)  # parsing the tables is slow
         self._opened: dict[tuple[str, ...], tuple[ScanSource, LeftOut | None]] = {}
 
@@ -60,7 +49,7 @@ class Splits:
         source, settings = self.training, self.settings
         sizes = {" and ".join(splits): len(opened) for splits, (opened, _) in self._opened.items()}
         left_out = self._opened[self._training_splits][1]
-        if isinstance(source, survey_dataset.SurveyDataset):
+        if isinstance(source, surveys.SurveyDataset):
             return describe_dataset(settings.root, sizes, "tiles", source.class_points, left_out)
         return describe_dataset(settings.root or settings.dataset, sizes, "scans", self.label_map.names, left_out)
 
@@ -71,11 +60,10 @@ class Splits:
         root = require_folder(settings.root, "task.root", _LAYOUTS.get(settings.dataset, semantickitti.LAYOUT))
         if settings.dataset == "las":
             folder = Path(settings.las.cache_dir or self.run_dir / "cache").expanduser()
-            choice = None if self.literal_names and settings.splits == SplitChoice() else settings.splits
-            surveys = survey_dataset.SurveyDataset(
-                root, splits, settings.survey, settings.attributes, self.label_map, folder, choice
+            tiles = surveys.SurveyDataset(
+                root, splits, settings.las_in_effect, settings.attributes, self.label_map, folder, settings.splits
             )
-            return surveys, surveys.left_out
+            return tiles, tiles.left_out
         left_out = LeftOut(root)
         files = [scan for split in splits for scan in self._list_scans(root, split, left_out)]
         if not files:

@@ -49,22 +49,12 @@ def load_scan(path: Path, settings: LidarSettings) -> LoadedScan:
     return LoadedScan(path, Piece(join(scans), own))
 
 
-def label_scan(task: Labeller, model: nn.Module, loaded: LoadedScan, outputs: Outputs) -> dict[str, Any]:
-    return label_scans(task, model, [loaded], [outputs])[0]
-
-
 def label_scans(
     task: Labeller, model: nn.Module, loaded: Sequence[LoadedScan], outputs: Sequence[Outputs]
 ) -> list[dict[str, Any]]:
     settings, pieces = task.settings, [scan.piece for scan in loaded]
     found = predict_each(model, settings, task.label_map.names, pieces, settings.inference.tta)
     return [_write_labels(task, *parts) for parts in zip(loaded, found, outputs, strict=True)]
-
-
-def label_survey(task: Labeller, model: nn.Module, path: Path, outputs: Outputs) -> dict[str, Any]:
-    from funcs.lidar.survey_inference import classify_survey  # the `lidar` extra is needed for surveys only
-
-    return classify_survey(task, model, path, outputs)
 
 
 def _write_labels(task: Labeller, loaded: LoadedScan, labels: NDArray[np.uint8], outputs: Outputs) -> dict[str, Any]:

@@ -1,13 +1,13 @@
-"""Each network that the settings can name: how it is built, and the view of a scan that it takes."""
+"""Each network that the settings can name: how it is built, and the form in which it takes a scan."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
 
+from data.lidar.batches import Batch, collate, cylinder_batch, point_batch, range_batch, voxel_batch
 from data.lidar.local_geometry import GEOMETRY_CHANNELS
 from data.lidar.scan import Scan
-from data.lidar.views import View, collate, cylinder_view, point_view, range_view, voxel_view
 from funcs.lidar.settings import LidarSettings
 from models.lidar.cenet import CENet
 from models.lidar.cylinder3d import Cylinder3D, pack_cylinder
@@ -49,25 +49,25 @@ def build_network(settings: LidarSettings, num_classes: int) -> nn.Module:
             return CENet(5 + attributes, outputs, model.width)
 
 
-def to_view(settings: LidarSettings, scan: Scan) -> View:
+def to_batch(settings: LidarSettings, scan: Scan) -> Batch:
     match settings.model.name:
         case "minkunet" | "spvcnn":
-            return voxel_view(scan, settings.voxel_size, settings.features, settings.voxel_pooling)
+            return voxel_batch(scan, settings.voxel_size, settings.features, settings.voxel_pooling)
         case "rpvnet":
-            return voxel_view(
+            return voxel_batch(
                 scan, settings.voxel_size, settings.features, settings.voxel_pooling, settings.range_image
             )
         case "pointunet":
-            return point_view(scan, settings.voxel_size, settings.features)
+            return point_batch(scan, settings.voxel_size, settings.features)
         case "cylinder3d":
-            return cylinder_view(scan, settings.cylinder, settings.attributes)
+            return cylinder_batch(scan, settings.cylinder, settings.attributes)
         case "cenet":
-            return range_view(scan, settings.range_image, settings.attributes)
+            return range_batch(scan, settings.range_image, settings.attributes)
 
 
-def training_batch(settings: LidarSettings, device_type: str, views: Sequence[View]) -> View:
-    """The views joined, with their neighbour maps: this runs in the loader's workers, beside the previous step."""
-    batch, name = collate(views), settings.model.name
+def training_batch(settings: LidarSettings, device_type: str, samples: Sequence[Batch]) -> Batch:
+    """The samples joined, with their neighbour maps: this runs in the loader's workers, beside the previous step."""
+    batch, name = collate(samples), settings.model.name
     if name == "cenet" or not settings.maps_in_loader:
         return batch
     if name == "cylinder3d":

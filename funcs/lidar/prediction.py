@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from data.lidar.batches import Batch, collate
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Piece, Scan
-from data.lidar.views import View, collate
-from funcs.lidar.networks import to_view
+from funcs.lidar.networks import to_batch
 from funcs.lidar.settings import LidarSettings
 from models.lidar.cenet import neighbour_vote
 
 # Test-time augmentation, as (yaw in eighths of π, scale). Fixed, so that results repeat.
-TTA_VIEWS = (
+TTA_TURNS = (
     (0, 1.0), (1, 0.95), (-1, 1.05), (2, 1.025), (-2, 0.975), (6, 0.96), (-6, 1.04), (7, 1.01), (-7, 0.99), (8, 1.0),
 )  # fmt: skip
 _CELLS_PER_FORWARD = 300_000  # points or pixels; scans share a forward up to this many
@@ -51,7 +51,7 @@ def predict_each(
     usable = [piece.scan.usable() for piece in pieces]
     scans = [piece.scan.select(rows) for piece, rows in zip(pieces, usable, strict=True) if rows.any()]
     totals = list(_probabilities(model, settings, classes, scans))
-    for eighths, scale in TTA_VIEWS[1:] if tta else ():
+    for eighths, scale in TTA_TURNS[1:] if tta else ():
         turned = [scan.moved(eighths * math.pi / 8, scale) for scan in scans]
         for total, more in zip(totals, _probabilities(model, settings, classes, turned), strict=True):
             total += more
@@ -78,29 +78,29 @@ def _probabilities(
     """For each scan (N, K), without the ignored class."""
     device, wanted = next(model.parameters()).device, settings.inference
     for group in _groups(settings, scans):
-        batch = collate([view for _, view in group])
+        batch = collate([sample for _, sample in group])
         inputs = {name: tensor.to(device) for name, tensor in batch.inputs.items()}
         logits = model(**inputs).main[:, 1:].float().movedim(1, -1)
         bias = logits.new_tensor([wanted.class_bias.get(name, 0) for name in classes])
-        by_scan = (logits + bias).softmax(dim=-1).split([len(view.targets) for _, view in group])
-        for (scan, view), probabilities in zip(group, by_scan, strict=True):
-            point_cells = view.point_cells.to(device)
+        by_scan = (logits + bias).softmax(dim=-1).split([len(sample.targets) for _, sample in group])
+        for (scan, sample), probabilities in zip(group, by_scan, strict=True):
+            point_cells = sample.point_cells.to(device)
             if settings.model.name == "cenet" and wanted.range_vote:
                 yield _voted(probabilities[0], point_cells, torch.from_numpy(scan.range).to(device))
             else:
                 yield probabilities.flatten(0, -2)[point_cells]
 
 
-def _groups(settings: LidarSettings, scans: Sequence[Scan]) -> Iterator[list[tuple[Scan, View]]]:
-    group: list[tuple[Scan, View]] = []
+def _groups(settings: LidarSettings, scans: Sequence[Scan]) -> Iterator[list[tuple[Scan, Batch]]]:
+    group: list[tuple[Scan, Batch]] = []
     filled = 0
     for scan in scans:
-        view = to_view(settings, scan)
-        size = max(len(scan), view.inputs["image"][0, 0].numel() if "image" in view.inputs else 0)
+        sample = to_batch(settings, scan)
+        size = max(len(scan), sample.inputs["image"][0, 0].numel() if "image" in sample.inputs else 0)
         if group and filled + size > _CELLS_PER_FORWARD:
             yield group
             group, filled = [], 0
-        group.append((scan, view))
+        group.append((scan, sample))
         filled += size
     if group:
         yield group

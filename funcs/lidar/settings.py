@@ -2,15 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Interval, Len, MaxLen, MinLen
 
 from data.lidar import label_maps, semantickitti, waymo
 from data.lidar.augment import Augmentation
+from data.lidar.batches import GEOMETRIC_FEATURES, CylinderGrid, Pooling, RangeImage
 from data.lidar.label_maps import GROUND, MAX_RAW_ID, LabelMap
 from data.lidar.scan_files import BinLayout
 from data.lidar.simulated import Simulation
-from data.lidar.survey import SurveySettings
-from data.lidar.views import GEOMETRIC_FEATURES, CylinderGrid, Pooling, RangeImage
+from data.lidar.surveys.settings import SurveySettings
 from data.split_names import SplitChoice
 from models.lidar.minkunet import BLOCKS
 
@@ -30,24 +32,22 @@ _PASTED = (
     "construction_vehicle", "trailer", "pedestrian",
 )  # fmt: skip
 
+RawId = Annotated[int, Interval(ge=0, le=MAX_RAW_ID)]
+
 
 @dataclass
 class ModelSettings:
     name: Literal["minkunet", "spvcnn", "cylinder3d", "rpvnet", "cenet", "pointunet"] = "minkunet"
-    width: float = 1.0  # scales every layer's channels
+    width: Annotated[float, Interval(ge=0.125, le=8)] = 1.0  # scales every layer's channels
     # The rest are for the four networks with a MinkUNet trunk.
     depth: int = 18
-    blocks: list[int] | None = None  # residual blocks in each of the eight stages; wins over depth
-    dropout: float = 0.0
+    blocks: Annotated[list[Annotated[int, Ge(1)]], Len(8, 8)] | None = None  # in each stage; wins over depth
+    dropout: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     standardise: bool = False  # batch-normalise the input features, which speeds up short runs
 
     def __post_init__(self) -> None:
-        if not 0.125 <= self.width <= 8 or not 0 <= self.dropout < 1:
-            raise ValueError("task.model.width must be 0.125 to 8, and task.model.dropout at least 0 and below 1.")
         if self.depth not in BLOCKS:
             raise ValueError(f"task.model.depth is {self.depth}; choose from {list(BLOCKS)}, or set task.model.blocks.")
-        if self.blocks is not None and (len(self.blocks) != 8 or min(self.blocks) < 1):
-            raise ValueError("task.model.blocks must be eight counts of 1 or more, such as [2, 3, 4, 6, 2, 2, 2, 2].")
 
 
 @dataclass
@@ -59,15 +59,9 @@ class InferenceSettings:
     range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
     pictures: bool = True
     keep_classes: list[int] = field(default_factory=list)  # the network sees these points, and their class stays
-    noise_depth: float | None = 2.0  # with las.above_terrain: metres under it from which a point is low noise
+    noise_depth: Annotated[float, Ge(0.5)] | None = 2.0  # metres under the terrain from which a point is low noise
     heights: bool = False  # add each point's height above the ground
-    terrain_cell: float | None = None  # metres; write a terrain raster with cells of this size
-
-    def __post_init__(self) -> None:
-        if self.noise_depth is not None and not self.noise_depth >= 0.5:
-            raise ValueError("task.inference.noise_depth must be 0.5 metres or more, or null to mark no noise.")
-        if self.terrain_cell is not None and not 0.05 <= self.terrain_cell <= 1000:
-            raise ValueError("task.inference.terrain_cell must be 0.05 to 1000 metres, or null for no raster.")
+    terrain_cell: Annotated[float, Interval(ge=0.05, le=1000)] | None = None  # metres; write a terrain raster
 
 
 @dataclass
@@ -79,34 +73,33 @@ class LidarSettings:
     allow_missing_sequences: bool = False
     nuscenes_version: str = "v1.0-trainval"
     frame_lists: dict[str, str] = field(default_factory=dict)  # Waymo: train or val -> a text file, relative to root
+    splits: SplitChoice = field(default_factory=SplitChoice)  # surveys: the folders, where their names do not say
     bin: BinLayout = field(default_factory=BinLayout)
     las: SurveySettings = field(default_factory=SurveySettings)
     simulation: Simulation = field(default_factory=Simulation)
 
-    classes: dict[str, list[int]] = field(default_factory=dict)  # name -> raw ids; replaces the dataset's label map
-    ignore: list[int] = field(default_factory=list)  # more raw ids to leave out
+    # Name -> raw ids. It replaces the dataset's label map.
+    classes: Annotated[dict[str, Annotated[list[RawId], MinLen(1)]], MaxLen(255)] = field(default_factory=dict)
+    ignore: list[RawId] = field(default_factory=list)  # more raw ids to leave out
     ignore_unknown: bool = False
 
     model: ModelSettings = field(default_factory=ModelSettings)
     features: list[str] = field(default_factory=lambda: ["x", "y", "z", "intensity"])
-    voxel_size: float = 0.05  # metres
+    voxel_size: Annotated[float, Ge(0.001)] = 0.05  # metres
     voxel_pooling: Pooling = "first"  # how a voxel's features come from its points'
     cylinder: CylinderGrid = field(default_factory=CylinderGrid)
     range_image: RangeImage = field(default_factory=RangeImage)
+    maps_in_loader: bool = True  # off: the training device builds the neighbour maps, which are the same
 
     augment: Augmentation = field(default_factory=Augmentation)
-    label_smoothing: float = 0.0
+    label_smoothing: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     weigh_by_points: bool = False  # in the loss a cell counts once for each of its points, as it does in the scores
-    class_weights: dict[str, float] = field(default_factory=dict)  # class name -> weight in the loss; others weigh 1
+    class_weights: dict[str, Annotated[float, Gt(0)]] = field(default_factory=dict)  # in the loss; others weigh 1
 
     submit: Literal["val", "test"] | None = None  # eval writes this split's submission archive instead of scoring
     inference: InferenceSettings = field(default_factory=InferenceSettings)
-    splits: SplitChoice = field(default_factory=SplitChoice)  # surveys: the folders, where their names do not say
-    maps_in_loader: bool = True  # off: the training device builds the neighbour maps, which are the same
 
     def __post_init__(self) -> None:
-        if not self.voxel_size >= 0.001 or not 0 <= self.label_smoothing < 1:
-            raise ValueError("task.voxel_size must be 0.001 or more, and task.label_smoothing at least 0 and below 1.")
         if (self.weigh_by_points or self.class_weights) and self.model.name == "cenet":
             raise ValueError("task.weigh_by_points and task.class_weights are not for cenet. Remove them.")
         self._check_dataset()
@@ -128,13 +121,8 @@ class LidarSettings:
 
     def _check_classes(self) -> None:
         listed = Counter([*set(self.ignore), *(raw_id for ids in self.classes.values() for raw_id in ids)])
-        for raw_id, count in listed.items():
-            if count > 1 or not 0 <= raw_id <= MAX_RAW_ID:
-                raise ValueError(
-                    f"task.classes and task.ignore: list id {raw_id} once at most, within 0..{MAX_RAW_ID}."
-                )
-        if not all(self.classes.values()) or len(self.classes) > 255:
-            raise ValueError("task.classes: give each of at most 255 classes its raw ids, as in `ground: [2]`.")
+        if twice := [raw_id for raw_id, count in listed.items() if count > 1]:
+            raise ValueError(f"task.classes and task.ignore: list id {twice[0]} once at most.")
         if self.classes and self.dataset == "simulated":
             raise ValueError("task.classes: the simulated scans have their own classes. Remove it or set task.dataset.")
         names = self.label_map.names
@@ -146,8 +134,8 @@ class LidarSettings:
         if (self.inference.heights or self.inference.terrain_cell) and GROUND not in written:
             raise ValueError(f"task.inference.heights and terrain_cell need a model with a ground class, id {GROUND}.")
         weighable = {*names, *_LABEL_MAPS[self.dataset].names}  # task.classes may drop a class that a preset weighs
-        if not all(name in weighable and weight > 0 for name, weight in self.class_weights.items()):
-            raise ValueError(f"task.class_weights is {self.class_weights}; give weights above 0 to some of {names}.")
+        if not set(self.class_weights) <= weighable:
+            raise ValueError(f"task.class_weights is {self.class_weights}; choose its keys from {names}.")
 
     @property
     def label_map(self) -> LabelMap:
@@ -157,7 +145,7 @@ class LidarSettings:
         return LabelMap(base.classes, [*base.ignore, *self.ignore], self.ignore_unknown)
 
     @property
-    def survey(self) -> SurveySettings:
+    def las_in_effect(self) -> SurveySettings:
         """`las`, leaving out no id that is learnt: 7 is noise to the ASPRS, and poles in the DALES dataset."""
         learnt = self.label_map.raw_ids if self.las.label_field == "classification" else set()
         return replace(self.las, leave_out=[code for code in self.las.leave_out if code not in learnt])

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from torch import nn
 
 from data.formats import las
-from data.lidar.ground_model import GroundModel
 from data.lidar.label_maps import GROUND, LOW_NOISE
-from data.lidar.survey import Survey, Windows, tile_survey
-from data.lidar.survey_files import SurveyFile, open_survey
-from data.lidar.survey_profile import differences, profile_of
+from data.lidar.surveys.files import SurveyFile, open_survey
+from data.lidar.surveys.ground_model import GroundModel
+from data.lidar.surveys.profile import differences, profile_of
+from data.lidar.surveys.tiles import Tiles, Windows, cut_tiles
 from engines import Outputs, UserError
 from funcs.lidar.pictures import save_picture
 from funcs.lidar.prediction import Labeller, class_counts, predict
@@ -27,9 +27,9 @@ def classify_survey(task: Labeller, model: nn.Module, path: Path, outputs: Outpu
     settings, wanted = task.settings, task.settings.inference
     if settings.model.name in SENSOR_CENTRED_MODELS:
         raise UserError(f"{path}: {settings.model.name} needs a spinning sensor's scans. Use minkunet or spvcnn.")
-    with open_survey(path, settings.survey) as file:
-        survey = tile_survey(file, settings.survey, settings.attributes)
-        if len(survey.keys) and (trained := task.facts.get("surveys")):
+    with open_survey(path, settings.las_in_effect) as file:
+        survey = cut_tiles(file, settings.las_in_effect, settings.attributes)
+        if len(survey.keys) and (trained := task.facts["surveys"]):
             for difference in differences(profile_of(survey, settings.attributes), trained):
                 outputs.warn(f"The survey {difference}. Check the result, or train on surveys like it.")
         labels = _predict_tiles(task, model, survey, outputs)
@@ -58,7 +58,7 @@ def classify_survey(task: Labeller, model: nn.Module, path: Path, outputs: Outpu
     }
 
 
-def _predict_tiles(task: Labeller, model: nn.Module, survey: Survey, outputs: Outputs) -> NDArray[np.uint8]:
+def _predict_tiles(task: Labeller, model: nn.Module, survey: Tiles, outputs: Outputs) -> NDArray[np.uint8]:
     """Train ids, by the survey's rows."""
     settings, class_names = task.settings, task.label_map.names
     windows, labels = Windows(survey, settings.las, settings.attributes), np.zeros(len(survey.xyz), np.uint8)
@@ -68,7 +68,7 @@ def _predict_tiles(task: Labeller, model: nn.Module, survey: Survey, outputs: Ou
     return labels
 
 
-def _low_noise(settings: LidarSettings, survey: Survey, outputs: Outputs) -> NDArray[np.bool_]:
+def _low_noise(settings: LidarSettings, survey: Tiles, outputs: Outputs) -> NDArray[np.bool_]:
     depth = settings.inference.noise_depth
     if depth is None or not settings.las.above_terrain or LOW_NOISE in settings.label_map.raw_ids:
         return np.zeros(len(survey.xyz), bool)
@@ -101,7 +101,7 @@ def _class_fields(file: SurveyFile, field: str, codes: NDArray[np.uint16]) -> di
 
 
 def _ground_products(
-    file: SurveyFile, survey: Survey, codes: NDArray[np.uint16], settings: LidarSettings, outputs: Outputs
+    file: SurveyFile, survey: Tiles, codes: NDArray[np.uint16], settings: LidarSettings, outputs: Outputs
 ) -> dict[str, NDArray[Any]]:
     """Writes the raster, and returns the heights' field, each if it is wanted."""
     is_used = np.zeros(len(codes), bool)

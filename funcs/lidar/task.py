@@ -9,18 +9,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from data.lidar import waymo
+from data.lidar.batches import Batch
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan_files import SCAN_SUFFIXES
 from data.lidar.simulated import simulate, write_kitti_scan
-from data.lidar.survey_dataset import SURVEY_SUFFIXES, SurveyDataset
-from data.lidar.training_views import TrainingViews
-from data.lidar.views import View
+from data.lidar.surveys.augment import NO_AUGMENTATION
+from data.lidar.surveys.dataset import SURVEY_SUFFIXES, SurveyDataset
+from data.lidar.training_set import TrainingSet
 from engines import EvalSet, InferInput, Losses, Outputs, Step, Stream, Summed, Task, UserError
 from funcs.lidar import inference
 from funcs.lidar.datasets import Splits
 from funcs.lidar.evaluation import PointScores, SemanticKittiScores, WaymoScores
 from funcs.lidar.losses import cell_losses, cross_entropy, range_losses
-from funcs.lidar.networks import CREDITS, build_network, to_view, training_batch
+from funcs.lidar.networks import CREDITS, build_network, to_batch, training_batch
 from funcs.lidar.settings import LidarSettings
 from funcs.lidar.submissions import NuScenesSubmission, SemanticKittiSubmission
 from models.devices import sent
@@ -45,22 +46,25 @@ class LidarTask(Task[LidarSettings]):
     harmless_keys = (
         "root", "ignore_unknown", "inference", "las.output_field", "las.cache_dir", "las.max_points", "maps_in_loader",
     )  # fmt: skip
+    inference_keys = (
+        "inference", "submit", "sequences", "allow_missing_sequences", "nuscenes_version", "frame_lists", "splits",
+        "classes", "ignore", "bin", "simulation.val_scans", "las.metres_per_unit", "las.label_field", "las.leave_out",
+        "las.leave_out_withheld", "las.max_window_points",
+    )  # fmt: skip
     input_suffixes = (*SCAN_SUFFIXES, *SURVEY_SUFFIXES)
 
     @property
     def label_map(self) -> LabelMap:
         """The settings' map in the order that the network learnt, however a later config lists the classes."""
         label_map = self.settings.label_map
-        learnt = self.facts.get("classes", label_map.names)
+        learnt = self.facts.get("class_names", label_map.names)
         if set(learnt) != set(label_map.names):
             raise UserError(f"task.classes: this model was trained on {learnt}. Keep those names, or start a new run.")
         return replace(label_map, classes={name: label_map.classes[name] for name in learnt})
 
     @cached_property
     def splits(self) -> Splits:
-        check_files = not self.config.train.max_skipped_samples
-        is_early_run = bool(self.facts) and "class_names" not in self.facts  # it keeps the splits that it began with
-        return Splits(self.settings, self.label_map, self.run_dir, check_files, is_early_run)
+        return Splits(self.settings, self.label_map, self.run_dir, not self.config.train.max_skipped_samples)
 
     def prepare_data(self) -> None:
         if self.settings.submit:
@@ -70,12 +74,10 @@ class LidarTask(Task[LidarSettings]):
             write_kitti_scan(self.run_dir / "samples" / f"{index:06d}.bin", scan)
 
     def derive_facts(self) -> dict[str, Any]:
-        names = self.settings.label_map.names
-        facts: dict[str, Any] = {"class_names": names, "classes": names}
-        if self.settings.dataset == "las" and self.settings.root and isinstance(self.splits.training, SurveyDataset):
-            by_density = sorted(self.splits.training.profiles, key=lambda profile: profile["density"])
-            facts["surveys"] = by_density[: -1 : len(by_density) // _MOST_PROFILES + 1] + by_density[-1:]
-        return facts
+        profiles = self.splits.training.profiles if isinstance(self.splits.training, SurveyDataset) else []
+        by_density = sorted(profiles, key=lambda profile: profile["density"])
+        some = by_density[: -1 : len(by_density) // _MOST_PROFILES + 1] + by_density[-1:]
+        return {"class_names": self.settings.label_map.names, "surveys": some}
 
     def describe_data(self) -> str:
         return self.splits.describe()
@@ -83,8 +85,9 @@ class LidarTask(Task[LidarSettings]):
     def streams(self) -> Mapping[str, Stream]:
         settings = self.settings
         paste_ids = [index + 1 for index, name in enumerate(self.label_map.names) if name in settings.paste_classes]
-        views = TrainingViews(self.splits.training, settings.augment, paste_ids, partial(to_view, settings))
-        return {"scans": Stream(views, partial(training_batch, settings, self.device.type))}
+        augment = settings.augment if settings.dataset == "las" else replace(settings.augment, survey=NO_AUGMENTATION)
+        samples = TrainingSet(self.splits.training, augment, paste_ids, partial(to_batch, settings))
+        return {"scans": Stream(samples, partial(training_batch, settings, self.device.type))}
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
         dataset, submit = self.settings.dataset, self.settings.submit
@@ -95,15 +98,15 @@ class LidarTask(Task[LidarSettings]):
     def build_model(self) -> nn.Module:
         return build_network(self.settings, len(self.label_map.names))
 
-    def _cell_weights(self, batch: View) -> Tensor:
+    def _cell_weights(self, batch: Batch) -> Tensor:
         by_class = [0.0, *(self.settings.class_weights.get(name, 1.0) for name in self.label_map.names)]
         weights = sent(by_class, batch.targets.device)[batch.targets]
         return weights * batch.points_per_cell() if self.settings.weigh_by_points else weights
 
-    def counts(self, batch: View) -> Mapping[str, float]:
+    def counts(self, batch: Batch) -> Mapping[str, float]:
         return {"cells": float(self._cell_weights(batch).sum()), "points": int(batch.point_labels.count_nonzero())}
 
-    def loss(self, model: Any, batch: View, step: Step) -> Losses:
+    def loss(self, model: Any, batch: Batch, step: Step) -> Losses:
         logits, smoothing = model(**batch.inputs), self.settings.label_smoothing
         if self.settings.model.name == "cenet":
             return range_losses([logits.main, *logits.auxiliary], batch.targets, smoothing)
@@ -124,15 +127,12 @@ class LidarTask(Task[LidarSettings]):
             return item.path
         return inference.load_scan(item.path, self.settings)
 
-    def infer(self, model: Any, loaded: Path | inference.LoadedScan, outputs: Outputs) -> Mapping[str, Any]:
-        if isinstance(loaded, Path):
-            return inference.label_survey(self, model, loaded, outputs)
-        return inference.label_scan(self, model, loaded, outputs)
-
     def infer_batch(self, model: Any, loaded: Sequence[Any], outputs: Sequence[Outputs]) -> Sequence[Mapping[str, Any]]:
-        if any(isinstance(item, Path) for item in loaded):
-            return super().infer_batch(model, loaded, outputs)
-        return inference.label_scans(self, model, loaded, outputs)
+        if not any(isinstance(item, Path) for item in loaded):
+            return inference.label_scans(self, model, loaded, outputs)
+        from funcs.lidar.survey_inference import classify_survey  # the `lidar` extra is needed for surveys only
+
+        return [classify_survey(self, model, *pair) for pair in zip(loaded, outputs, strict=True)]
 
     def describe(self) -> str:
         settings, augment = self.settings, self.settings.augment

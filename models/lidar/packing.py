@@ -15,7 +15,7 @@ from torch import Tensor
 
 from models.lidar.kernel_map import KernelMap
 from models.lidar.sparse_grid import SparseGrid
-from models.lidar.transfer import Transfer
+from models.lidar.transfer_matrix import Transfer
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice, product
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from models.lidar.kernel_map import KernelMap
-
-if TYPE_CHECKING:
-    from models.lidar.transfer import Transfer
+from models.lidar.transfer_matrix import Transfer
 
 Triple = tuple[int, int, int]
 

@@ -5,7 +5,15 @@ import json
 import laspy
 import numpy as np
 
+from data.lidar.surveys.files import open_survey
+from data.lidar.surveys.tiles import cut_tiles
+
 POINTS = 200
+
+
+def read_survey(path, settings, attributes):
+    with open_survey(path, settings) as file:
+        return cut_tiles(file, settings, attributes)
 
 
 def _save(path, array):

@@ -5,14 +5,17 @@ import laspy
 import numpy as np
 import pytest
 
+from data.file_lists import LeftOut
 from data.lidar import label_maps, waymo
 from data.lidar.scan import NO_RING
 from data.lidar.scan_files import BinLayout, ScanDataset, ScanFiles, read_scan, rings_from_order
-from data.lidar.survey import SurveySettings, Windows, read_survey
+from data.lidar.surveys.settings import SurveySettings
+from data.lidar.surveys.tiles import Windows
+from engines import UserError, load_config
 from engines.errors import InputError
 from funcs.lidar.datasets import Splits
 from funcs.lidar.settings import LidarSettings
-from tests.lidar.datasets import POINTS, write_kitti, write_nuscenes, write_survey, write_waymo
+from tests.lidar.datasets import POINTS, read_survey, write_kitti, write_nuscenes, write_survey, write_waymo
 
 
 def open_split(root, split, dataset="semantickitti", cache=None, **keys):
@@ -103,15 +106,18 @@ def test_own_label_map_replaces_the_datasets(tmp_path):
     ("keys", "message"),
     [
         ({"classes": {"a": [1], "b": [1]}}, "id 1 once"),
-        ({"classes": {"a": []}}, "its raw ids"),
+        ({"classes": {"a": []}}, "task.classes.a"),
+        ({"ignore": [2**16]}, r"task.ignore\[0\]"),
+        ({"range_image": {"rows": 40}}, "task.range_image.rows"),
+        ({"las": {"tile": 10}}, "training_window"),
         ({"features": ["elongation"]}, "task.features"),
         ({"dataset": "waymo", "submit": "test"}, "no submission format"),
         ({"sequences": {"validation": [8]}}, "train, val, test"),
     ],
 )
 def test_settings_name_the_key(keys, message):
-    with pytest.raises(ValueError, match=message):
-        LidarSettings(**keys)
+    with pytest.raises(UserError, match=message):
+        load_config({"task_class": "funcs.lidar.task.LidarTask", "task": keys})
 
 
 def test_nuscenes_splits_follow_the_official_scenes(tmp_path):
@@ -140,11 +146,11 @@ def test_waymo_joins_both_returns(tmp_path):
 def test_waymo_frame_lists_as_people_save_them(tmp_path, line, encoding):
     frames = write_waymo(tmp_path) / "frames.txt"
     frames.write_text(f"{line}\r\n\r\n# a comment\r\n", encoding)
-    assert [frame.name for frame in waymo.list_scans(tmp_path, "train", frames)] == ["segment_1"]
+    assert [frame.name for frame in waymo.list_scans(tmp_path, "train", frames, LeftOut(tmp_path))] == ["segment_1"]
 
 
 def all_pieces(path, **keys):
-    settings = SurveySettings(tile=20, overlap=3, **keys)
+    settings = SurveySettings(tile=20, overlap=3, above_terrain=False, **keys)
     windows = Windows(read_survey(path, settings, ["gps_time"]), settings, ["gps_time"])
     return [piece for tile in range(len(windows.survey.keys)) for piece, _ in windows.covering(tile)]
 

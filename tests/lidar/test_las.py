@@ -26,11 +26,11 @@ def old_format_file(path, count=500):
 
 def test_written_points_keep_millimetres_in_utm(tmp_path):
     xyz = UTM + np.random.default_rng(0).uniform(0, 900, (300, 3))
-    las.write_points(tmp_path / "a.laz", xyz, {"views": np.arange(300, dtype=np.uint16)})
+    las.write_points(tmp_path / "a.laz", xyz, {"samples": np.arange(300, dtype=np.uint16)})
     chunks = list(las.read_chunks(tmp_path / "a.laz", chunk_points=128))
     assert [len(chunk) for chunk in chunks] == [128, 128, 44]
     assert np.abs(np.concatenate([las.coordinates(chunk) for chunk in chunks]) - xyz).max() < 0.00051
-    assert laspy.read(tmp_path / "a.laz")["views"].tolist() == list(range(300))
+    assert laspy.read(tmp_path / "a.laz")["samples"].tolist() == list(range(300))
 
 
 def test_a_class_above_31_upgrades_the_format_and_loses_nothing(tmp_path):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from data.lidar.batches import RangeImage, collate, voxel_batch
 from data.lidar.scan import Piece, Scan
 from data.lidar.scan_files import BinLayout, read_scan
 from data.lidar.simulated import Simulation, simulate
-from data.lidar.views import RangeImage, collate, voxel_view
 from engines import Step, Summed
-from funcs.lidar.networks import CREDITS, build_network, to_view, training_batch
+from funcs.lidar.networks import CREDITS, build_network, to_batch, training_batch
 from funcs.lidar.prediction import _probabilities, predict, predict_each
 from funcs.lidar.settings import LidarSettings, ModelSettings
 from funcs.lidar.task import LidarTask
@@ -31,7 +31,7 @@ def tiny(name):
 
 
 def total_loss(task, model, scans):
-    batch = collate([to_view(task.settings, scan) for scan in scans])
+    batch = collate([to_batch(task.settings, scan) for scan in scans])
     terms, counts = task.loss(model, batch, Step(0, 0, 1, {})), task.counts(batch)
     return sum(t.total / max(counts[t.per], 1) if isinstance(t, Summed) else t for t in terms.values())
 
@@ -54,7 +54,7 @@ def test_parameter_counts_are_those_of_openpcseg(model, parameters):
 
 def test_voxel_and_pair_counts_of_a_real_scan(shared_data):
     scan = read_scan(shared_data / "lidar/semantickitti/sequences/08/velodyne/000000.bin", BinLayout())
-    grids = pyramid(voxel_view(scan, 0.05, ["z"]).inputs["coords"])
+    grids = pyramid(voxel_batch(scan, 0.05, ["z"]).inputs["coords"])
     assert [len(scan), *map(len, grids)] == [123_389, 94_625, 68_931, 42_166, 21_525, 9_522]
     assert grids[0].submanifold_map((3, 3, 3)).num_pairs == 286_263
     heights = [np.median(scan.inclination[scan.rings == ring]) for ring in range(64)]
@@ -78,7 +78,7 @@ def test_every_parameter_learns_and_the_loss_falls(name):
 def test_counts_are_the_weights_that_the_loss_sums():
     task = LidarTask(LidarSettings("simulated", voxel_size=1.0, weigh_by_points=True, class_weights={"person": 0.5}))
     xyz = np.array([[0, 0, 0]] * 3 + [[5, 0, 0]] * 2 + [[9, 0, 0]])
-    batch = to_view(task.settings, Scan.of(xyz, [1, 1, 1, 2, 2, 0], intensity=np.zeros(6)))
+    batch = to_batch(task.settings, Scan.of(xyz, [1, 1, 1, 2, 2, 0], intensity=np.zeros(6)))
     terms = task.loss(lambda **_: Logits(torch.zeros(3, 10)), batch, Step(0, 0, 1, {}))
     assert task.counts(batch)["cells"] == 3 + 2 * 0.5
     assert terms["cross_entropy"].total.item() == pytest.approx(4 * np.log(10))
@@ -88,12 +88,12 @@ def test_counts_are_the_weights_that_the_loss_sums():
 @torch.no_grad()
 def test_scans_in_a_batch_do_not_touch(name):
     task, model = tiny(name)
-    views = [to_view(task.settings, scan) for scan in SCANS]
+    samples = [to_batch(task.settings, scan) for scan in SCANS]
 
-    def per_point(view):
-        return model.eval()(**view.inputs).main.movedim(1, -1).flatten(0, -2)[view.point_cells]
+    def per_point(sample):
+        return model.eval()(**sample.inputs).main.movedim(1, -1).flatten(0, -2)[sample.point_cells]
 
-    torch.testing.assert_close(per_point(collate(views)), torch.cat([per_point(view) for view in views]))
+    torch.testing.assert_close(per_point(collate(samples)), torch.cat([per_point(sample) for sample in samples]))
 
 
 @pytest.mark.parametrize("name", CREDITS)
@@ -143,12 +143,15 @@ def test_a_hidden_point_takes_the_class_of_neighbours_at_its_own_range():
 @pytest.mark.parametrize("name", sorted(set(CREDITS) - {"cenet"}))
 def test_maps_from_the_loader_give_the_same_gradients_and_leave_nothing_to_build(name, monkeypatch):
     task, model = tiny(name)
-    views = [to_view(task.settings, scan) for scan in SCANS]
+    samples = [to_batch(task.settings, scan) for scan in SCANS]
 
     def gradients(batch):
         return torch.autograd.grad(model(**batch.inputs).main.square().sum(), model.parameters(), allow_unused=True)
 
-    wanted, batch = gradients(collate(views)), pickle.loads(pickle.dumps(training_batch(task.settings, "cpu", views)))
+    wanted, batch = (
+        gradients(collate(samples)),
+        pickle.loads(pickle.dumps(training_batch(task.settings, "cpu", samples))),
+    )
     for builder in ("window_pairs", "_build_strided"):
         monkeypatch.delattr(SparseGrid, builder)
     monkeypatch.delattr(kernel_map, "_blocks")

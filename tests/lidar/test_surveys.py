@@ -8,7 +8,7 @@ import pytest
 import rasterio
 
 from data.file_lists import LeftOut
-from data.lidar.survey_dataset import list_surveys
+from data.lidar.surveys.dataset import list_surveys
 from data.split_names import SplitChoice
 from engines import UserError, load_config
 from engines.errors import InputError
@@ -146,7 +146,7 @@ def test_unclassified_surveys_are_refused_for_training(tmp_path):
 
 
 def test_an_id_that_is_learnt_is_not_left_out_as_noise():
-    assert load_config("lidar/las", ["task.classes={ground: [1], pole: [7]}"]).task.survey.leave_out == [18]
+    assert load_config("lidar/las", ["task.classes={ground: [1], pole: [7]}"]).task.las_in_effect.leave_out == [18]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_splits_are_found_and_every_other_file_is_counted(tmp_path, files, train
     left = LeftOut(tmp_path)
     found = [
         list_surveys(tmp_path, ["train"], 0.2, SplitChoice(), left),
-        list_surveys(tmp_path, ["val"], 0.2, SplitChoice()),
+        list_surveys(tmp_path, ["val"], 0.2, SplitChoice(), LeftOut(tmp_path)),
     ]
     names = [" ".join(path.relative_to(tmp_path).as_posix() for path in paths) for paths, _ in found]
     assert names == [train_files, val_files or train_files]
@@ -178,4 +178,4 @@ def test_two_validation_folders_are_refused(tmp_path):
     for name in ("train", "val", "valid"):
         (tmp_path / name).mkdir()
     with pytest.raises(InputError, match=r"task\.splits\.val"):
-        list_surveys(tmp_path, ["train"], 0.2, SplitChoice())
+        list_surveys(tmp_path, ["train"], 0.2, SplitChoice(), LeftOut(tmp_path))

@@ -15,13 +15,13 @@ from engines import Engine, load_config
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
 from funcs.lidar.networks import build_network
 from funcs.lidar.prediction import predict
-from funcs.lidar.settings import LidarSettings
+from funcs.lidar.settings import InferenceSettings, LidarSettings
 from models.lidar.layers import Logits
 from tests.lidar.datasets import POINTS, write_kitti, write_nuscenes, write_survey, write_waymo
 
 TINY = [
-    "task.model.width=0.125", "task.model.depth=10", "task.voxel_size=0.5", "task.pictures=false", "train.max_steps=2",
-    "train.batch_size=2", "train.num_workers=0",
+    "task.model.width=0.125", "task.model.depth=10", "task.voxel_size=0.5", "task.inference.pictures=false",
+    "train.max_steps=2", "train.batch_size=2", "train.num_workers=0",
 ]  # fmt: skip
 KITTI_IDS = {10, 11, 15, 18, 20, 30, 31, 32, 40, 44, 48, 49, 50, 51, 70, 71, 72, 80, 81}
 
@@ -52,13 +52,13 @@ def kitti(tmp_path_factory):
 
 def test_eval_equals_scoring_the_inferred_files(kitti, tmp_path):
     root, run_dir = kitti
-    lines = infer(run_dir, root / "sequences/08", tmp_path / "infer", "task.pictures=true")
+    lines = infer(run_dir, root / "sequences/08", tmp_path / "infer", "task.inference.pictures=true")
     assert [line["outputs"]["labels"] for line in lines.values()] == ["velodyne/000000.label", "velodyne/000001.label"]
     predicted = np.concatenate([np.fromfile(path, "<u4") for path in sorted(tmp_path.glob("infer/*/*.label"))])
     raw = np.concatenate([np.fromfile(path, "<u4") for path in sorted(root.glob("sequences/08/labels/*"))])
     truth = np.where(raw == 40, 40, 10)
     iou = jaccard_score(truth, predicted, labels=[10, 40], average=None)
-    metrics = evaluate(run_dir, tmp_path / "eval", "task.tta=true", "task.pictures=true")["val"]
+    metrics = evaluate(run_dir, tmp_path / "eval", "task.inference.tta=true", "task.inference.pictures=true")["val"]
     assert metrics["accuracy"] == pytest.approx(np.mean(truth == predicted))
     assert (metrics["miou"], metrics["miou_present"]) == pytest.approx((iou.sum() / 19, iou.mean()))
     assert min(metrics["accuracy"], metrics["accuracy_tta"]) > 0.7
@@ -76,7 +76,7 @@ def test_tta_averages_probabilities_over_turns_and_a_bias_shifts_the_decision():
     classes = ["car", "road"]
     west = Piece(Scan.of(np.array([[-5.0, 0, 0]]), intensity=np.zeros(1)), np.ones(1, bool))
     assert [predict(East(1, 1), LidarSettings(), classes, west, tta).item() for tta in (False, True)] == [2, 1]
-    assert predict(East(1, 1), LidarSettings(class_bias={"road": -0.2}), classes, west).item() == 1
+    assert predict(East(1, 1), LidarSettings(inference=InferenceSettings({"road": -0.2})), classes, west).item() == 1
 
 
 def test_semantickitti_submission_has_folder_entries_and_raw_ids(kitti, tmp_path):
@@ -100,7 +100,7 @@ def test_infer_copes_with_odd_scans_and_names_bad_ones(kitti, tmp_path):
     (folder / "empty.bin").touch()
     (folder / "cut.bin").write_bytes(scan.tobytes()[:-2])
     write_survey(folder / "survey.laz", 300)
-    lines = infer(kitti[1], folder, tmp_path / "out", "task.pictures=true")
+    lines = infer(kitti[1], folder, tmp_path / "out", "task.inference.pictures=true")
 
     def labels(name):
         return np.fromfile(tmp_path / "out" / lines[name]["outputs"]["labels"], "<u4")
@@ -147,7 +147,7 @@ def test_surveys_with_a_users_label_map_keep_order_attributes_and_crs(tmp_path):
     config.write_text("base: lidar/las\ntask:\n  classes:\n    roof: [6]\n    ground: [2, 208]\n")
     run_dir = train(str(config), root, "train.max_steps=25", "optimizer.lr=0.02")
     write_survey(root / "val/empty.las", 0)
-    lines = infer(run_dir, root / "val", tmp_path / "infer", "task.pictures=true")
+    lines = infer(run_dir, root / "val", tmp_path / "infer", "task.inference.pictures=true")
     assert lines["empty.las"]["points"] == 0
     before, after = laspy.read(source), laspy.read(tmp_path / "infer" / lines["a.laz"]["outputs"]["labels"])
     for name in set(before.point_format.dimension_names) - {"classification"}:

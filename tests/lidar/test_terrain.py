@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from data.formats import las
+from data.lidar.batches import collate, point_batch
 from data.lidar.scan import Scan
-from data.lidar.surface import BLOCK_CELLS, Surface
-from data.lidar.survey import SurveySettings, read_survey
-from data.lidar.survey_augment import SurveyAugmentation, augment_survey
-from data.lidar.views import collate, point_view
+from data.lidar.surveys.augment import SurveyAugmentation, augment_survey
+from data.lidar.surveys.settings import SurveySettings
+from data.lidar.surveys.surface import BLOCK_CELLS, Surface
+from tests.lidar.datasets import read_survey
 
 LANDS = {
     "level": lambda x, y: 0 * x,
@@ -19,7 +20,7 @@ LANDS = {
 
 def measured_heights(tmp_path, xyz):
     las.write_points(tmp_path / "a.las", xyz + np.array([515_000, 6_618_000, 900]), {})
-    survey = read_survey(tmp_path / "a.las", SurveySettings(above_terrain=True), [])
+    survey = read_survey(tmp_path / "a.las", SurveySettings(), [])
     return survey.xyz[np.argsort(survey.file_rows), 2]
 
 
@@ -58,10 +59,10 @@ def test_a_surface_reproduces_a_plane_across_gaps_and_blocks():
 
 def test_one_low_point_moves_no_other_within_the_stride():
     xyz = np.random.default_rng(0).uniform(0, 9, (200, 3))
-    views = [point_view(Scan.of(points), 0.5, []) for points in (xyz, np.r_[xyz, [[-3.3, 4, -3.2]]])]
-    alone, with_stray = (view.inputs["coords"][view.inputs["voxels"][:200], 1:] % 16 for view in views)
+    samples = [point_batch(Scan.of(points), 0.5, []) for points in (xyz, np.r_[xyz, [[-3.3, 4, -3.2]]])]
+    alone, with_stray = (sample.inputs["coords"][sample.inputs["voxels"][:200], 1:] % 16 for sample in samples)
     assert alone.equal(with_stray)
-    batch = collate(views).inputs
+    batch = collate(samples).inputs
     assert batch["coords"][batch["voxels"][200:400], 1:].remainder(16).equal(alone)
 
 
@@ -69,7 +70,9 @@ def test_augmentation_keeps_ground_low_and_adds_only_unlabelled_points():
     rng = np.random.default_rng(0)
     xyz = np.c_[rng.uniform(-12, 12, (2000, 2)), np.repeat([0, 6], 1000)]
     scan = Scan.of(xyz, np.repeat([1, 2], 1000), intensity=rng.random(2000))
-    settings = SurveyAugmentation(thinning=0.1, relief=0.05, tilt=0.3, jitter=0.01, strays=0.1, brightness=0.2)
+    settings = SurveyAugmentation(
+        thinning=0.1, relief=0.05, tilt=0.3, stretch=0, jitter=0.01, strays=0.1, brightness=0.2
+    )
     drawn = [augment_survey(scan, settings, rng) for _ in range(30)]
     for found in drawn:
         assert abs(found.xyz[found.labels == 1, 2]).max() < 0.25

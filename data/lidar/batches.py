@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from annotated_types import Ge, Gt, Interval, Len, MultipleOf
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -21,34 +22,33 @@ _STRIDE = 16  # voxels in a cell of the U-Net's coarsest level
 
 @dataclass
 class RangeImage:
-    rows: int = 64
-    columns: int = 512
+    rows: Annotated[int, Ge(16), MultipleOf(16)] = 64
+    columns: Annotated[int, Ge(16), MultipleOf(16)] = 512
     top: float = 3.0  # the sensor's field of view, in degrees
     bottom: float = -25.0
 
     def __post_init__(self) -> None:
-        if min(self.rows, self.columns) < 16 or self.rows % 16 or self.columns % 16:
-            raise ValueError("task.range_image.rows and columns must be multiples of 16, such as 64 and 512.")
         if not self.top > self.bottom:
             raise ValueError("task.range_image.top must be above task.range_image.bottom.")
 
 
 @dataclass
 class CylinderGrid:
-    bins: list[int] = field(default_factory=lambda: [480, 360, 32])  # radius, azimuth, height
-    radius: float = 50.0
+    # Radius, azimuth and height.
+    bins: Annotated[list[Annotated[int, Interval(ge=2, le=_MAX_CELL)]], Len(3, 3)] = field(
+        default_factory=lambda: [480, 360, 32]
+    )
+    radius: Annotated[float, Gt(0)] = 50.0
     bottom: float = -4.0
     top: float = 2.0
 
     def __post_init__(self) -> None:
-        if len(self.bins) != 3 or not all(2 <= count <= _MAX_CELL for count in self.bins):
-            raise ValueError("task.cylinder.bins must be three counts of 2 or more, such as [480, 360, 32].")
-        if not (self.radius > 0 and self.top > self.bottom):
-            raise ValueError("task.cylinder.radius must be above 0, and task.cylinder.top above its bottom.")
+        if not self.top > self.bottom:
+            raise ValueError("task.cylinder.top must be above task.cylinder.bottom.")
 
 
 @dataclass(frozen=True)
-class View:
+class Batch:
     """One scan, or several joined by `collate`."""
 
     inputs: dict[str, Any]  # the network's keyword arguments
@@ -61,25 +61,25 @@ class View:
         return counts.index_add_(0, self.point_cells, torch.ones_like(self.point_cells)).view_as(self.targets)
 
 
-def collate(views: Sequence[View]) -> View:
-    starts = np.cumsum([0, *(view.targets.numel() for view in views[:-1])]).tolist()
-    point_cells = torch.cat([view.point_cells + start for view, start in zip(views, starts, strict=True)])
-    inputs = {name: torch.cat([view.inputs[name] for view in views]) for name in views[0].inputs}
+def collate(samples: Sequence[Batch]) -> Batch:
+    starts = np.cumsum([0, *(sample.targets.numel() for sample in samples[:-1])]).tolist()
+    point_cells = torch.cat([sample.point_cells + start for sample, start in zip(samples, starts, strict=True)])
+    inputs = {name: torch.cat([sample.inputs[name] for sample in samples]) for name in samples[0].inputs}
     if "coords" in inputs:
-        sites = torch.tensor([len(view.inputs["coords"]) for view in views])
+        sites = torch.tensor([len(sample.inputs["coords"]) for sample in samples])
         inputs["coords"][:, 0] = torch.repeat_interleave(sites)
         if "voxels" in inputs:
-            points = torch.tensor([len(view.targets) for view in views])
+            points = torch.tensor([len(sample.targets) for sample in samples])
             inputs["voxels"] += torch.repeat_interleave(sites.cumsum(0) - sites, points)
     if "point_cells" in inputs:
         inputs["point_cells"] = point_cells
-    targets, point_labels = torch.cat([v.targets for v in views]), torch.cat([v.point_labels for v in views])
-    return View(inputs, targets, point_cells, point_labels)
+    targets, point_labels = torch.cat([v.targets for v in samples]), torch.cat([v.point_labels for v in samples])
+    return Batch(inputs, targets, point_cells, point_labels)
 
 
-def _view(scan: Scan, targets: NDArray[Any], cells: NDArray[Any], **inputs: NDArray[Any]) -> View:
+def _batch(scan: Scan, targets: NDArray[Any], cells: NDArray[Any], **inputs: NDArray[Any]) -> Batch:
     tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-    return View(tensors, torch.from_numpy(targets), torch.from_numpy(cells), torch.from_numpy(scan.labels))
+    return Batch(tensors, torch.from_numpy(targets), torch.from_numpy(cells), torch.from_numpy(scan.labels))
 
 
 def _columns(scan: Scan, names: Sequence[str]) -> list[NDArray[np.float32]]:
@@ -109,9 +109,9 @@ def _pool(scan: Scan, features: Sequence[str], voxels: NDArray[np.int64], poolin
     return means + [(np.bincount(voxels, square) / points) ** 0.25 for square in squares]
 
 
-def voxel_view(
+def voxel_batch(
     scan: Scan, size: float, features: Sequence[str], pooling: Pooling = "first", image: RangeImage | None = None
-) -> View:
+) -> Batch:
     """A voxel takes its first point's label, and that point's features or a summary of all its points'.
 
     With `image`, RPVNet's range inputs come too.
@@ -127,10 +127,10 @@ def voxel_view(
         channels: list[NDArray[Any]] = [1 / np.maximum(scan.range, 0.1), *_columns(scan, [*attributes, "x", "y", "z"])]
         nearest = _nearest_points(rows * image.columns + columns, scan.range, image)
         inputs |= {"image": _fill(channels, nearest)[None], "pixels": np.stack([rows, columns], axis=1)[first]}
-    return _view(scan, scan.labels[first], inverse, **inputs)
+    return _batch(scan, scan.labels[first], inverse, **inputs)
 
 
-def point_view(scan: Scan, size: float, features: Sequence[str]) -> View:
+def point_batch(scan: Scan, size: float, features: Sequence[str]) -> Batch:
     """Every point is a target, with `features` and then its `local_geometry`; `voxels` (N,) gives its row of `coords`.
 
     Heights are counted from a fixed level, so that no point decides where the others fall within the network's stride.
@@ -138,10 +138,10 @@ def point_view(scan: Scan, size: float, features: Sequence[str]) -> View:
     cells = np.rint(scan.xyz / size).clip(-_MAX_CELL, _MAX_CELL).astype(np.int64)
     coords, _, voxels = _occupied(cells - cells.min(axis=0, initial=_MAX_CELL) // _STRIDE * _STRIDE)
     values = np.stack([*_columns(scan, features), *local_geometry(scan.xyz, size, coords, voxels)], 1, dtype=np.float32)
-    return _view(scan, scan.labels, np.arange(len(scan)), features=values, coords=coords, voxels=voxels)
+    return _batch(scan, scan.labels, np.arange(len(scan)), features=values, coords=coords, voxels=voxels)
 
 
-def cylinder_view(scan: Scan, grid: CylinderGrid, attributes: Sequence[str]) -> View:
+def cylinder_batch(scan: Scan, grid: CylinderGrid, attributes: Sequence[str]) -> Batch:
     """Points outside the grid join its outermost cells. A cell takes the commonest label of its labelled points."""
     polar = np.stack([scan.radius, scan.azimuth, scan.xyz[:, 2]], axis=1)
     low, high = np.array([0, -np.pi, grid.bottom]), np.array([grid.radius, np.pi, grid.top])
@@ -153,18 +153,18 @@ def cylinder_view(scan: Scan, grid: CylinderGrid, attributes: Sequence[str]) -> 
     votes = np.bincount(inverse * classes + scan.labels, scan.labels > 0, len(coords) * classes)
     majority = votes.reshape(len(coords), classes).argmax(axis=1)
     features = np.column_stack([(cells + 0.5) * size + low, polar, *_columns(scan, ["x", "y", *attributes])])
-    view = _view(scan, majority, inverse, features=features.astype(np.float32), coords=coords)
-    return replace(view, inputs={**view.inputs, "point_cells": view.point_cells})
+    sample = _batch(scan, majority, inverse, features=features.astype(np.float32), coords=coords)
+    return replace(sample, inputs={**sample.inputs, "point_cells": sample.point_cells})
 
 
-def range_view(scan: Scan, image: RangeImage, attributes: Sequence[str]) -> View:
+def range_batch(scan: Scan, image: RangeImage, attributes: Sequence[str]) -> Batch:
     """Each pixel shows its nearest point. Channels: x/50, y/50, z/3, the attributes, range/80, and a mask."""
     rows, columns = _project(scan, image)
     pixels = rows * image.columns + columns
     nearest = _nearest_points(pixels, scan.range, image)
     x, y, z, *others = _columns(scan, ["x", "y", "z", *attributes])
     channels: list[NDArray[Any]] = [x / 50, y / 50, z / 3, *others, scan.range / 80, np.ones_like(x)]
-    return _view(scan, _fill([scan.labels], nearest), pixels, image=_fill(channels, nearest)[None])
+    return _batch(scan, _fill([scan.labels], nearest), pixels, image=_fill(channels, nearest)[None])
 
 
 def _project(scan: Scan, image: RangeImage) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

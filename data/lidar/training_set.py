@@ -1,4 +1,4 @@
-"""The training set: scans drawn, augmented and turned into views."""
+"""The training set: scans drawn, augmented and made into batches of one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from data.lidar.augment import Augmentation, augment
+from data.lidar.batches import Batch
 from data.lidar.scan import Case, Scan
-from data.lidar.views import View
 
 
 class ScanSource(Protocol):
@@ -28,16 +28,16 @@ class ScanSource(Protocol):
 
 
 @dataclass(frozen=True)
-class TrainingViews:
+class TrainingSet:
     source: ScanSource
     settings: Augmentation
     paste_ids: Sequence[int]
-    to_view: Callable[[Scan], View]
+    to_batch: Callable[[Scan], Batch]
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> View:
+    def __getitem__(self, index: int) -> Batch:
         rng = np.random.default_rng(np.random.randint(2**31))
 
         def read(which: int) -> Scan:
@@ -48,7 +48,7 @@ class TrainingViews:
         def partner() -> Scan:
             return read((index + int(rng.integers(1, max(len(self), 2)))) % len(self))
 
-        return self.to_view(augment(read(index), partner, self.settings, self.paste_ids, rng))
+        return self.to_batch(augment(read(index), partner, self.settings, self.paste_ids, rng))
 
     def sample_name(self, index: int) -> str:
         return self.source.sample_name(index)

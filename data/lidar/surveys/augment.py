@@ -1,34 +1,36 @@
 """What differs from one survey to the next: density, errors in the terrain, noise, brightness and missing fields."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Interval
 from numpy.typing import NDArray
 
 from data.lidar.scan import BRIGHTNESS_FIELDS, Scan, join
 
+Fraction = Annotated[float, Interval(ge=0, le=1)]
+
 
 @dataclass
 class SurveyAugmentation:
-    """Each is off by default, and is drawn anew for each window, up to the value given."""
+    """Each is drawn anew for each window, up to the value given."""
 
-    thinning: float = 1.0  # half the windows keep a share of their points, down to this
-    relief: float = 0.0  # metres of smooth error in the heights; more in thinned windows
-    tilt: float = 0.0  # slope given to what stands on the ground, as levelling a hillside gives it to roofs
-    stretch: float = 0.0  # share by which what stands on the ground is made taller or lower
-    jitter: float = 0.0  # standard deviation, in metres
-    strays: float = 0.0  # share of unlabelled points added above and below
-    brightness: float = 0.0  # standard deviation of the log of a gain, which also drifts across the window
-    blank: float = 0.0  # probability that an attribute has one value throughout, and again that all do
+    thinning: Annotated[float, Interval(gt=0, le=1)] = 0.03  # half the windows keep a share of points, down to this
+    relief: Fraction = 0.08  # metres of smooth error in the heights; more in thinned windows
+    tilt: Fraction = 0.25  # slope given to what stands on the ground, as levelling a hillside gives it to roofs
+    stretch: Fraction = 0.5  # share by which what stands on the ground is made taller or lower
+    jitter: Fraction = 0.05  # standard deviation, in metres
+    strays: Fraction = 0.005  # share of unlabelled points added above and below
+    brightness: Fraction = 0.25  # standard deviation of the log of a gain, which also drifts across the window
+    blank: Fraction = 0.15  # probability that an attribute has one value throughout, and again that all do
 
-    def __post_init__(self) -> None:
-        if not 0 < self.thinning <= 1 or not all(0 <= value <= 1 for value in vars(self).values()):
-            raise ValueError("task.augment.survey: every value must be from 0 to 1, and thinning above 0.")
+
+NO_AUGMENTATION = SurveyAugmentation(1, 0, 0, 0, 0, 0, 0, 0)
 
 
 def augment_survey(scan: Scan, settings: SurveyAugmentation, rng: np.random.Generator) -> Scan:
-    if settings == SurveyAugmentation() or not len(scan):
+    if settings == NO_AUGMENTATION or not len(scan):
         return scan
     share = settings.thinning ** max(rng.uniform(-1, 1), 0)
     scan = scan.select(rng.permutation(len(scan))[: max(round(share * len(scan)), 1)]) if share < 1 else scan

@@ -1,23 +1,22 @@
 """Labelled surveys as a dataset of tiles, cached on disk so that memory does not grow with the dataset."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from data.file_lists import LeftOut, find_files, fingerprint_files, without_second_routes
 from data.formats.clouds import POINT_SUFFIXES
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Case, Piece, Scan
-from data.lidar.survey import Survey, SurveySettings, Windows, tile_survey
-from data.lidar.survey_profile import Profile, profile_of
+from data.lidar.surveys.profile import Profile, profile_of
+from data.lidar.surveys.settings import SurveySettings
+from data.lidar.surveys.tiles import Tiles, Windows, cut_tiles
 from data.split_names import SplitChoice, find_splits
 from engines.errors import InputError
-from engines.files import staged
+from engines.files import digest, staged
 
 LAYOUT = "classified .las or .laz files, loose or in train/ and val/"
 _LAS_SUFFIXES = (".las", ".laz")
@@ -26,18 +25,10 @@ _CACHE_FORMAT = 3
 
 
 def list_surveys(
-    root: Path,
-    splits: Sequence[str],
-    val_fraction: float,
-    choice: SplitChoice | None = None,
-    left_out: LeftOut | None = None,
+    root: Path, splits: Sequence[str], val_fraction: float, choice: SplitChoice, left_out: LeftOut
 ) -> tuple[list[Path], tuple[float, float]]:
-    """The files of "train", "val" or both, and the part of each (quantiles of x) that belongs to them.
-
-    Without a `choice`, only folders called `train` and `val` are splits. With one, any usual name is.
-    """
-    names = [path.name for path in root.iterdir() if path.is_dir()]
-    found = find_splits(names, root, choice) if choice else {name: name for name in names if name in ("train", "val")}
+    """The files of "train", "val" or both, and the part of each (quantiles of x) that belongs to them."""
+    found = find_splits([path.name for path in root.iterdir() if path.is_dir()], root, choice)
     files = find_files(root, SURVEY_SUFFIXES, left_out, each_folder_once=False)
     # Beside LAS files, a PLY file is more often a preview than more data.
     surveys = [path for path in files if path.suffix.lower() in _LAS_SUFFIXES] or files
@@ -46,11 +37,10 @@ def list_surveys(
         top = path.relative_to(root).parts[0]
         return next((split for split, name in found.items() if name == top), None if "train" in found else "train")
 
-    if left_out is not None:
-        for path in sorted(set(files) - set(surveys)):
-            left_out.add_file(path)
-        for path in (path for path in surveys if split_of(path) not in ("train", "val")):
-            left_out.add("survey(s) outside the training and validation folders", path)
+    for path in sorted(set(files) - set(surveys)):
+        left_out.add_file(path)
+    for path in (path for path in surveys if split_of(path) not in ("train", "val")):
+        left_out.add("survey(s) outside the training and validation folders", path)
     part = (0.0, 1.0)
     if "val" not in found:
         part = (0 if "train" in splits else 1 - val_fraction, 1 if "val" in splits else 1 - val_fraction)
@@ -74,7 +64,7 @@ class SurveyDataset:
         attributes: Sequence[str],
         label_map: LabelMap,
         cache: Path,
-        choice: SplitChoice | None = None,
+        choice: SplitChoice,
     ) -> None:
         self.root = root
         self.settings = settings
@@ -93,7 +83,7 @@ class SurveyDataset:
             np.add.at(points, label_map.to_train(ids, path), counts)
             self.left_out.add("noise or withheld point(s)", path, summary["left_out"])
             self.profiles += [summary["profile"]] if len(ids) else []
-            self.tiles += [(file, tile) for tile in range(len(Survey.open(folder).keys))]
+            self.tiles += [(file, tile) for tile in range(len(Tiles.open(folder).keys))]
         self.class_points = dict(zip(label_map.names, points[1:].tolist(), strict=True))
         if not points[1:].any():
             raise InputError(
@@ -106,23 +96,19 @@ class SurveyDataset:
         reading = (settings.tile, settings.metres_per_unit, settings.label_field, list(self.attributes), part)
         points = (settings.above_terrain, list(settings.leave_out), settings.leave_out_withheld)
         identity = (_CACHE_FORMAT, str(path.resolve()), status.st_size, status.st_mtime_ns, reading, points)
-        folder = cache / hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
-        if folder.is_dir():
-            return folder
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "writing.lock"):  # runs may share a cache
-            if not folder.is_dir():
-                with staged(folder) as partial:
-                    self._write(path, part, partial)
+        folder = cache / digest(repr(identity))[:20]
+        if not folder.is_dir():
+            with staged(folder, first_wins=True) as partial:  # runs may share a cache
+                self._write(path, part, partial)
         return folder
 
     def _write(self, path: Path, part: tuple[float, float], folder: Path) -> None:
-        from data.lidar.survey_files import open_survey  # laspy is needed for surveys only
+        from data.lidar.surveys.files import open_survey  # laspy is needed for surveys only
 
         with open_survey(path, self.settings) as file:
-            whole = tile_survey(file, self.settings, self.attributes, labelled=True)
+            whole = cut_tiles(file, self.settings, self.attributes, labelled=True)
         survey = whole.between(part, self.settings.tile)
-        folder.mkdir()
+        folder.mkdir(parents=True)
         survey.save(folder)
         summary = {
             "labels": np.array(np.unique(survey.labels, return_counts=True)).tolist(),
@@ -144,7 +130,7 @@ class SurveyDataset:
         return self._mapped(self._windows(file).random(tile, rng), file)
 
     def _windows(self, file: int) -> Windows:
-        return Windows(Survey.open(self.folders[file]), self.settings, self.attributes)
+        return Windows(Tiles.open(self.folders[file]), self.settings, self.attributes)
 
     def _mapped(self, scan: Scan, file: int) -> Scan:
         return replace(scan, labels=self.label_map.to_train(scan.labels, self.paths[file]))

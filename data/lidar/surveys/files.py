@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from data.formats import crs, las
 from data.formats.clouds import POINT_SUFFIXES
-from data.lidar.survey_conversion import convert_to_las
-from data.lidar.survey_settings import SurveySettings
+from data.lidar.surveys.conversion import convert_to_las
+from data.lidar.surveys.settings import SurveySettings
 from engines.errors import InputError, warn
 
 _ALWAYS_METRES = (".e57", ".pcd")  # by the standard, and by custom

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.formats.crs import read_crs
-from data.lidar.surface import Surface, cell_keys
-from data.lidar.survey_files import SurveyFile
-from data.lidar.terrain import one_per_cell
+from data.lidar.surveys.files import SurveyFile
+from data.lidar.surveys.surface import Surface, cell_keys
+from data.lidar.surveys.terrain import one_per_cell
 from engines.errors import InputError
 from engines.files import staged
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data.lidar.scan import BRIGHTNESS_FIELDS, Piece, Scan
-from data.lidar.survey_settings import SurveySettings as SurveySettings
+from data.lidar.surveys.settings import SurveySettings
 
 if TYPE_CHECKING:
-    from data.lidar.survey_files import SurveyFile
+    from data.lidar.surveys.files import SurveyFile
 
 GROUND_HEIGHT = -1.7  # where a window's ground is put: where a car's sensor sees it, so that every model finds it there
 _GROUND_QUANTILE = 0.02  # above most low noise
@@ -23,7 +23,7 @@ _DENSITY_SQUARE = 5.0  # metres
 
 
 @dataclass(frozen=True)
-class Survey:
+class Tiles:
     """Points sorted by tile. Positions are relative to their own tile, so float32 holds them at any extent."""
 
     xyz: NDArray[np.float32]  # (N, 3) metres; x and y from the tile's centre; z above the terrain, if that is on
@@ -38,7 +38,7 @@ class Survey:
             np.save(folder / f"{part.name}.npy", getattr(self, part.name))
 
     @classmethod
-    def open(cls, folder: Path) -> "Survey":
+    def open(cls, folder: Path) -> "Tiles":
         return cls(*(np.load(folder / f"{part.name}.npy", mmap_mode="r") for part in fields(cls)))
 
     def positions(self, points: NDArray[np.int64], tile: float) -> NDArray[np.float64]:
@@ -47,7 +47,7 @@ class Survey:
         columns = (keys + _EAST // 2) // _EAST
         return self.xyz[points] + tile * np.stack([columns, keys - columns * _EAST, np.zeros_like(keys)], axis=1)
 
-    def between(self, part: tuple[float, float], tile: float) -> "Survey":
+    def between(self, part: tuple[float, float], tile: float) -> "Tiles":
         """The points between two quantiles of x."""
         if part == (0, 1) or not len(self.keys):
             return self
@@ -55,7 +55,7 @@ class Survey:
         east = (keys + _EAST // 2) // _EAST * tile + self.xyz[:, 0]
         low, high = np.quantile(east, part)
         rows = np.flatnonzero((east >= low) & ((east < high) | (part[1] == 1)))
-        kept = _sorted_survey(self.xyz, self.attributes, self.labels, rows, keys)
+        kept = _sorted_tiles(self.xyz, self.attributes, self.labels, rows, keys)
         return replace(kept, file_rows=self.file_rows[rows])
 
     def density(self) -> float:
@@ -68,23 +68,7 @@ class Survey:
         return float(np.median(np.concatenate(counts))) / _DENSITY_SQUARE**2
 
 
-def read_survey(
-    path: Path,
-    settings: SurveySettings,
-    attributes: Sequence[str],
-    labelled: bool = False,
-    part: tuple[float, float] = (0, 1),
-) -> Survey:
-    """`part` keeps the points between two quantiles of x. Points that the settings leave out have no row."""
-    from data.lidar.survey_files import open_survey  # laspy is needed for surveys only
-
-    with open_survey(path, settings) as file:
-        return tile_survey(file, settings, attributes, labelled).between(part, settings.tile)
-
-
-def tile_survey(
-    file: "SurveyFile", settings: SurveySettings, attributes: Sequence[str], labelled: bool = False
-) -> Survey:
+def cut_tiles(file: "SurveyFile", settings: SurveySettings, attributes: Sequence[str], labelled: bool = False) -> Tiles:
     count = file.header.point_count
     file.require(*attributes)
     if labelled:
@@ -108,23 +92,23 @@ def tile_survey(
             values[:, column] = np.tanh(values[:, column] / max(2 * mean, 1e-9))
 
     rows = np.argsort(keys, kind="stable")
-    survey = _sorted_survey(xyz, values, labels, rows[used[rows]], keys)
+    survey = _sorted_tiles(xyz, values, labels, rows[used[rows]], keys)
     del xyz, values, labels, keys, rows
     if settings.above_terrain and len(survey.keys):
         _subtract_terrain(survey, settings.tile)
     return survey
 
 
-def _sorted_survey(
+def _sorted_tiles(
     xyz: NDArray[Any], values: NDArray[Any], labels: NDArray[Any], rows: NDArray[np.int64], keys: NDArray[np.int64]
-) -> Survey:
+) -> Tiles:
     keys = keys[rows]
     starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
-    return Survey(xyz[rows], values[rows], labels[rows], rows, keys[starts], np.append(starts, len(rows)))
+    return Tiles(xyz[rows], values[rows], labels[rows], rows, keys[starts], np.append(starts, len(rows)))
 
 
-def _subtract_terrain(survey: Survey, tile: float) -> None:
-    from data.lidar.terrain import estimate_terrain, heights_above  # and so is SciPy
+def _subtract_terrain(survey: Tiles, tile: float) -> None:
+    from data.lidar.surveys.terrain import estimate_terrain, heights_above  # and so is SciPy
 
     def tiles() -> Iterator[NDArray[np.float64]]:
         return (survey.positions(np.arange(*span), tile) for span in pairwise(survey.edges))
@@ -138,7 +122,7 @@ def _subtract_terrain(survey: Survey, tile: float) -> None:
 class Windows:
     """Cuts scans out of a survey. Their labels are still raw ids."""
 
-    survey: Survey
+    survey: Tiles
     settings: SurveySettings
     attributes: Sequence[str]
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage, sparse
 
-from data.lidar.surface import Floats, Surface, by_block, cell_keys, near_block, sample
+from data.lidar.surveys.surface import Floats, Surface, by_block, cell_keys, near_block, sample
 
 _POINTS_PER_CELL = 4  # at least; cells grow past 1 m to hold them
 _TREND_CELLS = 24  # the side of the squares whose median slopes make the trend

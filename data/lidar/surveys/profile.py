@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from data.lidar.scan import BRIGHTNESS_FIELDS
-from data.lidar.survey import Survey
+from data.lidar.surveys.tiles import Tiles
 
 Profile = dict[str, Any]  # JSON values
 
@@ -16,7 +16,7 @@ _DENSITY_FACTOR = 4
 _BRIGHTNESS_GAP = 0.12  # mean difference of the inner quantiles, in which a file's mean is 0.46 and the top is 1
 
 
-def profile_of(survey: Survey, attributes: Sequence[str]) -> Profile:
+def profile_of(survey: Tiles, attributes: Sequence[str]) -> Profile:
     """The survey has points."""
     sample = survey.attributes[:: len(survey.xyz) // _SAMPLED_POINTS + 1]
     quantiles = np.quantile(np.nan_to_num(sample), _QUANTILES, axis=0).T.round(4).tolist()
