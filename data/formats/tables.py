@@ -3,17 +3,18 @@
 import csv
 import difflib
 import io
+import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from data.formats.text import read_text
+from data.formats.text import read_json, read_text
 from engines.errors import InputError
 
 MAX_BYTES = 64 * 2**20
@@ -22,7 +23,7 @@ HEADER_SEARCH_ROWS = 50
 _SEPARATORS = "\t;|,"  # commas come last, since they may be decimal marks
 _SAMPLE_CHARACTERS = 2**16
 _END = "\0"  # no text holds it, so a cell that does has run past the end of the file
-_SEVERAL_NUMBERS = re.compile(r"[-+.,e\d]*\d(\s+[-+.,e\d]+)+")
+_DECIMAL_COMMA = re.compile(r"(?<![^\s;|])([-+]?\d+),(\d+)(?![^\s;|])")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'’ ])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")  # 2,600,000.5 or 2.600.000,5
 _DECIMAL_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _HAS_FRACTION = re.compile(r"[+-]?[\d,.'’ ]*([.,])\d+")
@@ -109,17 +110,24 @@ class Sheet:
 def read_sheet(
     path: Path, is_header: Callable[[list[str]], bool] | None = None, max_bytes: int = MAX_BYTES, quote: str = '"'
 ) -> Sheet:
-    """The separator is the one under which `is_header` accepts an early row's cells, or else that of most rows."""
+    """From delimited text or JSON. The header is the first early row whose cells `is_header` accepts."""
+
+    def header_in(rows: Iterable[Row]) -> int | None:
+        early = enumerate(islice(rows, HEADER_SEARCH_ROWS))
+        return next((index for index, row in early if is_header and not row.is_comment and is_header(row.cells)), None)
+
     if path.is_file() and path.stat().st_size > max_bytes:
         raise InputError(f"{path} is over {max_bytes >> 20} MiB, the limit for a table. Split it.")
+    if path.suffix.lower() in (".json", ".jsonl"):
+        return Sheet(path, _json_rows(path), 0, ",")
     text = re.sub(r"(?i)\A\"?sep=.\"?", "", read_text(path))  # Excel's hint, which the rows make needless
     sample = text[:_SAMPLE_CHARACTERS]
-    likeliest = _likeliest_separator(sample, path, quote)
-    for separator in dict.fromkeys((likeliest, *_SEPARATORS)) if is_header else ():
-        for index, row in enumerate(islice(_rows(sample, separator, path, quote), HEADER_SEARCH_ROWS)):
-            if is_header and not row.is_comment and is_header(row.cells):
-                return Sheet(path, _all_rows(text, separator, path, quote), index, separator)
-    return Sheet(path, _all_rows(text, likeliest, path, quote), None, likeliest)
+    headed = (mark for mark in _SEPARATORS if header_in(_rows(sample, mark, path, quote)) is not None)
+    separator = next(headed, None) or _detected_separator(re.sub(f"{quote}[^{quote}]*{quote}", "text", sample))
+    *rows, last = _rows(f"{text}\n{_END}", separator, path, quote)
+    if last.cells != [_END]:
+        raise InputError(f"{path}, line {last.line}: a quote is not closed. Close or remove it.")
+    return Sheet(path, rows, header_in(rows), separator)
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
@@ -143,27 +151,21 @@ def listed_path(folder: Path, cell: str) -> Path:
     return next((folder / name for name in spellings if (folder / name).exists()), folder / spellings[1])
 
 
-def _likeliest_separator(sample: str, path: Path, quote: str) -> str:
-    """The one that splits most rows, or else blanks. A split that leaves several numbers in a cell is a wrong one."""
-    lines = "\n".join(line for line in sample.splitlines() if not line.lstrip(' "').startswith("#"))
+def _detected_separator(sample: str) -> str:
+    """By CleverCSV (van den Burg, Nazábal and Sutton, 2019), which would take decimal commas for separators."""
+    import clevercsv
 
-    def splits(cells: list[str], separator: str) -> bool:
-        crowded = (cell for cell in cells[1:] if _SEVERAL_NUMBERS.fullmatch(cell))
-        return len(cells) > 1 and all(separator != "," and _GROUPED.fullmatch(cell) for cell in crowded)
-
-    counts = {}
-    for separator in _SEPARATORS:
-        rows = list(_rows(lines, separator, path, quote))
-        counts[separator] = sum(splits(row.cells, separator) for row in rows) / max(len(rows), 1)
-    best = max(counts, key=lambda separator: counts[separator])
-    return best if counts[best] >= 0.5 else " "
+    lines = [line.strip() for line in sample.splitlines() if not line.lstrip().startswith("#")][:200]
+    rows = _DECIMAL_COMMA.sub(r"\1.\2", "\n".join(lines))
+    dialect = clevercsv.Detector().detect(rows, _SEPARATORS)
+    if dialect is None or " " not in rows:
+        return (dialect and dialect.delimiter) or _first_separator("".join(lines))
+    is_aligned = dialect.delimiter == "\t" and re.search(r"\.\d+ +[-+]?\d", rows)  # numbers, with tabs and spaces
+    return " " if is_aligned or not dialect.delimiter else dialect.delimiter
 
 
-def _all_rows(text: str, separator: str, path: Path, quote: str) -> list[Row]:
-    *rows, last = _rows(f"{text}\n{_END}", separator, path, quote)
-    if last.cells != [_END]:
-        raise InputError(f"{path}, line {last.line}: a quote is not closed. Close or remove it.")
-    return rows
+def _first_separator(text: str) -> str:
+    return next((mark for mark in _SEPARATORS if mark in text), " ")
 
 
 def _rows(text: str, separator: str, path: Path, quote: str) -> Iterator[Row]:
@@ -175,7 +177,9 @@ def _rows(text: str, separator: str, path: Path, quote: str) -> Iterator[Row]:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
             if cells and cells[0].startswith("#") and _is_comment(lines[first], cells, separator):
-                yield Row(first + 1, _comment_cells(lines[first], path, quote), is_comment=True)
+                words = lines[first].strip().lstrip('"# \t')
+                cells = next((row.cells for row in _rows(words, _first_separator(words), path, quote)), [""])
+                yield Row(first + 1, cells, is_comment=True)
             elif any(cells):
                 yield Row(first + 1, cells)
             first = reader.line_num
@@ -188,6 +192,23 @@ def _is_comment(line: str, cells: list[str], separator: str) -> bool:
     return separator == " " or not any(cells[1:]) or bool(re.match(r'\s*"?#+ ', line))
 
 
-def _comment_cells(line: str, path: Path, quote: str) -> list[str]:
-    words = line.strip().lstrip('"# \t')
-    return next((row.cells for row in _rows(words, _likeliest_separator(words, path, quote), path, quote)), [""])
+def _json_rows(path: Path) -> list[Row]:
+    """From an object per line, a list of objects, or one object from file name to label. The header comes first."""
+    records: dict[int, Any] = {}
+    if path.suffix.lower() == ".json":
+        value = read_json(path)
+        listed = [{"file_name": k, "label": v} for k, v in value.items()] if isinstance(value, dict) else value
+        records = dict(enumerate(listed if isinstance(listed, list) else [listed], 1))
+    else:
+        for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
+            try:
+                records[number] = json.loads(line) if line.strip() else {}
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise InputError(f"{path}, line {number} is not valid JSON ({error}). Correct it.") from error
+    objects = {number: item if isinstance(item, dict) else {"": item} for number, item in records.items() if item}
+    header = list(dict.fromkeys(name for item in objects.values() for name in item))
+    return [Row(0, header), *(Row(n, [_as_cell(item.get(name)) for name in header]) for n, item in objects.items())]
+
+
+def _as_cell(value: Any) -> str:
+    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

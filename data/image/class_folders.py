@@ -21,10 +21,6 @@ _NO_CLASS = re.compile(
 )
 
 
-class NoClassFolders(InputError):
-    """The folders' names give no classes, though a table may."""
-
-
 def folder_labels(tree: ImageTree, choice: SplitChoice) -> tuple[Labels, dict[str, str]]:
     """The labels, and the folder of each split that has no class folders. Images may lie at any depth in a class."""
     top = "" if choice != SplitChoice() and _holds(tree, "", choice) else _unwrapped(tree.keys, "")

@@ -1,7 +1,6 @@
 """Understanding a folder of images for classification: by its folders' names, or by its labels tables."""
 
 import glob
-import logging
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -9,22 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data.file_lists import LeftOut
-from data.image.class_folders import (
-    CONTAINERS,
-    FOLDER_LAYOUT,
-    Labels,
-    NoClassFolders,
-    count_the_rest,
-    folder_labels,
-    folders_in_every_class,
-)
+from data.image.class_folders import CONTAINERS, FOLDER_LAYOUT, count_the_rest, folder_labels, folders_in_every_class
 from data.image.image_tree import ImageTree
+from data.image.label_sets import LabelSets, table_labels
 from data.image.label_tables import LabelTable, LayoutKeys, NoLabels
-from data.image.table_labels import LabelSets, table_labels
 from data.split_names import split_mentioned
-from engines.errors import InputError
-
-log = logging.getLogger("stepkeel.data")
+from engines.errors import InputError, warn
 
 FOLDERS = "folders"  # as task.labels
 _TABLES = (".csv", ".tsv", ".jsonl")
@@ -41,6 +30,10 @@ class Layout:
     listed_splits: Collection[str] = ()  # those whose labels come from tables, and so are not in their paths
 
 
+class NoClassFolders(InputError):
+    """The folders' names give no classes, though a table may."""
+
+
 def read_layout(root: Path, keys: LayoutKeys) -> Layout:
     tree = ImageTree(root)
     if not tree.keys:
@@ -48,46 +41,36 @@ def read_layout(root: Path, keys: LayoutKeys) -> Layout:
         raise InputError(f"{root} has no images that can be read. It holds: {left_out}. Check task.root.")
     if keys.labels == FOLDERS:
         return _from_folders(tree, keys, [])
-    if keys.labels:
-        return _from_tables(tree, _readable(tree, _chosen_tables(root, keys.labels), keys, must=True), keys)
-    paths = _table_files(tree)
+    tables, errors = _read_tables(tree, _chosen_tables(root, keys.labels) if keys.labels else _table_files(tree), keys)
     try:
-        by_folders = _from_folders(tree, keys, paths)
+        if keys.labels:
+            raise NoClassFolders
+        by_folders = _from_folders(tree, keys, tables)
         _refuse_unless_classes(by_folders, root)
     except InputError as error:
-        has_no_classes = isinstance(error, NoClassFolders)
-        try:
-            if tables := _readable(tree, paths, keys, must=has_no_classes):
-                return _from_tables(tree, tables, keys)
-        except InputError:
-            if has_no_classes:
-                raise
-        raise error
-    _refuse_if_a_table_disagrees(tree, by_folders, keys)
+        if tables:
+            return _from_tables(tree, tables, keys)
+        raise (errors[0] if errors and isinstance(error, NoClassFolders) else error) from None
+    _refuse_if_a_table_disagrees(tree, [table for table in tables if table.looks_like_labels], by_folders, keys)
     if inner := folders_in_every_class({key: label for key, (label,) in by_folders.labels.get("train", {}).items()}):
-        log.warning(
+        warn(
             f"Every class folder in {root} holds the same folders ({', '.join(inner[:5])}), and all their images count "
             f"for the outer one. If that is meant, pass task.labels={FOLDERS}; if not, point task.root deeper."
         )
     return by_folders
 
 
-def as_sets(labels: Labels) -> LabelSets:
-    return {split: {key: (label,) for key, label in found.items()} for split, found in labels.items()}
-
-
-def _from_folders(tree: ImageTree, keys: LayoutKeys, table_files: Sequence[Path]) -> Layout:
+def _from_folders(tree: ImageTree, keys: LayoutKeys, tables: Sequence[LabelTable]) -> Layout:
     """A validation or test split with no class folders may have a table instead, as in Tiny ImageNet and GTSRB."""
     labels, flat = folder_labels(tree, keys.splits)
     classes, used = set(labels.get("train", {}).values()), []
-    for split, place in flat.items() if classes else ():
-        with suppress(InputError):  # `_refuse_if_a_table_disagrees` reports a table that cannot be used
-            tables = [table for table in _readable(tree, table_files, keys, must=False) if table.names_some_in(place)]
-            listed = table_labels(tree, tables, keys, LeftOut(tree.root)).get(split, {}) if tables else {}
+    for split, place in flat.items():
+        own = [t for t in tables if any(key.startswith(place) for entry in t.entries for key in entry.images)]
+        with suppress(InputError):  # the caller reports a table that cannot be used
+            listed = table_labels(tree, own, keys, LeftOut(tree.root)).get(split, {}) if own and classes else {}
             if listed and all(len(names) == 1 and names[0] in classes for names in listed.values()):
                 labels[split] = {key: label for key, (label,) in listed.items() if key.startswith(place)}
-                used += [table.path for table in tables]
-    for split, place in flat.items():
+                used += [table.path for table in own]
         if split not in labels and split != "test":  # which is often unlabelled
             raise NoClassFolders(
                 f"{tree.root / place} has no images in class folders. task.root should hold {FOLDER_LAYOUT}."
@@ -95,7 +78,8 @@ def _from_folders(tree: ImageTree, keys: LayoutKeys, table_files: Sequence[Path]
     tree.count_others(left_out := LeftOut(tree.root), used)
     count_the_rest(tree, labels, left_out)
     origin = " and ".join(["its folders", *dict.fromkeys(path.name for path in used)])
-    return Layout(as_sets(labels), origin, left_out, flat.keys() & labels.keys())
+    sets: LabelSets = {split: {key: (label,) for key, label in found.items()} for split, found in labels.items()}
+    return Layout(sets, origin, left_out, flat.keys() & labels.keys())
 
 
 def _from_tables(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys) -> Layout:
@@ -117,14 +101,11 @@ def _refuse_unless_classes(layout: Layout, root: Path) -> None:
         )
 
 
-def _refuse_if_a_table_disagrees(tree: ImageTree, by_folders: Layout, keys: LayoutKeys) -> None:
+def _refuse_if_a_table_disagrees(
+    tree: ImageTree, tables: Sequence[LabelTable], by_folders: Layout, keys: LayoutKeys
+) -> None:
     """Folders such as `part_1/` and `part_2/` look just like classes."""
-    try:
-        tables = [table for table in _readable(tree, _table_files(tree), keys, must=False) if table.looks_like_labels]
-        listed = table_labels(tree, tables, keys, LeftOut(tree.root)) if tables else {}
-    except InputError as error:
-        log.warning(f"The classes are the folders' names, since a table beside them cannot be used: {error}")
-        return
+    listed = table_labels(tree, tables, keys, LeftOut(tree.root)) if tables else {}
     folders = {key: labels for found in by_folders.labels.values() for key, labels in found.items()}
     pairs = {
         (folders[key], labels): key for found in listed.values() for key, labels in found.items() if key in folders
@@ -156,27 +137,19 @@ def _chosen_tables(root: Path, pattern: str) -> list[Path]:
     return found
 
 
-def _readable(tree: ImageTree, paths: Sequence[Path], keys: LayoutKeys, must: bool) -> list[LabelTable]:
-    """The tables that label images. With `must`, there being none is blamed on the likeliest of `paths`."""
+def _read_tables(tree: ImageTree, paths: Sequence[Path], keys: LayoutKeys) -> tuple[list[LabelTable], list[InputError]]:
+    """The tables that label images, and why the others do not, the likeliest first."""
     tables, errors = [], []
     for path in sorted(paths, key=lambda path: not _TABLE_NAME.search(path.stem)):
-        table = None
         try:
-            table = LabelTable(path, tree, keys)
-            if any(entry.label for entry in table.entries):
+            if (table := LabelTable(path, tree, keys)).entries:
                 tables.append(table)
-            else:
-                raise NoLabels(f"{path} gives no image a label. Fill the column in, or set task.label_column.")
         except InputError as error:
-            # Other tables are common (a test set's ids, a list of classes), but a damaged one may hold labels.
-            is_other_table = isinstance(error, NoLabels) or (table is not None and not table.names_images)
-            if not is_other_table and path.suffix.lower() in _TABLES and _is_named_as_labels(path):
-                raise
+            if not isinstance(error, NoLabels) and path.suffix.lower() in _TABLES and _is_named_as_labels(path):
+                raise  # a damaged table may hold labels that the others lack
             errors.append(error)
-    if must and errors and not tables:
-        raise errors[0]
     # Beside a plain table of labels, a list of sizes or authors is not a second one.
-    return [table for table in tables if table.looks_like_labels] or tables
+    return [table for table in tables if table.looks_like_labels] or tables, errors
 
 
 def _is_named_as_labels(path: Path) -> bool:

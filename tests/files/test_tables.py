@@ -18,11 +18,13 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
-@pytest.mark.parametrize("word", ["café", "Müller", "rød", "niño", "Größe", "São João", "it’s", "5 °C", "~{ab~}"])
+@pytest.mark.parametrize(
+    "word", ["café", "Müller", "rød", "niño", "Größe", "São João", "it’s", "5°", "[°]", "m²", "~{ab~}"]
+)
 def test_short_western_files_read_exactly(saved, caplog, encoding, word):
     text = f"id,label\r\n1,{word}\r\n"
     assert read_text(saved(text.encode(encoding))) == text
-    assert ("cp1252" in caplog.text) == (encoding == "cp1252" and not word.isascii())
+    assert ("garbled" in caplog.text) == (encoding == "cp1252" and not word.isascii())
 
 
 def test_an_accent_far_into_a_file_counts(saved):
@@ -37,12 +39,12 @@ def test_shift_jis_is_read(saved, words):
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding"), [("猫", "cp932"), ("りんご" * 9, "cp932"), ("苹果", "gbk"), ("кошка", "cp1251")]
+    ("word", "encoding"), [("猫", "cp932"), ("りんご", "cp932"), ("苹果", "gbk"), ("кошка", "cp1251")]
 )
 def test_a_guessed_encoding_is_never_silent(saved, caplog, word, encoding):
     path = saved(f"id,label\n1,{word}\n".encode(encoding))
     read = read_text(path).split(",")[-1].strip()
-    assert f"gives '{read[:40]}'" in caplog.text and "UTF-8" in encoding_advice(path)
+    assert f"gives '{read}'" in caplog.text and "UTF-8" in encoding_advice(path)
     assert encoding_advice(saved(word)) == ""
 
 

@@ -156,11 +156,13 @@ READ = {
         ["train"],
         "1 row(s) of train.csv whose image is not in their split",
     ),
-    "a running id beside the names": (
-        lambda f: f.images("{n}{n}.jpg", **TRAIN).table("a.csv", "id,Bild,label", "{n},{n}{n},{label}", **TRAIN),
+    "a running number beside the names": (
+        lambda f: flat(f, "a.csv", "Nr,Bild,label", "{n}{n},{id}.jpg,{label}"),
         ["train"],
+        "",
+        {"image_column": "Bild"},
     ),
-    "an id that names nothing": (lambda f: flat(f, "a.csv", "id,Bild,label", "p{n},{id}.jpg,{label}"), ["train"]),
+    "labels first, no header": (lambda f: flat(f, "a.csv", "", "{label},{id}.jpg"), ["train"]),
     "fastai": (
         lambda f: f.images(FLAT, test=None).table(
             "a.csv", "fname,labels,is_valid", "{id},{label},{split}", train="False", val="True", test=None
@@ -259,8 +261,17 @@ REFUSED = {
     ),
     "two columns of names": (
         lambda f: f.write("1.png").write("2.png").write("3.png").write("a.csv", "id,Nr,label\n1,2,a\n2,3,b\n3,1,a"),
-        r"both id and Nr.*task\.image_column",
+        r"task\.image_column=Nr",
     ),
+    "a running id beside the names": (
+        lambda f: f.images("{n}{n}.jpg", **TRAIN).table("a.csv", "id,Bild,label", "{n},{n}{n},{label}", **TRAIN),
+        r"task\.image_column=Bild",
+    ),
+    "an id that names nothing": (
+        lambda f: flat(f, "a.csv", "id,Bild,label", "p{n},{id}.jpg,{label}"),
+        r"task\.image_column=Bild",
+    ),
+    "three columns and no header": (lambda f: flat(f, "a.csv", "", "{id}.jpg,64,{label}"), "Give it a header row"),
     "two labels by a slip": (
         lambda f: flat(f, "labels.csv", "id,label", "{id},{label}", footer="000,dög"),
         r"line 6 and labels\.csv, line 2",
