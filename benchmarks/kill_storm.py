@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from engines.saving.saver import Saver
-from engines.train.updates import Updater
+from engines.train.step import Updater
 from tests.support import toy
 from tests.support.processes import Job, assert_same_weights, run, saved_steps
 

@@ -11,7 +11,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from engines.train.training import Training
+from engines.train.loop import Training
 from tests.support import toy
 from tests.support.processes import run
 

@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from engines.errors import Interrupted, UserError, run_command, warn
     from engines.eval_func import Confusion, EvalFunc, Metrics, Table, Totals
     from engines.hooks import Run, Scheduled
+    from engines.infer.predictor import Predictor, load
     from engines.infer_io import InferInput, Outputs
     from engines.main import Parser
     from engines.objective import Logged, Losses, Objective, Step, Summed
     from engines.saving.weights import save_weights
     from engines.streams import Mix, Stream
     from engines.task import EvalSet, Task
-    from engines.use.predictor import Predictor, load
 
 _HOMES = {
     "config": ["Config"],
@@ -29,7 +29,7 @@ _HOMES = {
     "infer_io": ["InferInput", "Outputs"],
     "main": ["Parser"],
     "objective": ["Logged", "Losses", "Objective", "Step", "Summed"],
-    "use.predictor": ["Predictor", "load"],
+    "infer.predictor": ["Predictor", "load"],
     "streams": ["Mix", "Stream"],
     "task": ["EvalSet", "Task"],
     "configuration.task_lookup": ["import_task_class"],

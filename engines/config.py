@@ -160,7 +160,7 @@ class Config:
     name: str = "run"  # the default run folder is outputs/<name>; a preset or file gives its own name
     seed: int = 0
     deterministic: bool = False
-    precision: Literal["no", "bf16", "fp16"] | None = None  # unset: the launcher's --mixed_precision
+    precision: Literal["no", "bf16", "fp16"] | None = None
     task: Any = None  # an instance of the Task's `Settings`
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

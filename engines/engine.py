@@ -1,6 +1,5 @@
 """The Engine: train, evaluate and infer with one Task, on any number of processes."""
 
-import os
 import time
 from collections.abc import MutableMapping, Sequence
 from contextlib import ExitStack, closing
@@ -16,9 +15,13 @@ from engines.configuration.config_files import ConfigSource, Launch
 from engines.configuration.presets import DEFAULT_PRESET
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
+from engines.evaluate.evaluator import Evaluator, Results
+from engines.infer.folder_job import FolderInference, Line
+from engines.infer.inputs import default_output_dir
+from engines.infer.predictor import Predictor, bind_task, forward_size, run_dir_of
 from engines.report.tables import console_tables, headline
 from engines.report.trackers import check_trackers
-from engines.runtime.ranks import Ranks, launcher_flag, shared
+from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.runtime.seeding import use_deterministic_kernels
 from engines.runtime.signals import StopRequest
@@ -34,12 +37,8 @@ from engines.saving.locating import (
 )
 from engines.saving.run_folder import RunFolder
 from engines.task import Task
-from engines.train.training import Training, TrainResult
-from engines.train.training_setup import set_up
-from engines.use.evaluation import Evaluator, Results
-from engines.use.inference import FolderInference, Line
-from engines.use.inputs import default_output_dir
-from engines.use.predictor import Predictor, bind_task, forward_size, run_dir_of
+from engines.train.loop import Training, TrainResult
+from engines.train.setup import set_up
 
 Mode = Literal["train", "eval", "infer"]
 
@@ -95,7 +94,7 @@ class Engine:
             checkpoint = ranks.on_main(partial(folder.open, stack, self._restart))
             self._restart, self._checkpoint = False, None
             setup = set_up(task, ranks, checkpoint, self._accept_changes)
-            self.model = setup.learner.model
+            self.model = setup.prepared.model
             return Training(task, setup, folder, ranks, stack, self._started).run()
 
     def dry_run(self) -> str:
@@ -169,10 +168,6 @@ class Engine:
     def start(self, **accelerator_options: Any) -> tuple[Ranks, Task]:
         """Join the other processes and create the task. Each mode begins with this, and so do the commands."""
         config = self.config
-        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-        if launched not in ("no", "bf16", "fp16"):
-            raise UserError(f"--mixed_precision {launched} is not supported. Choose no, bf16 or fp16.")
-        config.precision = config.precision or launched  # type: ignore[assignment]
         if config.deterministic:
             use_deterministic_kernels()
         ranks = Ranks(self._single_process, **accelerator_options)
@@ -184,7 +179,6 @@ class Engine:
         config = self.config
         require_utf8(self.run_dir / "logs" / config.name)
         check_trackers(config.log.trackers)
-        config.train.sharded |= launcher_flag("ACCELERATE_USE_FSDP")
         return self.start(
             log_with=config.log.trackers or None,
             project_dir=self.run_dir / "logs",

@@ -242,3 +242,8 @@ class Task(Generic[SettingsT]):
     def describe(self) -> str:
         """A sentence or two on the model, loss and data, with credit, for the model card's methods paragraph."""
         return ""
+
+
+def overrides(task: Task, method: str) -> bool:
+    """Whether the task, by its class or as an object, has its own form of this method."""
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)

@@ -20,7 +20,7 @@ BUILDS_ON = {"segmentation": {"image"}, "fusion": {"image", "segmentation"}}
 PLUMBING = {f"engines.{name}" for name in ("errors", "files", "hub")}
 ENTRY = {"__init__", "main", "engine", "commands"}
 # A row imports only from itself and from later rows. The last is every other top module: the task's contract.
-ENGINE_ROWS = ["entry", "train", "report", "use", "saving", "feeding", "configuration", "runtime", "contract"]
+ENGINE_ROWS = "entry train report evaluate infer saving feeding configuration runtime contract".split()  # noqa: SIM905
 SOURCES = [path.relative_to(ROOT) for package in PACKAGES for path in sorted((ROOT / package).rglob("*.py"))]
 
 
@@ -66,7 +66,7 @@ def test_imports_run_one_way():
     ("path", "module"),
     [
         ("engines/x.py", "data.formats.text"),
-        ("engines/use/x.py", "engines.train.learner"),
+        ("engines/infer/x.py", "engines.train.prepared"),
         ("engines/task.py", "engines.runtime.ranks"),
         ("engines/runtime/x.py", "engines"),
         ("engines/hub.py", "engines.config"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from engines.configuration.config_files import Launch
+from engines.infer.predictor import Predictor, bind_task, run_dir_of
 from engines.main import Parser
 from engines.report.model_card import model_card
 from engines.saving.changes import config_to_use
@@ -15,7 +16,6 @@ from engines.saving.hugging_face import add_pretrained_files
 from engines.saving.locating import read_checkpoint
 from engines.saving.scoreboard import HISTORY, read_results
 from engines.saving.weights import save_weights
-from engines.use.predictor import Predictor, bind_task, run_dir_of
 
 
 def main(arguments: Sequence[str]) -> int:

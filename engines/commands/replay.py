@@ -31,8 +31,8 @@ from engines.saving.checkpoints import CHECKPOINTS
 from engines.saving.run_folder import EVENTS
 from engines.saving.scoreboard import Scoreboard
 from engines.task import Task
-from engines.train.accumulation import total_alone
-from engines.train.training_setup import Setup, set_up
+from engines.train.objectives import total_alone
+from engines.train.setup import Setup, set_up
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 
@@ -79,9 +79,9 @@ def _diagnose(task: Task, setup: Setup, objective: Objective, item: Loaded, step
             return total_alone(objective, model, to_device(item.batch, task.device), step)
 
     seed_all(derive_seed(task.config.seed, "forward", step.number, objective.name, item.request.number), task.device)
-    setup.learner.model.zero_grad()
+    setup.prepared.model.zero_grad()
     with _anomaly_detection() as caught:
-        total = setup.learner.forward(loss)
+        total = setup.prepared.forward(loss)
         if not total.isfinite():
             return f"forward: {watch.first.get('NaN') or watch.first.get('infinity')}"
         try:
@@ -94,7 +94,7 @@ def _diagnose(task: Task, setup: Setup, objective: Objective, item: Loaded, step
             return f"backward: {error} Its forward was at {' '.join(line.strip() for line in origin)}"
     broken = [
         name
-        for name, p in setup.learner.model.named_parameters()
+        for name, p in setup.prepared.model.named_parameters()
         if p.grad is not None and not p.grad.to_dense().isfinite().all()
     ]
     return f"backward: the gradient of {broken[0]} is infinite" if broken else None
@@ -119,7 +119,7 @@ def _replay(task: Task, setup: Setup, number: int, loaded: dict[str, list[Loaded
     findings = []
 
     def examine(objective: Objective, stream: str, work: list[tuple[Loaded, Step]]) -> None:
-        state = {name: buffer.clone() for name, buffer in setup.learner.model.named_buffers()}
+        state = {name: buffer.clone() for name, buffer in setup.prepared.model.named_buffers()}
         for item, step in work:
             if fault := _diagnose(task, setup, objective, item, step._replace(shared=dict(step.shared))):
                 samples = _culprits(task, setup, objective, stream, item.request, step)
@@ -127,7 +127,7 @@ def _replay(task: Task, setup: Setup, number: int, loaded: dict[str, list[Loaded
                     f"Objective '{objective.name}', micro-batch {item.request.number}, {fault}\n"
                     f"Samples at fault: {', '.join(samples)}"
                 )
-        setup.learner.model.load_state_dict(state, strict=False)
+        setup.prepared.model.load_state_dict(state, strict=False)
 
     setup.updater.step(number, loaded, before_update=examine)
     return findings

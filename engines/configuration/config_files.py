@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from engines.config import Config
 from engines.configuration.bounds import check_bounds
+from engines.configuration.launcher import launcher_settings
 from engines.configuration.presets import DEFAULT_PRESET, layers_of, merged, read_layers
 from engines.configuration.task_lookup import import_task_class, upgrade_of
 from engines.configuration.yaml_values import as_typed, parse
@@ -48,6 +49,7 @@ class Launch:
         self.source, self.task = source, task
         self._overrides = [_split(override) for override in overrides]
         self._sets_settings = task is not None and _has_own_settings(task)
+        self._launcher = launcher_settings()
         self._where = f" in {source}" if isinstance(source, str | Path) else ""
         if isinstance(source, Config):
             self._files = as_text({key: value for key, value in to_values(source).items() if value is not None})
@@ -72,6 +74,7 @@ class Launch:
         """A launch of the same task that sets nothing."""
         bare = copy.copy(self)
         bare.source, bare._overrides, bare._files, bare._sets_settings = None, [], {"task_class": self.task_path}, False
+        bare._launcher = {}
         return bare
 
     def config(self, stored: Mapping[str, Any] | None = None) -> Config:
@@ -96,14 +99,21 @@ class Launch:
         if self.task and (stored is None or self._sets_settings):
             files["task"] = merged(as_text(_plain(self.task.settings)), files.get("task", {}))
         values = _overlaid(values, files, schema)
-        for key, value in earlier.items():
+        for key, value in [*earlier.items(), *self._launcher.items()]:
             assign(values, key, value)
         for key, text in self._overrides:
             assign(values, key, _parse(key, text, schema))
+        launched = self._launcher.get("precision")
+        own = dict(self._overrides).get("precision") or files.get("precision") or launched
+        if launched and own not in (launched, "null"):
+            raise UserError(f"precision is {own}, but the launcher has --mixed_precision {launched}. Make them agree.")
         if not isinstance(self.source, Config):
             given = {key: self._said(key) for key, _ in self._overrides if key != "task_class"}
             values["record"] = {"overridden": held | given}
         return _build(_checked(values | {"task_class": task_path}, schema, "", "", renamed), settings_type)
+
+    def in_files(self, key: str) -> Any:
+        return as_typed(value_at(self._files, key))
 
     def _said(self, key: str) -> str:
         """A digest of what the files, or a Config, say of this key."""

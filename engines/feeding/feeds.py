@@ -162,7 +162,13 @@ def unreadable_message(causes: Mapping[str, str]) -> str:
 class Feeds:
     """All of a task's streams. They advance together, one batch per step."""
 
-    def __init__(self, streams: Mapping[str, Stream], config: Config, micro_batch_size: int) -> None:
+    def __init__(
+        self,
+        streams: Mapping[str, Stream],
+        config: Config,
+        micro_batch_size: int,
+        resume_states: Mapping[str, Any] | None = None,
+    ) -> None:
         if not streams:
             raise UserError("The task's streams() returned nothing to train on.")
         self._config = config
@@ -188,7 +194,7 @@ class Feeds:
                 self._short_epoch[first_name] = epoch_size
         self.timeline = Timeline(steps_per_epoch, train.max_steps or train.epochs * steps_per_epoch)
         self.split_into(micro_batch_size)
-        self.resume_states: dict[str, Any] = {}  # of streamed datasets, as of the last finished step
+        self.resume_states = dict(resume_states or {})  # of streamed datasets, as of the last finished step
 
     def split_into(self, micro_batch_size: int) -> None:
         batch_size = self._config.train.batch_size
@@ -236,10 +242,8 @@ class Feeds:
         reader, train = self.readers[name], self._config.train
         if isinstance(reader, StreamingReader):
             loader = reader.loader(ranks, sampler, self.resume_states.get(name))
-        elif train.num_workers or ranks.device.type == "cuda":
+        else:
             loader = Loader.prepared(ranks, reader, sampler, train.num_workers, train.prefetch)
-        else:  # with no worker to feed and nothing to pin, a DataLoader would only add its own cost
-            return (reader(slot) for (slot,) in islice(sampler, ranks.index, None, ranks.count))
         self._loaders.append(loader)
         return iter(loader)
 

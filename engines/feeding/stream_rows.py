@@ -16,6 +16,7 @@ from PIL import Image
 
 from engines.errors import UserError
 from engines.runtime.batches import map_leaves
+from engines.runtime.private_apis import has_shuffle_buffer
 from engines.runtime.run_log import log
 
 _CHECKED_EVERY = 16  # after a pass's first 16 rows, only each 16th enters the checksum
@@ -27,7 +28,7 @@ class Rows:
 
     def __init__(self, name: str, dataset: Any, seed_row: Callable[[int], None]) -> None:
         self._name, self._original, self._seed_row = name, dataset, seed_row
-        self._has_state = hasattr(dataset, "load_state_dict") and not _has_shuffle_buffer(dataset)
+        self._has_state = hasattr(dataset, "load_state_dict") and not has_shuffle_buffer(dataset)
         self._rewind(0)
 
     def read(self, position: int) -> Any:
@@ -104,12 +105,3 @@ class Rows:
 
 def _next_draws() -> tuple[float, ...]:
     return random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()
-
-
-def _has_shuffle_buffer(source: Any) -> bool:
-    """Whether any link of a `datasets` pipeline holds rows back. It has no public way to ask."""
-    if isinstance(source, list | tuple):
-        return any(map(_has_shuffle_buffer, source))
-    links = [getattr(source, name, None) for name in ("_ex_iterable", "ex_iterable", "ex_iterables")]
-    is_buffer = type(source).__name__ == "BufferShuffledExamplesIterable"
-    return is_buffer or any(_has_shuffle_buffer(link) for link in links if link is not None)

@@ -4,27 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.config import Config
+from engines.infer.predictor import Predictor
 from engines.report.tables import format_cell, markdown_text
 from engines.saving.scoreboard import scalars
-from engines.task import Task
-from engines.use.predictor import Predictor
+from engines.task import Task, overrides
 
 
-def _defines(task: Task | None, method: str) -> bool:
-    return task is not None and (
-        method in vars(task) or getattr(type(task), method, None) is not getattr(Task, method, None)
-    )
-
-
-def _optimizer(config: Config, task: Task | None) -> str:
-    if _defines(task, "optimizers"):
+def _optimizer(config: Config, task: Task) -> str:
+    if overrides(task, "optimizers"):
         return f"the optimizer that {type(task).__name__}.optimizers() builds"
     optimizer = config.optimizer
     name = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}[optimizer.name]
-    if _defines(task, "parameter_groups"):
+    if overrides(task, "parameter_groups"):
         return f"{name} (with the rates and weight decay of {type(task).__name__}.parameter_groups())"
     rate = optimizer.lr * (config.train.batch_size if optimizer.lr_per_sample else 1)
-    details = [f"{'base' if _defines(task, 'schedulers') else 'peak'} learning rate {rate:g}"]
+    details = [f"{'base' if overrides(task, 'schedulers') else 'peak'} learning rate {rate:g}"]
     details += [f"{rate:g} for {pattern}" for pattern, rate in optimizer.lr_by_name.items()]
     if optimizer.name == "sgd":
         details.append(f"{'Nesterov ' if optimizer.nesterov else ''}momentum {optimizer.momentum:g}")
@@ -32,8 +26,8 @@ def _optimizer(config: Config, task: Task | None) -> str:
     return f"{name} ({', '.join(details)})"
 
 
-def _schedule(config: Config, task: Task | None) -> str:
-    if _defines(task, "schedulers"):
+def _schedule(config: Config, task: Task) -> str:
+    if overrides(task, "schedulers"):
         return f"the schedule of {type(task).__name__}.schedulers()"
     schedule = config.schedule
     warmups = {
@@ -45,7 +39,7 @@ def _schedule(config: Config, task: Task | None) -> str:
     return f"a {schedule.name.replace('_', '-')} schedule{warmup}"
 
 
-def methods(config: Config, steps: int | None, task: Task | None = None) -> str:
+def methods(config: Config, steps: int | None, task: Task) -> str:
     """How the weights were trained. What `task` defines in code is not taken from the config."""
     train = config.train
     sentences = [

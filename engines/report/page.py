@@ -17,7 +17,7 @@ from engines.report.charts import colour, line_chart
 from engines.report.runs import Run
 from engines.report.tables import MOST_CLASSES, MOST_ROWS, as_table, format_cell
 from engines.runtime.storage import write_text, writing
-from engines.saving.scoreboard import scalars
+from engines.saving.scoreboard import full_name, scalars
 
 _ACTIVITIES = ("data", "compute", "saving", "evaluation")
 _DATA_BOUND = 0.1  # share of a step spent waiting for data, above which a hint is shown
@@ -82,10 +82,14 @@ def _metrics(runs: Sequence[Run]) -> str:
         states = [event["event"] for event in run.events if not event["event"].startswith("skipped")]
         column = {"state": states[-1] if states else None, "steps": run.lines[-1]["step"] if run.lines else 0}
         settings = run.config.get("checkpoint", {})
-        if scores := run.curve(settings.get("best_metric") or ""):
-            mode = CheckpointConfig(best_metric=settings["best_metric"], best_mode=settings.get("best_mode")).mode
+        metric = full_name(
+            settings.get("best_metric"),
+            (key for line in run.lines for key in line if key.partition("/")[0] in run.results),
+        )
+        if scores := run.curve(metric):
+            mode = CheckpointConfig(best_metric=metric, best_mode=settings.get("best_mode")).mode
             step, best = (max if mode == "max" else min)(scores, key=lambda point: point[1])
-            column[f"best {settings['best_metric']}"] = f"{format_cell(best)} at step {step}"
+            column[f"best {metric}"] = f"{format_cell(best)} at step {step}"
         columns.append(column | scalars(run.results))
     return _side_by_side("", runs, columns)
 

@@ -24,16 +24,6 @@ class Service:
         tracker.log(dict(values), step=step)
 
 
-class _TensorBoard(Service):
-    def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
-        """As one event. One for each value would cost a tiny model a tenth of its training time."""
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
-        tracker.writer.file_writer.add_summary(Summary(value=scalars), step)
-        tracker.writer.flush()
-
-
 class _WeightsAndBiases(Service):
     """Its own step counter drops whatever is not ahead of it, such as an evaluation made again after a crash. So our
     step is sent as a value, and is every chart's axis."""
@@ -92,4 +82,4 @@ class _MLflow(Service):
 
 
 def service_for(name: str) -> Service:
-    return {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()
+    return {"wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()

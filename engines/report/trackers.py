@@ -4,10 +4,8 @@ import errno
 import json
 import re
 import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +48,6 @@ class Trackers:
                 raise
             advice = f" To open a new run there, delete {self._ids_file}." if self._ids_file.exists() else ""
             raise UserError(f"log.trackers: cannot start {' or '.join(remote)} ({describe(error)}).{advice}") from error
-        self._thread_hook = threading.excepthook
-        threading.excepthook = partial(_quieten_writer, self._thread_hook)
 
     @property
     def _ids_file(self) -> Path:
@@ -110,7 +106,6 @@ class Trackers:
             except Exception as error:
                 if not is_unwinding:  # or else it is most likely the cause, and is about to be shown
                     self._report_loss(tracker, error)
-        threading.excepthook = self._thread_hook
 
     @staticmethod
     def _report_loss(tracker: Any, error: Exception) -> None:
@@ -124,14 +119,8 @@ def _without_crowds(values: dict[str, float], wanted: str | None) -> dict[str, f
     for name, value in values.items():
         family = found[0] if (found := _FAMILY.match(name)) else name
         sizes[family] += 1
-        if sizes[family] <= _MOST_IN_A_FAMILY or name == wanted:
+        if sizes[family] <= _MOST_IN_A_FAMILY or wanted in (name, name.partition("/")[2]):
             kept[name] = value
         elif sizes[family] == _MOST_IN_A_FAMILY + 1:
             warn(f"Trackers get the first {_MOST_IN_A_FAMILY} values named {family}*; metrics.jsonl has them all.")
     return kept
-
-
-def _quieten_writer(hook: Callable[[Any], object], failure: Any) -> None:
-    """TensorBoard's thread would print a traceback for a full disk, which its next use reports in any case."""
-    if not (type(failure.thread).__name__ == "_AsyncWriterThread" and issubclass(failure.exc_type, OSError)):
-        hook(failure)

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from engines.files import digest
 
 
 def map_leaves(batch: Any, func: Callable[[Any], Any]) -> Any:
@@ -60,3 +62,21 @@ class Loaded:
         """Called by the DataLoader's pinning thread."""
         self.batch = map_leaves(self.batch, lambda leaf: leaf.pin_memory() if isinstance(leaf, Tensor) else leaf)
         return self
+
+
+def read_values(tensors: list[Any]) -> list[float]:
+    """One transfer from the device for all of them."""
+    on_device = [value.reshape(()) for value in tensors if isinstance(value, Tensor) and not value.is_cpu]
+    fetched = iter(torch.stack(on_device).tolist() if on_device else ())
+    return [
+        value if not isinstance(value, Tensor) else value.item() if value.is_cpu else next(fetched) for value in tensors
+    ]
+
+
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    """Of their names, shapes, types and every bit."""
+    parts = []
+    for name, value in tensors.items():
+        value = (value.dequantize() if value.is_quantized else value.to_dense()).detach().cpu().contiguous()
+        parts.append(digest(f"{name}{value.shape}{value.dtype}", value.reshape(-1).view(torch.uint8).numpy().data))
+    return digest(*parts)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from engines.errors import RunFailed
 from engines.runtime.batches import Loaded
+from engines.runtime.private_apis import end_workers, stop_watching_workers, workers_of
 from engines.runtime.ranks import Ranks
 from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back, worker_start_method
 
@@ -76,32 +77,19 @@ class Loader:
             with signals_held_back() if self._base().num_workers else nullcontext():
                 loaded = iter(self._dataloader)
                 first = list(islice(loaded, 1))
-            self._stop_watching_workers()
+            stop_watching_workers(self._base())
             yield from first
             yield from loaded
         except (RuntimeError, OSError, EOFError):
-            for worker in getattr(self._base()._iterator, "_workers", ()):
+            for worker in workers_of(self._base()):
                 worker.join(0.1)  # its pipes close a moment before it can be reaped
                 if worker.exitcode:
                     raise WorkerDied(worker.exitcode) from None
             raise
 
-    def _stop_watching_workers(self) -> None:
-        """torch raises from a signal handler when a worker dies, which may be halfway through an update. Without that,
-        the next request for a batch finds out."""
-        iterator = self._base()._iterator
-        if getattr(iterator, "_worker_pids_set", False):
-            torch._C._remove_worker_pids(id(iterator))
-            iterator._worker_pids_set = False
-
     def close(self) -> None:
         """Workers ignore SIGTERM, so the interpreter's own clean-up would wait for them for ever."""
-        base = self._base()
-        if base._iterator is not None:
-            base._iterator._shutdown_workers()
-            for worker in base._iterator._workers:  # one that is stuck in a read
-                worker.kill()
-            base._iterator = None
+        end_workers(self._base())
 
     def _base(self) -> Any:
         return getattr(self._dataloader, "base_dataloader", self._dataloader)

@@ -1,10 +1,11 @@
 """The processes of a run: the Accelerator, and the few ways in which ranks agree."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -104,6 +105,12 @@ class Ranks:
         with warnings.catch_warnings():  # its replacement is newer than the oldest torch that we admit
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             return self.accelerator.prepare(*objects, **options)
+
+    def prepare_optimizer(self, optimizer: Any) -> Any:
+        """What to step. Its state is made beside its parameters, so there is none to place."""
+        if not inspect.signature(step := optimizer.step).parameters:  # Accelerate always passes a closure
+            optimizer.step = wraps(step)(lambda closure=None: step())
+        return self.accelerator.prepare(optimizer, device_placement=[False])
 
     def thread_advice(self) -> str | None:
         """`accelerate launch` gives a process one thread, which suits a GPU. Not collective."""

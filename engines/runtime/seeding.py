@@ -3,8 +3,9 @@
 import hashlib
 import os
 import random
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -63,6 +64,36 @@ def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> list[Any]:
+    """Equal before and after a call only if it drew nothing from the global generators."""
+    tensors = [torch.get_rng_state()]
+    if device.type != "cpu":
+        tensors.append(torch.get_device_module(device).get_rng_state(device))
+    return [*host_generator_states(), *(state.numpy().tobytes() for state in tensors)]
+
+
+def host_generator_states() -> list[Any]:
+    """Python's and NumPy's."""
+    _, numpy_key, *numpy_position = np.random.get_state()
+    return [random.getstate(), bytes(numpy_key), numpy_position]  # type: ignore[arg-type]
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """A caller's own loop would otherwise draw the same numbers after each prediction, which seeds the generators."""
+    python, numpy = random.getstate(), np.random.get_state()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    on_host, on_device = torch.get_rng_state(), module and module.get_rng_state(device)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(on_host)
+        if module:
+            module.set_rng_state(on_device, device)
 
 
 def use_deterministic_kernels() -> None:

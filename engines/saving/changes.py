@@ -49,6 +49,9 @@ def config_to_resume(launch: Launch, run_dir: Path) -> Config:
     if launch.source is not None or launch.task:
         assign(stored, "train.max_minutes", None)  # the budget of one launch
         stored["record"]["overridden"].pop("train.max_minutes", None)
+    for key in _LENGTH:  # a short trial goes on to the length that the files give
+        if isinstance(length := launch.in_files(key), int) and length > (value_at(stored, key) or length):
+            stored["record"]["overridden"].pop(key, None)
     return launch.config(stored)
 
 
@@ -84,12 +87,14 @@ def _changes(stored: Mapping[str, Any], config: Config, launch: Launch) -> dict[
     with suppress(UserError):  # it fits today's settings no more, and is compared as it stands
         filled = to_values(launch.bare().config(stored)) | {"task_class": stored.get("task_class")}
         stored = merged(stored, filled)
-    return differences(stored, to_values(config))
+    now = to_values(config)
+    before, after = ({**values, "precision": values.get("precision") or "no"} for values in (stored, now))
+    return differences(before, after)
 
 
-def changed_settings(checkpoint: Checkpoint, task: "Task") -> list[str]:
+def changed_settings(stored: Mapping[str, Any], task: "Task") -> list[str]:
     free = [*_FREE_IN_TRAINING, *_LENGTH, *(f"task.{key}" for key in task.harmless_keys)]
-    changes = _changes(checkpoint.read(type(task)).config, task.config, Launch(None, task=task))
+    changes = _changes(stored, task.config, Launch(None, task=task))
     return [f"{key}: {change}" for key, change in changes.items() if not is_within(key, free)]
 
 

@@ -5,7 +5,7 @@ or is made again.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,11 @@ def scalars(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float | None]
         for key, value in metrics.items()
         if isinstance(value, int | float | None) and key != "num_samples"
     }
+
+
+def full_name(metric: str | None, names: Iterable[str]) -> str:
+    """As "set/metric": one without a set is that of the first set that has it."""
+    return next((name for name in names if metric in (name, name.partition("/")[2])), metric or "")
 
 
 def read_results(folder: Path) -> dict[str, dict[str, Any]]:
@@ -68,21 +73,22 @@ class Scoreboard:
             for step, folder in by_step(run_dir / HISTORY).items()
             if only is None or step in only
         }
-        self.metric = config.best_metric  # "set/metric"
+        self.metric = config.best_metric
         self._sign = 1 if config.mode == "max" else -1
         _question_mode(config)
 
     def add(self, step: int, scores: dict[str, float | None]) -> None:
-        if self.metric and self.metric not in scores:
-            raise UserError(f"checkpoint.best_metric: there is no '{self.metric}'. {did_you_mean(self.metric, scores)}")
+        if self.metric and full_name(self.metric, scores) not in scores:
+            wanted = self.metric if "/" in self.metric else f"{next(iter(scores), '').partition('/')[0]}/{self.metric}"
+            raise UserError(f"checkpoint.best_metric: there is no '{wanted}'. {did_you_mean(wanted, scores)}")
         self.scores[step] = scores
 
-    def ranking(self, among: Collection[int] | None = None) -> list[int]:
+    def ranking(self) -> list[int]:
         """Evaluated steps, best first; of equals, the earliest."""
         values = {
             step: value
             for step, scores in self.scores.items()
-            if (value := scores.get(self.metric or "")) is not None and (among is None or step in among)
+            if (value := scores.get(full_name(self.metric, scores))) is not None
         }
         return sorted(values, key=lambda step: (-self._sign * values[step], step))
 

@@ -3,27 +3,24 @@
 import time
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from engines.errors import warn
 from engines.runtime.ranks import Ranks
 from engines.saving.checkpoints import WEIGHTS
-from engines.saving.saver import Saver
 from engines.task import Task
-from engines.train import training_state
-from engines.train.training_setup import Setup
+from engines.train.setup import Setup
+from engines.train.state import capture
 
 
 class Checkpointing:
     """Every method is collective."""
 
-    def __init__(self, task: Task, setup: Setup, parent: Path, ranks: Ranks) -> None:
+    def __init__(self, task: Task, setup: Setup, ranks: Ranks) -> None:
         self._task, self._setup, self._ranks = task, setup, ranks
-        self.saver = Saver(parent, task.config.checkpoint.keep, ranks, setup.frozen)
-        setup.updater.wait_for_snapshot = self.saver.wait_for_snapshot
+        self.saver = setup.saver
         self.saved_step, self.saved_at = setup.step, time.monotonic()
-        self._weight_names = set(setup.learner.model.state_dict())
+        self._weight_names = set(setup.prepared.model.state_dict())
 
     def save(self, step: int, loop_state: Mapping[str, Any], best_step: int | None) -> None:
         setup, timeline = self._setup, self._setup.feeds.timeline
@@ -36,7 +33,7 @@ class Checkpointing:
             "data": setup.fingerprints,
         }
         self.finish()
-        contents = training_state.capture(setup.learner, self._task, loop_state, manifest)
+        contents = capture(setup.prepared, loop_state, manifest)
         if added := contents.tensor_files[WEIGHTS].keys() - self._weight_names:
             warn(
                 f"The model has gained '{min(added)}' during the run, so its checkpoints will not fit what "

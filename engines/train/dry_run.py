@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,17 +14,16 @@ import torch
 from tqdm import tqdm
 
 from engines.errors import RunFailed, UserError
+from engines.evaluate.evaluator import Evaluator, Results
+from engines.infer.predictor import Predictor
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.signals import StopRequest
 from engines.saving import checkpoints
 from engines.saving.checkpoints import CHECKPOINTS
-from engines.saving.saver import Saver
 from engines.saving.scoreboard import scalars
 from engines.task import Task
-from engines.train import training_state
-from engines.train.training_setup import Setup, set_up
-from engines.use.evaluation import Evaluator, Results
-from engines.use.predictor import Predictor
+from engines.train.setup import Setup, set_up
+from engines.train.state import capture, restore
 
 _STEPS = 2  # the first pays for warming up; the second is timed
 
@@ -47,7 +45,7 @@ def dry_run(task: Task, ranks: Ranks) -> str:
     period = settings.every_steps or (settings.every_epochs or 0) * timeline.steps_per_epoch
     first = settings.first_epoch * timeline.steps_per_epoch
     evaluations = 1 + (max((timeline.total_steps - 1) // period - first // period, 0) if period else 0)
-    parameters = list(setup.learner.model.parameters())
+    parameters = list(setup.prepared.model.parameters())
     rows = {
         **{f"training data '{name}'": found.partition(",")[0] for name, found in setup.fingerprints.items()},
         **{f"evaluation set '{name}'": f"{size} samples" for name, size in sizes.items()},
@@ -70,7 +68,7 @@ def _timed(func: Callable[[], object], device: torch.device) -> float:
 
 
 def _time_steps(setup: Setup, ranks: Ranks) -> float:
-    steps = setup.feeds.steps(ranks, 0, setup.learner.lockstep)
+    steps = setup.feeds.steps(ranks, 0, setup.prepared.lockstep)
 
     def step(number: int) -> None:
         loaded = next(steps)
@@ -87,20 +85,16 @@ def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, 
     """Set sizes, and the seconds that scoring them all would take, judging by one batch per rank."""
     settings = task.config.eval
     tried = min((settings.batch_size or setup.micro_batch_size) * ranks.count, settings.max_samples or sys.maxsize)
-    task.config.eval = replace(settings, max_samples=tried)
-    try:
-        with (
-            closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)) as evaluator,
-            setup.learner.evaluating() as forward,
-        ):
-            results: Results = {}
-            seconds = _timed(
-                lambda: results.update(evaluator.run(forward, task.run_dir / "eval", StopRequest())), ranks.device
-            )
-    finally:
-        task.config.eval = settings
-    setup.learner.rates.require_evaluations(bool(results))
-    setup.learner.rates.end_evaluation(scalars(results))  # to show a misspelt metric
+    results: Results = {}
+    with (
+        closing(Evaluator(task, ranks, setup.micro_batch_size, setup.prepared, max_samples=tried)) as evaluator,
+        setup.prepared.evaluating() as forward,
+    ):
+        seconds = _timed(
+            lambda: results.update(evaluator.run(forward, task.run_dir / "eval", StopRequest())), ranks.device
+        )
+    setup.prepared.rates.require_evaluations(bool(results))
+    setup.prepared.rates.end_evaluation(scalars(results))  # to show a misspelt metric
     sizes = {name: len(eval_set.dataset) for name, eval_set in evaluator.sets.items()}
     scored = sum(min(size, settings.max_samples or size) for size in sizes.values())
     return sizes, seconds * scored / max(sum(min(size, tried) for size in sizes.values()), 1)
@@ -108,11 +102,10 @@ def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, 
 
 def _save_and_reload(task: Task, setup: Setup, ranks: Ranks) -> checkpoints.Checkpoint:
     parent, name = task.run_dir / CHECKPOINTS, setup.feeds.timeline.checkpoint_name(_STEPS)
-    saver = Saver(parent, 1, ranks, setup.frozen)
-    saver.save(name, training_state.capture(setup.learner, task, {}, {}), None)
-    saver.wait()
+    setup.saver.save(name, capture(setup.prepared, {}, {}), None)
+    setup.saver.wait()
     checkpoint = ranks.on_main(partial(checkpoints.verify, parent / name))
-    ranks.everywhere(partial(training_state.restore, checkpoint, setup.learner, task))
+    ranks.everywhere(lambda: restore(checkpoint, checkpoint.read(type(task), with_state=True).state, setup.prepared))
     on_cpu = copy.copy(task)  # as eval and infer will load it, without taking the device's memory twice
     on_cpu.device = torch.device("cpu")
     ranks.on_main(lambda: bool(Predictor(on_cpu, checkpoint)))

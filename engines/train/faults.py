@@ -8,12 +8,11 @@ from typing import Any
 from engines.config import TrainConfig
 from engines.errors import RunFailed, UserError
 from engines.feeding.feeds import Feeds, unreadable_message
-from engines.runtime.batches import Loaded
+from engines.runtime.batches import Loaded, read_values
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.saving.run_folder import RunFolder
-from engines.train.meter import read_values
-from engines.train.updates import Update
+from engines.train.gradients import Update
 
 
 class Faults:
@@ -67,10 +66,10 @@ class Faults:
         own = [(slot, name) for slot, name, value in update.terms if not value.isfinite()]
         culprits = [culprit for rank in self._ranks.gather(own) for culprit in rank]
         # A non-finite gradient has been summed over the ranks already, so it points at the whole batch.
-        streams, numbers = [update.stream, *update.further_streams], {slot.number for slot, _ in culprits}
+        numbers = {slot.number for slot, _ in culprits}
         samples = [
-            f"{stream}: {name}" if update.further_streams else name
-            for stream in streams
+            f"{stream}: {name}" if update.streams[1:] else name
+            for stream in update.streams
             for slot in self._feeds.batchings[stream].slots(update.step - 1, 1, False)
             if slot.number in numbers or not numbers
             for name in self._feeds.readers[stream].sample_names(slot)

@@ -10,10 +10,9 @@ from engines.saving.checkpoints import Checkpoint
 from engines.saving.hugging_face import load_adapter, pretrained_kind, pretrained_weights
 from engines.saving.weights import load_into, read_model_state, read_weights
 from engines.task import Task
-from engines.train.held_modules import HeldModules
 from engines.train.model_setup import enter_training_mode, point_out_idle_dropout
-from engines.train.rehearsal import materialise
-from engines.train.switches import Switches, flipped_since, read_switches, set_switches
+from engines.train.module_state import HeldModules, Switches, flipped_since, read_switches, set_switches
+from engines.train.trial_forwards import materialise
 
 
 class Built(NamedTuple):
@@ -42,11 +41,10 @@ def new_model(task: Task, feeds: Feeds) -> Built:
     return Built(model, held_modules, flipped)
 
 
-def resumed_model(task: Task, checkpoint: Checkpoint) -> Built:
+def resumed_model(task: Task, checkpoint: Checkpoint, flipped: Switches) -> Built:
     model, advice = task.build_model(), "Pass --restart or a new --run_dir to train the changed model."
     held_modules = HeldModules(task, model)
     load_into(model, read_model_state(checkpoint, averaged=False), checkpoint.folder, advice)
-    flipped = checkpoint.read(type(task), with_state=True).state["flipped_by_init"]
     set_switches(model, flipped)
     enter_training_mode(model)
     return Built(model, held_modules, flipped)

@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from engines.errors import UserError, did_you_mean
+from engines.runtime.private_apis import compile_torchs_own
 from engines.runtime.run_log import log
 
 _DEPENDS_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
@@ -49,8 +49,7 @@ def compile_in_place(model: nn.Module, is_root: bool = True) -> None:
     if has_forward and not type(model).forward.__module__.startswith("torch.nn."):
         model.compile()
     elif has_forward and any(True for _ in model.parameters()):
-        # `compile` leaves torch's own classes, such as Sequential, as they are, unless other code calls them.
-        model._compiled_call_impl = torch.compile(lambda *args, **kwargs: model._call_impl(*args, **kwargs))
+        compile_torchs_own(model)
     if is_root or not has_forward:
         for part in model.children():
             compile_in_place(part, is_root=False)

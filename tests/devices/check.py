@@ -19,7 +19,7 @@ import torch
 
 import engines
 from engines.runtime.run_log import log
-from engines.train.updates import Updater
+from engines.train.step import Updater
 from tests.devices.pretend import pretending
 
 MODES = {

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import engines
-from engines.train.updates import Updater
+from engines.train.step import Updater
 from models.norms import InstanceNorm
 from tests.devices.check import check_modes
 from tests.devices.pretend import pretending

@@ -17,8 +17,8 @@ from torch import nn
 import engines
 from engines import Engine, InferInput, Interrupted, Task, UserError
 from engines.errors import RunFailed
+from engines.runtime.seeding import generator_states
 from engines.runtime.storage import read_json_lines
-from engines.use.predicting import generator_states
 from tests.support.processes import run
 
 
@@ -250,17 +250,6 @@ def test_one_file_and_folders_that_share_a_name(tmp_path):
     (tmp_path / "a.png").touch()
     with pytest.raises(UserError, match=r"This task reads: \.txt"):
         infer(task, tmp_path / "a.png")
-
-
-def test_results_that_do_not_name_their_source_are_kept_too(tmp_path):
-    run_dir = tmp_path / "run"
-    monday, tuesday = fill(tmp_path / "mon/images", [1, 2]), fill(tmp_path / "tue/images", [5])
-    infer(Single(), monday, run_dir=run_dir)
-    (run_dir / "infer/images/.progress/source").unlink()
-    for source in (tuesday, monday):
-        infer(Single(), source, run_dir=run_dir)
-    assert values(read_json_lines(run_dir / "infer/images/predictions.jsonl")) == [3, 5]
-    assert sorted(path.name for path in (run_dir / "infer").iterdir()) == ["images", "tue_images"]
 
 
 def test_long_names_get_outputs_of_their_own(tmp_path):

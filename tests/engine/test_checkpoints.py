@@ -116,7 +116,7 @@ def test_a_slow_save_holds_its_own_step_while_training_goes_on(reference, tmp_pa
     write, logged_meanwhile = saver.write_tensors, []
 
     def slow_write(tensors, path):
-        if path.match(".epoch_0_step_2.partial/model.safetensors"):
+        if path.match(".partial.epoch_0_step_2/model.safetensors"):
             deadline = time.monotonic() + 60
             while len(read_json_lines(tmp_path / "metrics.jsonl")) < 4 and time.monotonic() < deadline:
                 time.sleep(0.01)

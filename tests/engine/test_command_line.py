@@ -13,9 +13,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from engines import Config, Engine, Task, UserError, load_config, run_command
-from engines.configuration.config_files import to_values, to_yaml
+from engines.configuration.config_files import Launch, to_values, to_yaml
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, read_yaml
-from engines.saving.locating import config_from
+from engines.saving.changes import config_to_resume
 from tests.support import toy
 
 ROOT = Path(__file__).parents[2]
@@ -96,7 +96,7 @@ def test_text_stays_text_from_the_command_line_to_a_stored_config(tmp_path, text
     config = load_config("image/folder", [f"task.root={text}"])
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert config.task.root == text
-    assert config_from(tmp_path / "config.yaml", None, [], None) == config
+    assert config_to_resume(Launch(None), tmp_path) == config
 
 
 @dataclass
@@ -185,7 +185,7 @@ def test_a_missing_extra_is_answered_with_its_install_command(command, tmp_path,
 
 def test_every_key_is_documented():
     page, config = (ROOT / "docs/config.md").read_text(), Config()
-    for section in fields(config):
+    for section in fields(config)[:-1]:  # the last is the engine's record
         inner = getattr(config, section.name)
         for key in [f"{section.name}.{key.name}" for key in fields(inner)] if is_dataclass(inner) else [section.name]:
             assert f"`{key}`" in page

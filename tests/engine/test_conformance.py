@@ -11,7 +11,7 @@ import torch
 from engines import Engine
 from engines.saving import checkpoints
 from engines.saving.weights import read_model_state
-from engines.train.updates import Updater
+from engines.train.step import Updater
 from tests.support.habits import CONFIG, HABITS, STEPS
 from tests.support.processes import Job, die_in_step, last_checkpoint, run, saved_steps
 

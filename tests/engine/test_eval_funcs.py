@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from engines import Engine, EvalFunc, EvalSet, Stream, Task, UserError
 from engines.config import CheckpointConfig
 from engines.errors import RunFailed
+from engines.evaluate.batches import Request, SetReader
 from engines.runtime.storage import read_json_lines
-from engines.use.eval_batches import Request, SetReader
-from engines.use.sum_check import batch_means
 from tests.support.processes import run
 
 INPUTS = torch.randn(43, 4, generator=torch.Generator().manual_seed(0))
@@ -103,14 +103,26 @@ def test_sums_give_the_whole_sets_mean(tmp_path, func, size):
     assert engine.train().metrics["val/mse"] == pytest.approx(F.mse_loss(engine.model(INPUTS), TARGETS).item())
 
 
-def test_noisy_sums_are_never_taken_for_means():
-    rng = torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("size", [2, 3, 16])
+def test_noisy_sums_are_never_taken_for_means(tmp_path, size):
+    def noisy(model, batch):
+        draws = torch.randn(len(batch[0]))
+        return {
+            "heavy tail": draws.pow(4).sum(),
+            "hits": (draws > -0.5).float().sum(),
+            "steps": torch.randint(9, draws.shape).sum() / 9,
+        }
 
-    def probe(indices, repeat):
-        draws = torch.randn(len(indices), generator=rng)
-        return {"heavy tail": draws.pow(4).sum().item(), "hits": (draws > -0.5).sum().item()}, True
+    for seed in range(3):
+        scores = engine_for(noisy, tmp_path / str(seed), f"eval.batch_size={size}", f"seed={seed}").train().metrics
+        assert 0.4 < scores["val/hits"] < 0.95  # P(z > -0.5) = 0.69
 
-    assert not any(batch_means(probe, range(size), ["heavy tail", "hits"]) for size in [2, 3, 4, 16] * 100)
+
+def test_a_mean_with_noise_that_cannot_be_held_still_is_scored_sample_by_sample(tmp_path):
+    def noisy(model, batch):
+        return {"size": (batch[1] + torch.from_numpy(np.random.normal(0, 1e-4, batch[1].shape))).mean()}
+
+    assert engine_for(noisy, tmp_path).train().metrics["val/size"] == pytest.approx(TARGETS.mean().item(), abs=1e-3)
 
 
 def test_the_lowest_error_is_the_best(tmp_path):

@@ -61,7 +61,10 @@ def test_a_users_folder_is_never_replaced(reference, tmp_path, command):
 def test_training_overrides_outlive_the_config_they_changed(reference, tmp_path, command):
     shutil.copytree(reference("task.width=5"), tmp_path / "run")
     command(*toy.use("eval", tmp_path / "run"))
-    assert "do not fit" in command(*toy.use("eval", tmp_path / "run", "task.width=6"), code=2)
+    wider = toy.use("eval", tmp_path / "run", "task.width=6")
+    assert "task.width: 5 -> 6" in command(*wider, code=2) and "do not fit" in command(
+        *wider, "--accept_changes", code=2
+    )
 
 
 def test_routing_by_name_kind_and_decorator(tmp_path):
@@ -90,7 +93,7 @@ def test_an_unreadable_sample_is_named(reference, tmp_path, monkeypatch):
 
 
 def test_totals_of_a_long_set_do_not_lose_precision():
-    from engines.use import totals
+    from engines.evaluate import totals
 
     merged = {}
     for number in range(3):

@@ -13,7 +13,7 @@ from engines.feeding.ordering import Order
 from engines.runtime.storage import read_json_lines
 from engines.saving import checkpoints
 from engines.saving.scoreboard import read_results
-from engines.train.updates import Updater
+from engines.train.step import Updater
 from tests.support import toy
 from tests.support.processes import Job, assert_same_weights, last_weights, run, saved_steps, wait_until
 

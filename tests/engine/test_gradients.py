@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from engines import Engine, Objective, UserError
 from engines.runtime.storage import read_json_lines
-from engines.train.updates import Updater
+from engines.train.step import Updater
 from tests.support import toy
 from tests.support.processes import assert_same_weights, last_weights, run
 
@@ -80,7 +80,7 @@ def dump_replica_after_each_step(folder):
 
     def step(self, number, loaded):
         updates = take_step(self, number, loaded)
-        save_file(self._learner.model.state_dict(), folder / f"{number}_{os.environ['RANK']}")
+        save_file(self._prepared.model.state_dict(), folder / f"{number}_{os.environ['RANK']}")
         return updates
 
     Updater.step = step

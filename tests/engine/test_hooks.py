@@ -276,16 +276,3 @@ def test_the_parts_of_a_module_dict_are_compiled(train, monkeypatch, part):
     )
     train(task, "train.compile=true", "train.max_steps=1")
     assert graphs
-
-
-def test_an_older_run_that_trained_in_eval_mode_is_told(train, caplog, monkeypatch):
-    from engines.train import training_state
-
-    new_keys = {"rates", "outside", "held", "flipped_by_init", "flipped", "averaged"}
-    with monkeypatch.context() as patch:
-        pack = training_state.pack
-        patch.setattr(training_state, "pack", lambda state, t: pack({k: state[k] for k in state.keys() - new_keys}, t))
-        train(habits.ReturnedInEvalMode(), "train.max_steps=3")
-    train(habits.ReturnedInEvalMode(), "train.max_steps=6")
-    train(habits.ReturnedInEvalMode())
-    assert caplog.text.count("never called this model's train()") == 1

@@ -52,7 +52,7 @@ def test_outputs_are_reused_only_while_nothing_has_changed(inputs, infer, tmp_pa
     os.utime(inputs / "a.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
     (tmp_path / "out/a.b.txt.logits.txt").unlink()
     assert infer("--checkpoint", "latest") == ["a.b.txt", "a.txt"]
-    assert infer("--checkpoint", "latest", "task.dropout=0.5") == NAMES
+    assert infer("--checkpoint", "latest", "task.dropout=0.5", "--accept_changes") == NAMES
 
 
 def test_another_checkpoint_redoes_everything(reference, infer):

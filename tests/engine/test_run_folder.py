@@ -18,7 +18,7 @@ from engines.config import CheckpointConfig
 from engines.files import remove
 from engines.runtime.run_log import log
 from engines.runtime.storage import read_json_lines
-from engines.saving.checkpoints import by_step
+from engines.saving.checkpoints import Checkpoint, by_step
 from engines.saving.run_folder import RunFolder
 from engines.saving.scoreboard import Scoreboard, read_results, scalars
 from tests.support import toy
@@ -34,9 +34,9 @@ def copy(reference, tmp_path):
     [
         "engines.saving.checkpoints._read_manifest",
         "engines.saving.checkpoints.file_digest",
-        "engines.engine.config_from",
+        "engines.engine.config_to_use",
         "engines.engine.Ranks",
-        "engines.saving.checkpoints.Checkpoint.read_json",
+        "engines.saving.checkpoints.Checkpoint.read",
     ],
 )
 def test_a_checkpoint_that_is_pruned_while_it_is_read(copy, monkeypatch, command, moment):
@@ -52,17 +52,19 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read(copy, monkeypatch, command
 
 
 def test_checkpoints_that_never_last_get_one_message(copy, monkeypatch):
-    def replace_with_a_newer_one(checkpoint, name):
-        checkpoint.folder.rename(copy / f"ckpts/epoch_9_step_{max(by_step(copy / 'ckpts')) + 1}")
-        return json.loads((checkpoint.folder / name).read_bytes())
+    read = Checkpoint.read
 
-    monkeypatch.setattr("engines.saving.checkpoints.Checkpoint.read_json", replace_with_a_newer_one)
-    for use in (Engine(toy.CONFIG, "eval", run_dir=copy).eval, lambda: engines.load(copy, config=toy.CONFIG)):
+    def replace_with_a_newer_one(checkpoint, task_class):
+        checkpoint.folder.rename(copy / f"ckpts/epoch_9_step_{max(by_step(copy / 'ckpts')) + 1}")
+        return read(checkpoint, task_class)
+
+    monkeypatch.setattr("engines.saving.checkpoints.Checkpoint.read", replace_with_a_newer_one)
+    for use in (lambda: Engine(toy.CONFIG, "eval", run_dir=copy).eval(), lambda: engines.load(copy, config=toy.CONFIG)):
         with pytest.raises(UserError, match=r"checkpoint\.keep"):
             use()
 
 
-def test_a_start_parses_no_past_evaluation_and_an_old_runs_only_once(copy, monkeypatch):
+def test_a_start_parses_no_past_evaluation_that_has_a_copy_of_its_scores(copy, monkeypatch):
     config, parsed = CheckpointConfig(best_metric="val/accuracy"), []
     truth = {step: scalars(read_results(folder)) for step, folder in by_step(copy / "eval_history").items()}
     monkeypatch.setattr(
@@ -73,8 +75,8 @@ def test_a_start_parses_no_past_evaluation_and_an_old_runs_only_once(copy, monke
         path.unlink()
     remove(copy / "ckpts/epoch_1_step_6")
     engines.load(copy, config=toy.CONFIG)
-    assert [path.name for path in parsed] == ["epoch_3_step_12"] and not list(copy.glob("eval_history/*/.scores.json"))
-    assert Scoreboard(copy, config).scores == Scoreboard(copy, config).scores == truth and len(parsed) == 3
+    assert [path.name for path in parsed] == ["epoch_3_step_12"]
+    assert Scoreboard(copy, config).scores == truth
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -89,5 +89,5 @@ def test_a_tracker_that_fails_midway_does_not_stop_training(tmp_path, monkeypatc
 def test_a_failing_tensorboard_write_is_one_message(tmp_path):
     command = toy.train(tmp_path, "log.trackers=[tensorboard]", "log.histograms=true", "train.epochs=30")
     output = run(*command, before=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (30000, 30000)), code=1).output
-    assert "Cannot write to" in output and "Traceback" not in output
+    assert output.count("Cannot write to") == 1 and "/engines/" not in output  # TensorBoard's thread shows its own
     assert max(path.stat().st_size for path in tmp_path.glob("logs/*/events.out.*")) == 30000

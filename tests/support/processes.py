@@ -134,7 +134,7 @@ def is_alive(process):
 
 def die_in_step(number):
     """For `before`: SIGKILL the rank and its workers in step `number` (from 1), once earlier saves are on disk."""
-    from engines.train.updates import Updater
+    from engines.train.step import Updater
 
     take_step = Updater.step
 

@@ -13,39 +13,39 @@ from engines.saving.checkpoints import STATE, STATE_TENSORS, Checkpoint
 from engines.saving.saver import SHARDS, Contents
 from engines.saving.state_codec import pack
 from engines.saving.weights import describing_files, model_files, read_model_state
-from engines.train.averaging import WeightAverage
-from engines.train.learner import Learner
+from engines.task import overrides
+from engines.train.ema import WeightAverage
+from engines.train.module_state import flipped_since, set_switches
 from engines.train.optimizer_state import describe_optimizer, load_optimizer, regrow
-from engines.train.switches import flipped_since, set_switches
-from engines.train.updates import overrides
+from engines.train.prepared import Prepared
 
 MOMENTS = "optimizer.safetensors"  # parameter-shaped state, under "<optimizer>/<parameter>/<slot>"
 
 
-def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest: dict[str, Any]) -> Contents:
+def capture(prepared: Prepared, loop_state: Mapping[str, Any], manifest: dict[str, Any]) -> Contents:
     """Live tensors, not copies."""
-    names, average = learner.parameters.names(), learner.average
-    learner.groups.require_only_grown(learner.optimizers)
+    task, names, average = prepared.task, prepared.parameters.names(), prepared.average
+    prepared.groups.require_only_grown(prepared.optimizers)
     moments: dict[str, Tensor] = {}
     state = {
         "optimizers": {
             label: describe_optimizer(label, optimizer, names, moments)
-            | {"changes": learner.groups.changes(label, optimizer, names)}
-            for label, optimizer in learner.optimizers.items()
+            | {"changes": prepared.groups.changes(label, optimizer, names)}
+            for label, optimizer in prepared.optimizers.items()
         },
-        "scaler": learner.scaler.state_dict() if learner.scaler else None,
+        "scaler": prepared.scaler.state_dict() if prepared.scaler else None,
         "task": task.state_dict(),
         "loop": loop_state,
-        "rates": learner.rates.state_dict(),
-        "outside": [(parameter, parameter.requires_grad) for parameter in learner.parameters.outside],
-        "held": learner.held_modules.state_dict(),
-        "flipped_by_init": learner.flipped_by_init,
-        "flipped": flipped_since(learner.switches, learner.model),
+        "rates": prepared.rates.state_dict(),
+        "outside": [(parameter, parameter.requires_grad) for parameter in prepared.parameters.outside],
+        "held": prepared.held_modules.state_dict(),
+        "flipped_by_init": prepared.flipped_by_init,
+        "flipped": flipped_since(prepared.switches, prepared.model),
         "averaged": average.followed if isinstance(average, WeightAverage) else [],
     }
     tensors: dict[str, Tensor] = {}
     text_files = describing_files(task.config, task.facts) | {STATE: json.dumps(pack(state, tensors))}
-    live = learner.model.state_dict(keep_vars=True)
+    live = prepared.model.state_dict(keep_vars=True)
     files = model_files(live, average.state_dict() if average else None) | {STATE_TENSORS: tensors}
     files[MOMENTS] = {key: moment for key, moment in moments.items() if not is_sharded(moment)}
     shards = {key: moment for key, moment in moments.items() if is_sharded(moment)}
@@ -57,33 +57,31 @@ def capture(learner: Learner, task: Any, loop_state: Mapping[str, Any], manifest
     return Contents(files, shards, text_files, manifest, frozen, [MOMENTS] if is_out_of_reach else [])
 
 
-def restore(checkpoint: Checkpoint, learner: Learner, task: Any, replanned: bool = False) -> dict[str, Any]:
-    """Load all but the weights, which go in before the model is prepared. Returns the loop's own state.
+def restore(checkpoint: Checkpoint, state: Mapping[str, Any], prepared: Prepared, replanned: bool = False) -> None:
+    """Load all but the weights, which go in before the model is prepared.
 
     A `replanned` run has another length or other settings than the checkpoint's.
     """
-    state = checkpoint.read(type(task), with_state=True).state
-    set_switches(learner.model, state["flipped"])
-    for parameter, (saved, is_trained) in zip(learner.parameters.outside, state["outside"], strict=False):
+    set_switches(prepared.model, state["flipped"])
+    for parameter, (saved, is_trained) in zip(prepared.parameters.outside, state["outside"], strict=False):
         parameter.requires_grad_(is_trained).detach().copy_(saved)
     # A fresh scheduler knows the new length, but not what the task has written over the old one's rates.
     rescheduled = (
-        replanned and not state["rates"]["overruled"] and learner.rates.run_through(checkpoint.manifest["step"])
+        replanned and not state["rates"]["overruled"] and prepared.rates.run_through(checkpoint.manifest["step"])
     )
-    _restore_optimizers(checkpoint, state["optimizers"], learner, rescheduled)
-    learner.rates.load_state_dict(state["rates"], with_schedulers=not rescheduled)
-    if learner.scaler and state["scaler"]:
-        learner.scaler.load_state_dict(state["scaler"])
-    if isinstance(learner.average, WeightAverage):
-        learner.average.follow(set(state["averaged"]))
-        learner.average.load_state_dict(read_model_state(checkpoint))
-    task.load_state_dict(state["task"])
-    learner.held_modules.load_state_dict(state["held"])
-    return state["loop"]
+    _restore_optimizers(checkpoint, state["optimizers"], prepared, rescheduled)
+    prepared.rates.load_state_dict(state["rates"], with_schedulers=not rescheduled)
+    if prepared.scaler and state["scaler"]:
+        prepared.scaler.load_state_dict(state["scaler"])
+    if isinstance(prepared.average, WeightAverage):
+        prepared.average.follow(set(state["averaged"]))
+        prepared.average.load_state_dict(read_model_state(checkpoint))
+    prepared.task.load_state_dict(state["task"])
+    prepared.held_modules.load_state_dict(state["held"])
 
 
-def _restore_optimizers(checkpoint: Checkpoint, stored: dict[str, Any], learner: Learner, rescheduled: bool) -> None:
-    folder, names = checkpoint.folder, learner.parameters.names()
+def _restore_optimizers(checkpoint: Checkpoint, stored: dict[str, Any], prepared: Prepared, rescheduled: bool) -> None:
+    folder, names = checkpoint.folder, prepared.parameters.names()
     parameters = {name: parameter for parameter, name in names.items()}
 
     def parameter_of(key: str) -> Tensor | None:
@@ -100,8 +98,8 @@ def _restore_optimizers(checkpoint: Checkpoint, stored: dict[str, Any], learner:
         label, name, slot = key.rsplit("/", 2)
         stored[label]["slots"][name][slot] = moment
 
-    for label, optimizer in learner.optimizers.items():
+    for label, optimizer in prepared.optimizers.items():
         saved = stored.get(label)
         if saved and saved["kind"] == type(optimizer).__name__:  # otherwise an accepted change: it starts afresh
             regrow(optimizer, saved["changes"], parameters)
-            load_optimizer(optimizer, saved, names, rescheduled and not learner.rates.follows_config(label))
+            load_optimizer(optimizer, saved, names, rescheduled and not prepared.rates.follows_config(label))

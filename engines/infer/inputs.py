@@ -9,11 +9,11 @@ from pathlib import Path
 
 from engines.errors import UserError
 from engines.files import walk
+from engines.infer.journal import JOURNALS
 from engines.infer_io import InferInput
 from engines.runtime.run_log import log
 from engines.runtime.storage import writing
 from engines.task import Task
-from engines.use.journal import JOURNALS
 
 _SOURCE = "source"  # in the journals' folder: the absolute path of the input that they describe
 _MOST_ENDINGS = 8

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -24,10 +24,11 @@ from engines.runtime.forward import Forward
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
 from engines.task import Task
-from engines.train.accumulation import total_alone
-from engines.train.learner import Learner
-from engines.train.routing import micro_batches, streams_of, unpaired_streams
-from engines.train.switches import read_switches, set_switches
+from engines.train.module_state import read_switches, set_switches
+from engines.train.objectives import micro_batches, streams_of, total_alone, unpaired_streams
+
+if TYPE_CHECKING:
+    from engines.train.prepared import Prepared
 
 _COPIES_HELD_BACK = 3  # of the trained parameters: accumulated gradients, and Adam's two moments
 _HOST_SHARE = 0.8  # of the free memory; the loader and a save's snapshot need some too
@@ -49,9 +50,9 @@ def materialise(task: Task, model: nn.Module, feeds: Feeds) -> None:
         )
 
 
-def largest_micro_batch(task: Task, learner: Learner, feeds: Feeds, ranks: Ranks, limit: int) -> int:
+def largest_micro_batch(task: Task, prepared: "Prepared", feeds: Feeds, ranks: Ranks, limit: int) -> int:
     """Collective. Each rank tries the run's first samples, and the smallest answer holds."""
-    if learner.lockstep:
+    if prepared.lockstep:
         raise UserError(
             "train.micro_batch_size=auto cannot search with train.sharded or train.sync_batch_norm, where a rank that "
             "ran out of memory would leave the others waiting. Set a number."
@@ -64,7 +65,7 @@ def largest_micro_batch(task: Task, learner: Learner, feeds: Feeds, ranks: Ranks
 
     def search() -> int:
         sizes = [size for size in range(1, limit + 1) if pairs_up(size)] or [limit]
-        fails = partial(_runs_out_of_memory, task, learner, feeds)
+        fails = partial(_runs_out_of_memory, task, prepared, feeds)
         with _host_memory_capped(task.device):
             fitting = bisect_left(sizes[:-1], True, key=fails) if fails(sizes[-1]) else len(sizes)
         if not fitting:
@@ -79,21 +80,21 @@ def largest_micro_batch(task: Task, learner: Learner, feeds: Feeds, ranks: Ranks
     return size
 
 
-def _runs_out_of_memory(task: Task, learner: Learner, feeds: Feeds, size: int) -> bool:
+def _runs_out_of_memory(task: Task, prepared: "Prepared", feeds: Feeds, size: int) -> bool:
     feeds.split_into(size)
-    trained = [parameter for parameter in learner.parameters.all if parameter.requires_grad]
-    buffers = learner.buffers
+    trained = [parameter for parameter in prepared.parameters.all if parameter.requires_grad]
+    buffers = prepared.buffers
     clean_buffers = buffers.snapshot()
 
     def attempt() -> None:
         held_back = [torch.empty_like(parameter) for parameter in trained * _COPIES_HELD_BACK]
-        for loss in _losses(task, learner.forward, feeds, feeds.first_micro_batches()):
+        for loss in _losses(task, prepared.forward, feeds, feeds.first_micro_batches()):
             if loss.requires_grad:  # not backward, which DDP would take for part of the first step
                 torch.autograd.grad(loss, trained, allow_unused=True)
         held_back.clear()
 
     try:
-        with _leaving_no_trace(task, learner.model):
+        with _leaving_no_trace(task, prepared.model):
             attempt()
         return False
     except Exception as error:

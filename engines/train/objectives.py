@@ -1,11 +1,14 @@
 """Which streams each objective reads and which optimizers it steps, checked before training."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
 
 from engines.errors import UserError, did_you_mean
 from engines.feeding.feeds import Feeds
-from engines.objective import Objective
+from engines.objective import Logged, Objective, Step, Summed
 from engines.runtime.batches import Loaded
 from engines.runtime.run_log import log
 
@@ -28,6 +31,17 @@ def micro_batches(objective: Objective, names: Sequence[str], loaded: Mapping[st
         Loaded(items[0].request, {name: item.batch for name, item in zip(names, items, strict=True)})
         for items in zip(*(loaded[name] for name in names), strict=True)
     ]
+
+
+def named_terms(losses: Any) -> Iterator[tuple[str, Any]]:
+    return iter(losses.items() if isinstance(losses, Mapping) else [("loss", losses)])
+
+
+def total_alone(objective: Objective, model: nn.Module, batch: Any, step: Step) -> Any:
+    """The unweighted loss of one micro-batch taken by itself, for a rehearsal or a diagnosis."""
+    losses = objective.loss(model, objective.encode(model, batch, step) if objective.encode else batch, step)
+    terms = [term for _, term in named_terms(losses) if not isinstance(term, Logged)]
+    return sum((term.total if isinstance(term, Summed) else term for term in terms), torch.zeros(()))
 
 
 def routes(objectives: Sequence[Objective], streams: Sequence[str], optimizers: Collection[str]) -> list[Route]:

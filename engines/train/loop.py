@@ -9,6 +9,7 @@ from pathlib import Path
 
 from engines.configuration.config_files import to_yaml
 from engines.errors import Interrupted, RunFailed, UserError, describe
+from engines.evaluate.evaluator import Evaluator
 from engines.files import staging_path
 from engines.runtime.batches import Loaded
 from engines.runtime.ranks import Ranks, shared
@@ -22,9 +23,8 @@ from engines.saving.scoreboard import HISTORY, Scoreboard, scalars
 from engines.task import Task
 from engines.train.checkpointing import Checkpointing
 from engines.train.faults import Faults
-from engines.train.logbook import Logbook
-from engines.train.training_setup import Setup
-from engines.use.evaluation import Evaluator
+from engines.train.logging import Logbook
+from engines.train.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,14 @@ class Training:
         self.step, self._started = setup.step, started
 
         stack.enter_context(closing(setup.feeds))
-        self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.learner)))
-        setup.learner.rates.require_evaluations(bool(self.evaluator.sets))
-        self._name_best_metric()
+        self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.prepared)))
+        setup.prepared.rates.require_evaluations(bool(self.evaluator.sets))
         ranks.on_main(partial(folder.rewind, self.step, to_yaml(self.config)))
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
         self.faults = Faults(self.config.train, setup.feeds, folder, ranks, setup.loop_state.get("faults", {}))
         self.logbook = stack.enter_context(closing(Logbook(task, setup, folder, self.faults, ranks)))
-        self.checkpointing = Checkpointing(task, setup, folder.path / CHECKPOINTS, ranks)
-        stack.callback(self.checkpointing.saver.join)
+        self.checkpointing = Checkpointing(task, setup, ranks)
+        stack.callback(setup.saver.join)
         self.stop = StopRequest()
         self._stop_reason: str | None = setup.loop_state.get("stop_reason")  # the task's own
 
@@ -63,7 +62,7 @@ class Training:
         feeds, logbook, config = self.setup.feeds, self.logbook, self.config
         if self._evaluation_is_due():  # a crash cut it short
             self._evaluate()
-        steps = feeds.steps(self.ranks, self.step, self.setup.learner.lockstep)
+        steps = feeds.steps(self.ranks, self.step, self.setup.prepared.lockstep)
         while not self._is_finished():
             started = time.perf_counter()
             loaded = next(steps)
@@ -94,7 +93,7 @@ class Training:
             )
             return self._conclude("finished")
         if not self.step and self.evaluator.sets:
-            with self.setup.learner.evaluating() as forward:
+            with self.setup.prepared.evaluating() as forward:
                 self.evaluator.check_funcs(forward)
         self._announce()
         try:
@@ -147,7 +146,7 @@ class Training:
         return bool(out_of_time)
 
     def _agree_to_stop(self) -> None:
-        run = self.setup.learner.run
+        run = self.setup.prepared.run
         if self.setup.updater.hooks and self.ranks.sum([run.stop_reason is not None])[0]:
             self._stop_reason = next(filter(None, self.ranks.gather(run.stop_reason)))
 
@@ -175,7 +174,7 @@ class Training:
 
     def _evaluate(self) -> None:
         folder = self.folder.path / HISTORY / self.timeline.checkpoint_name(self.step)
-        with self.logbook.meter.timing("evaluation"), self.setup.learner.evaluating() as forward:
+        with self.logbook.meter.timing("evaluation"), self.setup.prepared.evaluating() as forward:
             results = self.evaluator.run(forward, staging_path(folder), self.stop)
         self.scoreboard.add(self.step, scalars(results))
         self.logbook.add_evaluation(self.step, results, staging_path(folder), is_best=self._best_step() == self.step)
@@ -215,14 +214,8 @@ class Training:
         scores = self.scoreboard.scores
         return TrainResult(state, self.step, self.ranks.on_main(tidy), scores[max(scores)] if scores else {})
 
-    def _name_best_metric(self) -> None:
-        """The stored config names the metric with its set, so that `best` can be found without loading any data."""
-        settings = self.config.checkpoint
-        if settings.best_metric and "/" not in settings.best_metric and self.evaluator.sets:
-            settings.best_metric = f"{next(iter(self.evaluator.sets))}/{settings.best_metric}"
-
     def _announce(self) -> None:
-        parameters = sum(parameter.numel() for parameter in self.setup.learner.model.parameters())
+        parameters = sum(parameter.numel() for parameter in self.setup.prepared.model.parameters())
         log.info(
             f"{f'Resuming at step {self.step} of' if self.step else 'Training for'} {self.timeline.total_steps} steps "
             f"({self.timeline.steps_per_epoch} per epoch) in {self.folder.path}: {parameters:,} parameters, batch "

@@ -1,4 +1,4 @@
-"""The model, optimizers and averages of a training run, prepared for its devices."""
+"""The model, optimizers and averages of a training run, as `Accelerator.prepare` gives them back."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,30 +14,25 @@ from engines.feeding.plan import Timeline
 from engines.hooks import Run
 from engines.optimizers import freeze, grows_with_model, sparse_weights, start_momentum
 from engines.runtime.forward import Forward
+from engines.runtime.private_apis import hide_from_ddp
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
 from engines.runtime.sharding import reshard, shard, shard_units
 from engines.task import Task
-from engines.train.averaging import OptimizerAverage, WeightAverage
-from engines.train.buffers import Buffers
-from engines.train.held_modules import HeldModules
+from engines.train.ema import OptimizerAverage, WeightAverage
+from engines.train.initial_model import Built
 from engines.train.model_setup import checkpoint_activations, compile_in_place
+from engines.train.module_state import Buffers, read_switches
 from engines.train.optimizer_state import GroupHistory
 from engines.train.parameters import Parameters
-from engines.train.rates import Rates
-from engines.train.switches import Switches, read_switches
+from engines.train.schedules import Rates
 
 
-class Learner:
-    def __init__(
-        self,
-        task: Task,
-        model: nn.Module,
-        config: Config,
-        ranks: Ranks,
-        timeline: Timeline = Timeline(1, 1),  # noqa: B008
-        held_modules: HeldModules | None = None,
-    ) -> None:
+class Prepared:
+    """`wrapped` and `accelerated` are what a step calls. The task sees the `model` and `optimizers` inside them."""
+
+    def __init__(self, task: Task, built: Built, ranks: Ranks, timeline: Timeline, step: int) -> None:
+        config, (model, self.held_modules, self.flipped_by_init) = task.config, built
         train, device = config.train, ranks.device
         freeze(model, config.optimizer.frozen)
         self.sharded = train.sharded and ranks.count > 1
@@ -53,39 +48,35 @@ class Learner:
         if train.compile:
             compile_in_place(model)
 
-        self.task, self.model = task, model
+        self.task, self.model, self._accelerator = task, model, ranks.accelerator
         self.forward = Forward(model, config.precision, device)
         self._prepare(config, ranks)
         self.parameters = Parameters(model, self.optimizers, ranks)
         if self.sharded and self.parameters.outside:
             raise UserError("With train.sharded, every parameter that an optimizer holds must be part of the model.")
-        self.run = Run(0, timeline.steps_per_epoch, timeline.total_steps, self.optimizers, ranks.is_main)
+        self.run = Run(step, timeline.steps_per_epoch, timeline.total_steps, self.optimizers, ranks.is_main)
         self.rates = Rates(task, self.run, timeline)
         self.scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
         self.average = self._start_average(config)
         # What a resumed run starts from again; checkpoints hold how it has changed since.
         self.switches, self.groups = read_switches(model), GroupHistory(self.optimizers)
-        self.held_modules = held_modules or HeldModules(task, model)
         self.buffers = Buffers(nn.ModuleList([model, *self.held_modules.on(device)]))
-        self.flipped_by_init: Switches = {}
 
     def _prepare(self, config: Config, ranks: Ranks) -> None:
         shard_units(self.model, config.train.shard_modules)  # a misspelt name is refused on one process too
         if self.sharded:
             self.wrapped: Any = shard(self.forward, config.train.shard_modules, ranks)
-            self.optimizers = _checked(self.task.optimizers(self.model))
         else:
+            self.forward.to(ranks.device)
+        self.optimizers = _checked(self.task.optimizers(self.model))
+        if not self.sharded:
             if ranks.count > 1:
                 # DDP waits for a gradient on every rank. This empty parameter has one whatever the loss leaves unused.
-                self.forward.anchor = nn.Parameter(torch.zeros(0))
+                self.forward.anchor = nn.Parameter(torch.zeros(0, device=ranks.device))
                 # It fails on a sparse weight that a step leaves unused, so `Parameters` exchanges those.
-                ignored: Any = [f"model.{name}" for name in sparse_weights(self.model)]
-                self.forward._ddp_params_and_buffers_to_ignore = ignored
-            self.forward.to(ranks.device)
-            self.optimizers = _checked(self.task.optimizers(self.model))
-            # Accelerate's optimizer wrappers add only accumulation and scaling, which the engine does itself, at
-            # 200 µs a step; the prepared optimizers are stepped directly.
-            self.wrapped, *_ = ranks.prepare(self.forward, *self.optimizers.values())
+                hide_from_ddp(self.forward, [f"model.{name}" for name in sparse_weights(self.model)])
+            self.wrapped = ranks.prepare(self.forward)
+        self.accelerated = {name: ranks.prepare_optimizer(each) for name, each in self.optimizers.items()}
         for optimizer in self.optimizers.values():
             start_momentum(optimizer)
 
@@ -103,9 +94,9 @@ class Learner:
             optimizer.train()
         return OptimizerAverage(self.model, averaging)
 
-    @property
-    def learning_rate(self) -> float:
-        return self.rates.last_used()["lr"]
+    def backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:
+            self._accelerator.backward(self.scaler.scale(loss) if self.scaler else loss)
 
     def anchor(self) -> Tensor:
         """A zero to add to a loss, so that its backward takes part in the ranks' exchange of gradients."""

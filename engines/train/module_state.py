@@ -1,15 +1,80 @@
-"""Modules that a task keeps as its attributes, beside the model: a teacher, an SWA average, a loss with statistics."""
+"""What modules hold beside their weights: modes, `requires_grad` flags and buffers, and modules that a task keeps."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from engines.errors import warn
 from engines.task import Task
-from engines.train.switches import read_switches, set_switches
+
+Switches = dict[str, dict[str, bool]]
+
+
+def read_switches(model: nn.Module) -> Switches:
+    return {
+        "requires_grad": {name: parameter.requires_grad for name, parameter in model.named_parameters()},
+        "training": {name: module.training for name, module in model.named_modules()},
+    }
+
+
+def flipped_since(before: Switches, model: nn.Module) -> Switches:
+    """Checkpoints hold only these, so that they do not undo an accepted change of what a run starts with."""
+    return {
+        kind: {name: value for name, value in values.items() if before[kind].get(name) != value}
+        for kind, values in read_switches(model).items()
+    }
+
+
+def set_switches(model: nn.Module, switches: Switches) -> None:
+    for kind, owners in (("requires_grad", model.named_parameters()), ("training", model.named_modules())):
+        for name, owner in owners:
+            if name in switches.get(kind, {}):
+                setattr(owner, kind, switches[kind][name])
+
+
+class Buffers:
+    """The buffers that a checkpoint holds. They are looked up at each use, because a module may replace its own."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places = [
+            (module, name)
+            for module in model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        ]
+
+    def _live(self) -> list[Tensor]:
+        return [getattr(module, name).detach() for module, name in self._places]
+
+    def snapshot(self) -> list[Tensor]:
+        live = self._live()
+        copies = [torch.empty_like(buffer) for buffer in live]
+        if live:
+            torch._foreach_copy_(copies, live)
+        return copies
+
+    def restore(self, snapshot: list[Tensor], where: bool | Tensor = True) -> None:
+        """If `where` is on the device, the choice is made there."""
+        if isinstance(where, Tensor):
+            for buffer, saved in zip(self._live(), snapshot, strict=True):
+                torch.where(where, saved, buffer, out=buffer)
+        elif where and snapshot:
+            torch._foreach_copy_(self._live(), snapshot)
+
+    def take_from_main(self) -> None:
+        """Collective. After it all ranks hold the state that a checkpoint would give back to them."""
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in self._live():
+            by_type.setdefault(buffer.dtype, []).append(buffer)
+        for buffers in by_type.values():
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+            dist.broadcast(flat.view(torch.uint8), src=0)
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            torch._foreach_copy_(buffers, [part.view(b.shape) for part, b in zip(parts, buffers, strict=True)])
 
 
 class HeldModules:

@@ -1,6 +1,5 @@
 """Using a trained model from Python."""
 
-import hashlib
 import json
 import math
 import os
@@ -21,19 +20,21 @@ from engines.configuration.config_files import ConfigSource, Launch, load_config
 from engines.configuration.presets import find_presets
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
+from engines.files import digest
+from engines.infer.batching import Batcher, Reader, batches_of, discard_files, takes_batches
+from engines.infer.inputs import list_inputs, warn_of
 from engines.infer_io import InferInput, Outputs
+from engines.runtime.batches import tensors_digest
 from engines.runtime.devices import default_device
 from engines.runtime.forward import Forward
 from engines.runtime.run_log import log
-from engines.runtime.seeding import derive_seed, seed_host
+from engines.runtime.seeding import derive_seed, generators_kept, seed_host
 from engines.runtime.storage import jsonable
 from engines.saving.changes import config_to_use
 from engines.saving.checkpoints import MANIFEST, Checkpoint
 from engines.saving.locating import read_checkpoint
 from engines.saving.weights import load_into, read_model_state
 from engines.task import Task
-from engines.use.inputs import list_inputs, warn_of
-from engines.use.predicting import Batcher, Reader, batches_of, discard_files, generators_kept, takes_batches
 
 
 def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.device) -> Task:
@@ -171,13 +172,8 @@ def _pretrained_model(task: Task) -> nn.Module:
 
 
 def _identity(model: nn.Module, facts: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
-    for name, value in model.state_dict().items():
-        if isinstance(value, Tensor):
-            value = (value.dequantize() if value.is_quantized else value.to_dense()).cpu().contiguous()
-            digest.update(f"{name}{value.shape}{value.dtype}".encode())
-            digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    return digest(json.dumps(facts, sort_keys=True), tensors_digest(tensors))
 
 
 @generators_kept(torch.device("cpu"))

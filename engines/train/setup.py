@@ -15,13 +15,15 @@ from engines.runtime.storage import jsonable
 from engines.saving.changes import changed_data, changed_settings, refuse_to_resume
 from engines.saving.checkpoints import CHECKPOINTS, Checkpoint
 from engines.saving.frozen_weights import FrozenWeights
+from engines.saving.saver import Saver
+from engines.saving.upgrade import Stored
 from engines.task import Task
-from engines.train import training_state
 from engines.train.initial_model import new_model, resumed_model
-from engines.train.learner import Learner
-from engines.train.rehearsal import largest_micro_batch
-from engines.train.routing import unpaired_streams
-from engines.train.updates import Updater
+from engines.train.objectives import unpaired_streams
+from engines.train.prepared import Prepared
+from engines.train.state import restore
+from engines.train.step import Updater
+from engines.train.trial_forwards import largest_micro_batch
 
 _FROZEN_BYTES_WORTH_SHARING = 20e6
 
@@ -29,13 +31,13 @@ _FROZEN_BYTES_WORTH_SHARING = 20e6
 @dataclass
 class Setup:
     feeds: Feeds
-    learner: Learner
+    prepared: Prepared
     updater: Updater
     step: int  # finished so far
     micro_batch_size: int
     fingerprints: dict[str, str]
     loop_state: dict[str, Any]
-    frozen: FrozenWeights | None = None
+    saver: Saver
 
 
 def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_changes: bool = False) -> Setup:
@@ -46,10 +48,12 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         seed_all(derive_seed(config.seed, purpose), ranks.device)
         return func()
 
-    changes = changed_settings(checkpoint, task) if checkpoint else []
+    stored = checkpoint.read(type(task), with_state=True) if checkpoint else Stored({})
+    changes = changed_settings(stored.config, task) if checkpoint else []
     if checkpoint:
         refuse_to_resume(checkpoint, changes, accept_changes)
-        task.facts = checkpoint.read(type(task)).facts
+        task.facts = stored.facts
+    step, loop_state = stored.manifest.get("step", 0), stored.state.get("loop", {})
     ranks.on_main(lambda: seeded("data", task.prepare_data))
     if not checkpoint:  # through JSON, so that a new run sees the very values that a resumed one will
         task.facts = ranks.on_main(lambda: json.loads(json.dumps(jsonable(seeded("data", task.derive_facts)))))
@@ -58,41 +62,45 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     searches = wanted == "auto" and (not checkpoint or any("batch_size" in change for change in changes))
     unless_given = checkpoint.manifest["micro_batch_size"] if checkpoint else 2 if searches else whole_share
     micro_batch_size = wanted if isinstance(wanted, int) else unless_given
-    feeds = ranks.main_first(lambda: Feeds(seeded("data", task.streams), config, micro_batch_size))
+    feeds = ranks.main_first(
+        lambda: Feeds(seeded("data", task.streams), config, micro_batch_size, loop_state.get("streams"))
+    )
     fingerprints, total_steps = ranks.on_main(feeds.fingerprints), feeds.timeline.total_steps
     if checkpoint:
         refuse_to_resume(
             checkpoint,
-            changed_data(checkpoint.read(type(task)).manifest, fingerprints, total_steps),
+            changed_data(stored.manifest, fingerprints, total_steps),
             accept_changes,
         )
 
-    build = partial(resumed_model, task, checkpoint) if checkpoint else partial(new_model, task, feeds)
-    model, held_modules, flipped_by_init = ranks.main_first(partial(seeded, "init", build))
-    learner = seeded("optimizers", partial(Learner, task, model, config, ranks, feeds.timeline, held_modules))
-    learner.flipped_by_init = flipped_by_init
-    step, loop_state = 0, {}
+    build = (
+        partial(resumed_model, task, checkpoint, stored.state["flipped_by_init"])
+        if checkpoint
+        else partial(new_model, task, feeds)
+    )
+    built = ranks.main_first(partial(seeded, "init", build))
+    prepared = seeded("optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step))
     if checkpoint:
-        replanned = bool(changes) or total_steps != checkpoint.manifest["total_steps"]
-        step, loop_state = checkpoint.manifest["step"], training_state.restore(checkpoint, learner, task, replanned)
+        replanned = bool(changes) or total_steps != stored.manifest["total_steps"]
+        restore(checkpoint, stored.state, prepared, replanned)
         if replanned:  # the way to go on with a run that its task has stopped
-            loop_state.pop("stop_reason", None)
-    learner.run.step, feeds.resume_states = step, loop_state.get("streams", {})
-    objectives = task.objectives()
-    updater = Updater(learner, objectives, list(feeds.readers), feeds.timeline, config, ranks)
+            loop_state["stop_reason"] = None
+    saver = Saver(
+        task.run_dir / CHECKPOINTS, config.checkpoint.keep, ranks, _frozen_weights(task, prepared, checkpoint)
+    )
+    updater = Updater(prepared, feeds, ranks, saver.wait_for_snapshot)
     if searches:
-        micro_batch_size = largest_micro_batch(task, learner, feeds, ranks, whole_share)
+        micro_batch_size = largest_micro_batch(task, prepared, feeds, ranks, whole_share)
         feeds.split_into(micro_batch_size)
-    if fault := unpaired_streams(objectives, feeds):
+    if fault := unpaired_streams(task.objectives(), feeds):
         raise shared(UserError(fault))
-    frozen = _frozen_weights(task, learner, checkpoint)
-    return Setup(feeds, learner, updater, step, micro_batch_size, fingerprints, loop_state, frozen)
+    return Setup(feeds, prepared, updater, step, micro_batch_size, fingerprints, loop_state, saver)
 
 
-def _frozen_weights(task: Task, learner: Learner, checkpoint: Checkpoint | None) -> FrozenWeights | None:
+def _frozen_weights(task: Task, prepared: Prepared, checkpoint: Checkpoint | None) -> FrozenWeights | None:
     if task.config.checkpoint.share_frozen:
         return FrozenWeights(task.run_dir / CHECKPOINTS, checkpoint.manifest.get("frozen") if checkpoint else None)
-    sizes = [(each.numel() * each.element_size(), each.requires_grad) for each in learner.model.parameters()]
+    sizes = [(each.numel() * each.element_size(), each.requires_grad) for each in prepared.model.parameters()]
     frozen, total = sum(size for size, is_trained in sizes if not is_trained), sum(size for size, _ in sizes)
     if frozen > max(total / 2, _FROZEN_BYTES_WORTH_SHARING):
         log.info(

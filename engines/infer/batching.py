@@ -1,20 +1,18 @@
 """From inputs to their lines, one at a time or in batches that give what one at a time would."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 
 from engines.errors import UserError, describe, input_warnings
 from engines.infer_io import InferInput, Outputs
 from engines.runtime.forward import Forward
 from engines.runtime.run_log import log
-from engines.runtime.seeding import derive_seed, seed_all, seed_host
+from engines.runtime.seeding import derive_seed, generator_states, seed_all, seed_host
 from engines.runtime.storage import jsonable
 from engines.task import Task
 
@@ -55,11 +53,6 @@ def batches_of(items: Sequence[InferInput], size: int) -> list[list[int]]:
         else:
             batches.append(filling := [number])
     return batches
-
-
-def read_input(task: Task, item: InferInput) -> Any:
-    seed_host(derive_seed(task.config.seed, "read", item.key))
-    return task.read_input(item)
 
 
 def predict(task: Task, forward: Forward, item: InferInput, loaded: Any, outputs: Outputs) -> Line:
@@ -189,31 +182,6 @@ class Batcher(Generic[OutputsT]):
             self._has_explained = True
             log.info(f"infer_batch {cause}, so such batches are redone one input at a time. See infer.batch_size.")
         return None
-
-
-def generator_states(device: torch.device) -> list[Any]:
-    """Equal before and after a call only if it drew nothing from the global generators."""
-    tensors = [torch.get_rng_state()]
-    if device.type != "cpu":
-        tensors.append(torch.get_device_module(device).get_rng_state(device))
-    _, numpy_key, *numpy_position = np.random.get_state()
-    return [random.getstate(), bytes(numpy_key), numpy_position, *(state.numpy().tobytes() for state in tensors)]  # type: ignore[arg-type]
-
-
-@contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
-    """A caller's own loop would otherwise draw the same numbers after each prediction, which seeds the generators."""
-    python, numpy = random.getstate(), np.random.get_state()
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    on_host, on_device = torch.get_rng_state(), module and module.get_rng_state(device)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(on_host)
-        if module:
-            module.set_rng_state(on_device, device)
 
 
 def _infer(task: Task, forward: Forward, loaded: list[Any], outputs: Sequence[Outputs]) -> list[Mapping[str, Any]]:

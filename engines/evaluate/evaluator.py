@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,20 +14,19 @@ import torch
 
 from engines.errors import Interrupted, RunFailed, UserError, did_you_mean, is_out_of_memory
 from engines.eval_func import EvalFunc, Totals
+from engines.evaluate import sum_check, totals
+from engines.evaluate.batches import Request, Rounds, SetReader
 from engines.files import remove, staging_path
 from engines.runtime.batches import Loaded, to_device
 from engines.runtime.forward import Forward
 from engines.runtime.loaders import Loader
 from engines.runtime.progress import Progress
 from engines.runtime.ranks import Ranks, shared
-from engines.runtime.seeding import derive_seed, seed_all, seed_host
+from engines.runtime.seeding import derive_seed, host_generator_states, seed_all, seed_host
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import jsonable, write_text, writing
 from engines.saving.scoreboard import METRICS, scalars, write_scores
 from engines.task import EvalSet, Task
-from engines.use import sum_check, totals
-from engines.use.eval_batches import Request, Rounds, SetReader
-from engines.use.predicting import generator_states
 
 Results = dict[str, dict[str, Any]]  # set name -> the content of its metrics.json
 
@@ -47,9 +47,16 @@ class InTraining(Protocol):
 class Evaluator:
     """A task's evaluation sets, each routed to its eval func. Every method is collective."""
 
-    def __init__(self, task: Task, ranks: Ranks, default_batch_size: int, learner: InTraining | None = None) -> None:
-        """`learner` is the model in training, if that is what will be evaluated."""
-        self._task, self._ranks, self._is_in_training = task, ranks, learner is not None
+    def __init__(
+        self,
+        task: Task,
+        ranks: Ranks,
+        default_batch_size: int,
+        prepared: InTraining | None = None,
+        max_samples: int | None = None,
+    ) -> None:
+        """`prepared` is the model in training, if that is what will be evaluated."""
+        self._task, self._ranks, self._is_in_training = task, ranks, prepared is not None
         config = task.config.eval
 
         def eval_sets() -> Mapping[str, EvalSet]:
@@ -60,24 +67,25 @@ class Evaluator:
         for name in config.sets or []:
             if name not in offered:
                 raise UserError(f"eval.sets: the task has no set '{name}'. {did_you_mean(name, offered)}")
-        usual = [name for name, eval_set in offered.items() if eval_set.in_training or learner is None]
+        usual = [name for name, eval_set in offered.items() if eval_set.in_training or prepared is None]
         self.sets = {name: offered[name] for name in (usual if config.sets is None else config.sets)}
         self._funcs = {name: self._route(name, eval_set) for name, eval_set in self.sets.items()}
-        self._rounds, self._readers, self._loaders = {}, {}, {}
+        self._rounds, self._readers = {}, {}
+        self._loaders: dict[str, Loader] = {}
         self._checked: dict[str, set[str]] = {name: set() for name in self.sets}  # totals found to be sums
-        workers = task.config.train.num_workers if config.num_workers is None else config.num_workers
+        self._noisy: set[str] = set()  # sets whose func draws from Python's or NumPy's generator
+        self._workers = task.config.train.num_workers if config.num_workers is None else config.num_workers
         for name, eval_set in self.sets.items():
             size = len(eval_set.dataset)
-            self._rounds[name] = rounds = Rounds(
+            self._rounds[name] = Rounds(
                 size=size,
-                scored=min(size, config.max_samples or size),
+                scored=min(size, max_samples or config.max_samples or size),
                 per_batch=config.batch_size or default_batch_size,
                 ranks=ranks.count,
                 working_ranks=ranks.count if config.distributed else 1,
-                lockstep=learner is not None and learner.sharded,
+                lockstep=prepared is not None and prepared.sharded,
             )
-            self._readers[name] = read = SetReader(name, eval_set, task.config.seed)
-            self._loaders[name] = Loader.prepared(ranks, read, rounds, workers, task.config.train.prefetch)
+            self._readers[name] = SetReader(name, eval_set, task.config.seed)
 
     def _route(self, name: str, eval_set: EvalSet) -> Any:
         maps = self._task.eval_func_maps
@@ -97,6 +105,7 @@ class Evaluator:
     def run(self, forward: Forward, output_dir: Path, stop: StopRequest) -> Results:
         """Write `output_dir/<set>/` for each set. Each appears whole, in place of an earlier one."""
         results = {}
+        self.check_funcs(forward)
         for name in self.sets:
             folder = output_dir / name
             self._ranks.on_main(partial(_stage, folder))
@@ -114,10 +123,18 @@ class Evaluator:
     def check_funcs(self, forward: Forward) -> None:
         """Refuse batch means now, where a first batch shows them, rather than after hours of training."""
         for name, func in self._funcs.items():
+            if name in self._loaders:
+                continue
             indices = self._rounds[name].batch(0)
             if len(indices) > 1 and getattr(func, "summarise", EvalFunc.summarise) is EvalFunc.summarise:
-                found, _ = self._probe(name, forward, indices, 0)
+                found = self._probe(name, forward, indices)
+                if name in self._noisy:  # the probe cannot tell, but over one sample a mean is the sum
+                    self._rounds[name] = replace(self._rounds[name], per_batch=1)
                 self._require_sums(name, forward, dict.fromkeys(found, 0))
+            prefetch = self._task.config.train.prefetch
+            self._loaders[name] = Loader.prepared(
+                self._ranks, self._readers[name], self._rounds[name], self._workers, prefetch
+            )
 
     def close(self) -> None:
         for loader in self._loaders.values():
@@ -197,17 +214,20 @@ class Evaluator:
                     )
                 )
 
-    def _probe(self, name: str, forward: Forward, indices: Sequence[int], repeat: int) -> tuple[dict[str, float], bool]:
+    def _probe(self, name: str, forward: Forward, indices: Sequence[int]) -> dict[str, float]:
         """Every rank runs it, as a sharded model needs, and the main one's answer holds."""
         found, drew = {}, False
         with suppress(Exception):  # a func may reject a sample that comes twice; any other fault shows when it counts
             item = self._readers[name](Request(0, indices, False))
             if item.failure is None:
-                seed_all(derive_seed(self._task.config.seed, "eval probe", repeat, len(indices)), self._ranks.device)
-                before = generator_states(self._ranks.device)
-                found = sum_check.sizes(self._uncounted(name, forward, item))
-                drew = generator_states(self._ranks.device) != before
-        return self._ranks.gather((found, drew))[0]
+                seed_all(derive_seed(self._task.config.seed, "eval probe"), self._ranks.device)
+                before = host_generator_states()
+                with sum_check.ConstantNoise():
+                    found = sum_check.sizes(self._uncounted(name, forward, item))
+                drew = host_generator_states() != before
+        found, drew = self._ranks.gather((found, drew))[0]
+        self._noisy |= {name} if drew else set()
+        return {} if drew else found
 
 
 def _publish(metrics: Mapping[str, Any], folder: Path) -> None:

@@ -12,6 +12,20 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from engines.errors import Interrupted, RunFailed, causes, describe, is_out_of_memory
+from engines.infer import journal
+from engines.infer.batching import (
+    Batcher,
+    Line,
+    Read,
+    Reader,
+    batches_of,
+    discard_files,
+    failed_line,
+    remove_files,
+    takes_batches,
+    warnings_of,
+)
+from engines.infer.inputs import PassedOver, count_by_ending, find_inputs, holds_other_results, record_source, warn_of
 from engines.infer_io import InferInput, Outputs
 from engines.runtime.batches import Loaded
 from engines.runtime.forward import Forward
@@ -22,24 +36,6 @@ from engines.runtime.run_log import log
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked, write_text, writing
 from engines.task import Task
-from engines.use import journal
-from engines.use.inputs import PassedOver, count_by_ending, find_inputs, holds_other_results, record_source, warn_of
-from engines.use.predicting import (
-    Batcher,
-    Line,
-    Read,
-    Reader,
-    batches_of,
-    discard_files,
-    failed_line,
-    predict,
-    read_input,
-    remove_files,
-    takes_batches,
-    warnings_of,
-)
-
-__all__ = ["PREDICTIONS", "FolderInference", "Line", "predict", "read_input"]
 
 T = TypeVar("T")
 

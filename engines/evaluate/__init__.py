@@ -1,0 +1,1 @@
+"""Scoring evaluation sets, each sample exactly once."""

@@ -1,0 +1,1 @@
+"""From inputs to predictions: a resumable job over a folder, or calls from Python."""
