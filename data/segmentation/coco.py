@@ -64,15 +64,32 @@ class Outlines:
         if isinstance(shape, dict):
             if list(shape["size"]) != [self.height, self.width]:
                 raise ValueError(f"its size is {shape['size']}, not the photo's {[self.height, self.width]}")
-            if not isinstance(shape["counts"], list):
-                return shape
-            if sum(shape["counts"]) != self.height * self.width:
+            counts = _unpacked(shape["counts"]) if isinstance(shape["counts"], str) else shape["counts"]
+            # pycocotools leaves the pixels past the last run as it found them in memory.
+            if sum(counts) != self.height * self.width or min(counts) < 0:
                 raise ValueError("its run lengths do not add up to the photo's size")
-            return run_lengths.frPyObjects(shape, self.height, self.width)
+            return run_lengths.frPyObjects(shape | {"counts": counts}, self.height, self.width)
         corners = np.concatenate(shape).astype(float)
         if any(len(polygon) % 2 for polygon in shape) or not (abs(corners) < 4 * max(self.width, self.height)).all():
             raise ValueError("a polygon is not x, y pairs near the photo")
         return run_lengths.merge(run_lengths.frPyObjects(shape, self.height, self.width))
+
+
+def _unpacked(text: str) -> list[int]:
+    """The run lengths in COCO's compressed string, which pycocotools has no call to list.
+
+    Counted from `0`, a character holds five bits of a signed number, lowest first, and a sixth if more follow.
+    From the fourth on, a number is the difference from the last run of the same colour.
+    """
+    runs: list[int] = []
+    if not re.fullmatch(r"[0-o]*[0-O]", text):
+        raise ValueError("its run lengths are cut off, or not in COCO's code")
+    for number in re.findall(r"[P-o]*[0-O]", text):
+        value = sum(((ord(character) - ord("0")) % 32) << (5 * place) for place, character in enumerate(number))
+        if number[-1] >= "@":  # the sign bit
+            value -= 1 << (5 * len(number))
+        runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+    return runs
 
 
 @dataclass
