@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data.formats.text import read_json, read_text
+from data.formats.workbooks import WORKBOOK_SUFFIXES, read_workbook
 from engines.errors import InputError
 
 MAX_BYTES = 64 * 2**20
@@ -110,7 +111,7 @@ class Sheet:
 def read_sheet(
     path: Path, is_header: Callable[[list[str]], bool] | None = None, max_bytes: int = MAX_BYTES, quote: str = '"'
 ) -> Sheet:
-    """From delimited text or JSON. The header is the first early row whose cells `is_header` accepts."""
+    """From delimited text, JSON or a workbook. The header is the first early row whose cells `is_header` accepts."""
 
     def header_in(rows: Iterable[Row]) -> int | None:
         early = enumerate(islice(rows, HEADER_SEARCH_ROWS))
@@ -120,6 +121,13 @@ def read_sheet(
         raise InputError(f"{path} is over {max_bytes >> 20} MiB, the limit for a table. Split it.")
     if path.suffix.lower() in (".json", ".jsonl"):
         return Sheet(path, _json_rows(path), 0, ",")
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        sheets = {name: [Row(*row) for row in rows] for name, rows in read_workbook(path, max_bytes).items()}
+        names = [name for name, rows in sheets.items() if header_in(rows) is not None] or list(sheets)
+        if len(names) > 1:
+            raise InputError(f"{path} has tables on the sheets {', '.join(names)}. Save each that counts on its own.")
+        rows = sheets[names[0]] if names else []
+        return Sheet(path, rows, header_in(rows), "\t")
     text = re.sub(r"(?i)\A\"?sep=.\"?", "", read_text(path))  # Excel's hint, which the rows make needless
     sample = text[:_SAMPLE_CHARACTERS]
     headed = (mark for mark in _SEPARATORS if header_in(_rows(sample, mark, path, quote)) is not None)

@@ -1,16 +1,18 @@
-"""Each image's classes and split, from the rows of a folder's labels tables."""
+"""Each image's classes, split and group, from the rows of a folder's labels tables."""
 
 import ast
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from data.file_lists import LeftOut
-from data.formats.text import encoding_advice
+from data.formats.text import encoding_advice, require_certain_encoding
 from data.image.image_tree import ImageTree, Key
-from data.image.label_tables import Entry, LabelTable, LayoutKeys
+from data.image.label_tables import GROUP_COLUMNS, MISSING, Entry, LabelTable, LayoutKeys, NoLabels
 from data.split_names import SPLITS, SplitChoice, find_splits, split_mentioned, split_named
 from engines.errors import InputError
 
@@ -18,7 +20,6 @@ LabelSets = dict[str, dict[Key, tuple[str, ...]]]  # split -> image -> its class
 
 VERBATIM = "none"  # as task.label_separator
 _SPELT = {"comma": ",", "space": " "}  # awkward to type on a command line
-_MISSING = re.compile(r"|nan|NaN|NA|[Nn]/[Aa]|null|NULL|\?|#(N/A|[A-Z/0]+[!?])")  # of pandas, R, SQL and Excel
 _REPEATS_THAT_MEAN_SEVERAL = 0.1  # share of the images; fewer look like slips in a table of one class each
 _FEWEST_PLACEHOLDERS = 10  # competitions fill their test set's labels with 0 or -1
 
@@ -34,14 +35,18 @@ class _Image:
 def table_labels(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys, left_out: LeftOut) -> LabelSets:
     origin = " and ".join(str(table.path) for table in tables[:3])
     folder_splits = _folder_splits(tree, keys.splits)
-    located = [(table, *row) for table in tables for row in _located(tree, table, folder_splits, keys, left_out)]
-    cells = {entry.label for _, entry, _, _ in located if isinstance(entry.label, str)}
+    for table in tables:
+        _count_lost_rows(tree, table, keys, left_out)
+        if not all(str(label).isascii() for label in set(table.labels.values())):
+            require_certain_encoding(table.path)
+    located = [(table, *row) for table in tables for row in _located(table, folder_splits, keys, left_out)]
+    cells = {cell for table, entry, _, _ in located if isinstance(cell := table.labels[entry.line], str)}
     meanings = _read_cells(cells, tables[0].label_headings[0].lower(), keys.label_separator, origin)
 
     images: dict[Key, _Image] = {}
     repeats: dict[Key, str] = {}
     for table, entry, key, split in located:
-        labels = meanings[entry.label] if isinstance(entry.label, str) else entry.label
+        labels = meanings[cell] if isinstance(cell := table.labels[entry.line], str) else cell
         if labels is None:
             continue
         image = images.setdefault(key, _Image(table, entry.line, set(labels), split))
@@ -73,6 +78,32 @@ def table_labels(tree: ImageTree, tables: Sequence[LabelTable], keys: LayoutKeys
     return {split: sets[split] for split in SPLITS if split in sets}
 
 
+def table_groups(
+    tree: ImageTree, tables: Sequence[LabelTable], labelling: Collection[Path], keys: LayoutKeys
+) -> tuple[str, dict[Key, str]]:
+    """The best heading of groups in `tables`, and the group of each image that has one under it."""
+    columns = {}
+    for table in tables:
+        with suppress(NoLabels):  # it names no image
+            columns[table] = table.group_columns(gives_labels=table.path in labelling)
+    offered = {name for found in columns.values() for name in found}
+    for name in offered if keys.group_column else filter(offered.__contains__, GROUP_COLUMNS):
+        folder_splits, groups = _folder_splits(tree, keys.splits), {}
+        for table in (table for table in columns if name in columns[table]):
+            heading, column = columns[table][name]
+            for entry, key, _ in _located(table, folder_splits, keys, LeftOut(tree.root)):
+                # Better to join two groups than to part one: `p1` is `P1`, and pandas writes 7 as 7.0.
+                group = unicodedata.normalize("NFKC", entry.cells[column]).casefold().removesuffix(".0")
+                if not MISSING.fullmatch(entry.cells[column]) and groups.setdefault(key, group) != group:
+                    raise InputError(
+                        f"{table.path}, line {entry.line} gives {key} a second {heading}. Keep one, or choose "
+                        "another column with task.group_column, or none."
+                    )
+        if keys.group_column or len(set(groups.values())) > 1:
+            return heading, groups
+    return "", {}
+
+
 def _folder_splits(tree: ImageTree, choice: SplitChoice) -> dict[Key, str | None]:
     """Each image's split by its path, or None where `choice` has another folder in its one's place.
 
@@ -91,20 +122,23 @@ def _folder_splits(tree: ImageTree, choice: SplitChoice) -> dict[Key, str | None
     return {key: splits[outermost[key.rpartition("/")[0]]] for key in tree.keys}
 
 
-def _located(
-    tree: ImageTree, table: LabelTable, folder_splits: dict[Key, str | None], keys: LayoutKeys, left_out: LeftOut
-) -> Iterator[tuple[Entry, Key, str | None]]:
-    """The rows that name an image, each with that image and the split that the table gives it."""
-    found = [entry for entry in table.entries if entry.images]
+def _count_lost_rows(tree: ImageTree, table: LabelTable, keys: LayoutKeys, left_out: LeftOut) -> None:
     if lost := [entry for entry in table.entries if not entry.images]:
         example = f"'{lost[0].name}' on line {lost[0].line}"
         advice = encoding_advice(table.path) if not all(entry.name.isascii() for entry in lost) else ""
-        if 2 * len(found) < min(len(table.entries), len(tree.keys)) and not keys.labels:
+        if 2 * len(table.labels) < min(len(table.entries), len(tree.keys)) and not keys.labels:
             raise InputError(
                 f"{table.path}: {len(lost):,} of {len(table.entries):,} rows name no image in {tree.root}, such as "
                 f"{example}.{advice} Correct them, or pass task.labels={table.path.name} to go on without them."
             )
         left_out.add(f"row(s) of {table.path.name} that name no image", example + advice.rstrip("."), len(lost))
+
+
+def _located(
+    table: LabelTable, folder_splits: dict[Key, str | None], keys: LayoutKeys, left_out: LeftOut
+) -> Iterator[tuple[Entry, Key, str | None]]:
+    """The rows that name an image, each with that image and the split that the table gives it."""
+    found = [entry for entry in table.entries if entry.images]
     by_value = _splits_by_value({entry.split for entry in found if entry.split}, table, keys)
     chosen = {name: split for split, name in asdict(keys.splits).items()}
     by_name = chosen.get(table.path.name) or split_mentioned(table.path.stem)
@@ -148,7 +182,7 @@ def _read_cells(
     if separator == VERBATIM:
         return {cell: (text,) if text else None for cell, text in texts.items()}
     lists = {text: _list_items(text) for text in texts.values() if text.startswith("[") and text.endswith("]")}
-    plain = {text for text in texts.values() if text not in lists and not _MISSING.fullmatch(text)}
+    plain = {text for text in texts.values() if text not in lists and not MISSING.fullmatch(text)}
     mark = _SPELT.get(separator, separator) if separator else _separator(plain, heading, origin)
     lists |= {text: text.split(mark) if mark else [text] for text in plain}
     labels = {text: tuple(filter(None, map(str.strip, parts))) for text, parts in lists.items()}

@@ -1,12 +1,13 @@
-"""One labels table: the columns that its headings, or the user's keys, give to the images, labels and splits."""
+"""One labels table: its columns of images, labels, splits and groups, by their headings or the user's keys."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from data.formats.images import IMAGE_SUFFIXES
 from data.formats.tables import HEADER_SEARCH_ROWS, Row, column_names, read_sheet
 from data.formats.text import encoding_advice
 from data.image.image_tree import ImageTree, Key
@@ -14,6 +15,8 @@ from data.split_names import SplitChoice
 from engines.errors import InputError
 
 MAX_BYTES = 256 * 2**20
+NO_GROUPS = "none"  # as task.group_column
+MISSING = re.compile(r"|nan|NaN|NA|[Nn]/[Aa]|null|NULL|\?|#(N/A|[A-Z/0]+[!?])")  # of pandas, R, SQL and Excel
 _SAMPLE_ROWS = 1000
 _VAGUE_COLUMNS = ("id", "idcode", "name")  # may as well count the rows
 # Without underscores, and best first: tables often have both a file name and a running id.
@@ -31,6 +34,18 @@ _SPLITS_IF_YES_OR_NO = {
     "istest": ("test", "train"),
 }
 _SPLIT_COLUMNS = ("split", "subset", "partition", "set", "dataset", "usage", "phase", *_SPLITS_IF_YES_OR_NO)
+# Best first: the individual, what is taken from one, then places, which are too few to be held out by choice.
+_GROUPS = (
+    "patient", "subject", "participant", "person", "individual", "animal", "donor", "case", "study", "exam", "lesion",
+    "specimen", "slide", "series", "video", "sequence", "scene", "session", "group", "site", "hospital", "center",
+    "centre", "location",
+)  # fmt: skip
+_ID_FORMS = ("{}id", "id{}", "{}no", "{}nr", "{}num", "{}number", "{}code", "{}uid", "{}instanceuid")
+_DESCRIPTIONS = ("person", "animal", "scene", "center", "centre", "location")  # of a picture, unless an id follows
+GROUP_COLUMNS = [
+    form.format(word) for word in _GROUPS for form in _ID_FORMS + (() if word in _DESCRIPTIONS else ("{}name", "{}"))
+]
+_NEVER_LABELS = {*_GROUPS[:3], *(form.format(word) for word in _GROUPS for form in _ID_FORMS)}
 _NOTE_COLUMNS = ("note", "notes", "remark", "remarks", "comment", "comments", "unnamed:0")
 _YES, _NO = re.compile(r"1([.,]0*)?(e\+?0+)?|true|yes|x", re.I), re.compile(r"0([.,]0*)?(e\+?0+)?|false|no", re.I)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
@@ -43,6 +58,7 @@ class LayoutKeys:
     labels: str | None = None
     image_column: str | None = None
     label_column: str | None = None
+    group_column: str | None = None
     label_separator: str | None = None
     multi_label: bool | None = None
     splits: SplitChoice = field(default_factory=SplitChoice)
@@ -52,8 +68,8 @@ class Entry(NamedTuple):
     line: int
     name: str
     images: Sequence[Key]  # those that `name` could mean
-    label: str | tuple[str, ...]  # a cell as written, or the names of the columns that are ticked
     split: str
+    cells: list[str]
 
 
 class NoLabels(InputError):
@@ -85,13 +101,53 @@ class LabelTable:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        entries = []
-        for row in self._rows:
-            images = self._find(name := row.cells[self._image_column])
-            entries.append(Entry(row.line, name, images, self._label(row) if images else "", self._split(row)))
-        if not any(entry.label for entry in entries):
+        names = ((row, row.cells[self._image_column]) for row in self._rows)
+        return [Entry(row.line, name, self._find(name), self._split(row), row.cells) for row, name in names]
+
+    @cached_property
+    def labels(self) -> dict[int, str | tuple[str, ...]]:
+        """By line, for the rows that name an image: a cell as written, or the names of the columns that are ticked."""
+        labels = {entry.line: self._label(entry) for entry in self.entries if entry.images}
+        if not labels:
+            raise self._names_no_image()
+        if not any(labels.values()):
             raise NoLabels(f"{self.path} gives no image a label. Fill the column in, or set task.label_column.")
-        return entries
+        return labels
+
+    def group_columns(self, gives_labels: bool) -> dict[str, tuple[str, int]]:
+        """The heading and position of each column that could tell groups apart, by its name in `GROUP_COLUMNS`."""
+        taken = [self._image_column, *(self._label_columns if gives_labels else ())]
+        if self._keys.group_column:
+            column = self._named(_plain([self._keys.group_column]))
+            return {} if column is None else {self._names[column]: (self._header[column], column)}
+        return {
+            name: (self._header[column], column)
+            for column, name in enumerate(self._names)
+            if name in GROUP_COLUMNS
+            and column not in taken
+            and any(not MISSING.fullmatch(row.cells[column]) for row in self._rows)
+        }
+
+    def may_label(self, images: Collection[Key], classes: set[str]) -> bool:
+        """Whether this could be meant to label `images`, whose folders give `classes`, even if it cannot be used."""
+        columns = {column: [row.cells[column] for row in self._sample] for column in self._other_columns()}
+        named = ({key for cell in cells for key in self._find(cell)} for cells in columns.values())
+        listed = max(named, key=len, default=set())
+        spelt = any(cell.lower().endswith(IMAGE_SUFFIXES) for cells in columns.values() for cell in cells)
+        whole = ([row.cells[column] for row in self._rows] for column in columns)
+        is_class_list = any(len(set(cells)) == len(cells) and classes <= set(cells) for cells in whole)
+        if len(columns) < 2 or (is_class_list and not spelt) or (listed and not any(key in images for key in listed)):
+            return False
+        # Sizes and checksums differ from row to row, and a source is the same in all.
+        values = (cells for column, cells in columns.items() if not self._is_group(column))
+        repeats = any(1 < len(set(cells)) <= max(2, len(cells) / 2) for cells in values)
+        return self.looks_like_labels or bool(repeats and (listed or spelt))
+
+    def _is_group(self, column: int) -> bool:
+        """Beyond doubt: a column headed `lesion` may as well hold classes."""
+        chosen = self._keys.group_column
+        is_chosen = chosen and chosen != NO_GROUPS and [self._names[column]] == _plain([chosen])
+        return bool(is_chosen) or self._names[column] in _NEVER_LABELS
 
     def _find(self, name: str) -> Sequence[Key]:
         return self._tree.find(name, self._folder) if name else ()
@@ -130,12 +186,15 @@ class LabelTable:
                 fix = f"task.image_column={self._header[rival]}" if self._header[rival] else "a header: file_name,label"
                 raise NoLabels(f"{self.path}: column {rival + 1} may be the one of file names. Say which, with {fix}.")
         if best is None:
-            first = f"Its first row is {self._rows[0].cells[:4]}" if self._rows else "It has no rows"
-            raise NoLabels(
-                f"{self.path} names none of the {len(self._tree.keys):,} images in {self._tree.root}. {first}. Give a "
-                f"column of file names.{encoding_advice(self.path)}"
-            )
+            raise self._names_no_image()
         return best
+
+    def _names_no_image(self) -> NoLabels:
+        first = f"Its first row is {self._rows[0].cells[:4]}" if self._rows else "It has no rows"
+        return NoLabels(
+            f"{self.path} names none of the {len(self._tree.keys):,} images in {self._tree.root}. {first}. Give a "
+            f"column of file names.{encoding_advice(self.path)}"
+        )
 
     @cached_property
     def _label_columns(self) -> list[int]:
@@ -147,8 +206,9 @@ class LabelTable:
             return [named]
         others = [c for c in self._other_columns() if c != self._image_column and self._names[c] not in _IMAGE_COLUMNS]
         rows = [row for row in self._sample if self._find(row.cells[self._image_column])]
+        is_alone, others = len(others) == 1, [column for column in others if not self._is_group(column)]
         values = [{row.cells[column] for row in rows} - {""} for column in others]
-        if len(others) == 1 and not any(map(_FRACTION.fullmatch, values[0])):
+        if is_alone and others and not any(map(_FRACTION.fullmatch, values[0])):
             return others
         if not (others and any(self._names)):
             # Tiny ImageNet has no header, and the class folder's name follows the file's.
@@ -166,7 +226,7 @@ class LabelTable:
     def _blank_is_no(self) -> bool:
         return not any(_NO.fullmatch(row.cells[column]) for row in self._rows for column in self._label_columns)
 
-    def _label(self, row: Row) -> str | tuple[str, ...]:
+    def _label(self, row: Entry) -> str | tuple[str, ...]:
         cells = {self._header[column]: row.cells[column] for column in self._label_columns}
         if len(self._label_columns) == 1 or not any(cells.values()):
             return row.cells[self._label_columns[0]]

@@ -1,7 +1,10 @@
 import csv
 import random
 
+import openpyxl
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from data.formats.tables import read_sheet, read_table
 from data.formats.text import encoding_advice, read_json, read_text
@@ -25,6 +28,15 @@ def test_short_western_files_read_exactly(saved, caplog, encoding, word):
     text = f"id,label\r\n1,{word}\r\n"
     assert read_text(saved(text.encode(encoding))) == text
     assert ("garbled" in caplog.text) == (encoding == "cp1252" and not word.isascii())
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\x1a\ufeff")))
+@example("BMé,1")
+def test_any_utf_8_reads_exactly(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_bytes(text.encode())
+    assert read_text(path) == text
 
 
 def test_an_accent_far_into_a_file_counts(saved):
@@ -117,3 +129,25 @@ def test_a_number_that_could_be_two_is_refused(saved, content, value):
 def test_bad_tables_name_the_cause(saved, content, message):
     with pytest.raises(InputError, match=message):
         read_table(saved(content), ["a", "b"])
+
+
+def test_a_workbook_reads_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    old, sheet = book.create_sheet("old"), book.create_sheet("scans")
+    old.append(["patient", "file"])
+    old.sheet_state = "hidden"
+    for row in [[], [None, "Scans"], [None, "Patient", "File", "mm"], [None, 7, "007 ", 1.5], [None, None, "кот", 2.0]]:
+        sheet.append(row)
+    sheet.merge_cells("B4:B5")
+    book.save(tmp_path / "t.xlsx")
+    assert read_table(tmp_path / "t.xlsx", ["patient", "file"], ["mm"]) == [
+        (4, {"patient": "7", "file": "007", "mm": "1.5"}),
+        (5, {"patient": "7", "file": "кот", "mm": "2"}),
+    ]
+    with pytest.raises(InputError, match="unpacks to over"):
+        read_sheet(tmp_path / "t.xlsx", max_bytes=(tmp_path / "t.xlsx").stat().st_size)
+    old.sheet_state = "visible"
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="on the sheets old, scans"):
+        read_table(tmp_path / "t.xlsx", ["patient", "file"])

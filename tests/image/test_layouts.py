@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import unicodedata
 
+import openpyxl
 import pytest
 
 from data.image.label_tables import LayoutKeys
@@ -37,6 +39,13 @@ class Folder:
     def table(self, name, header, row, encoding="utf-8", footer="", **names):
         lines = [header, *(row.format(**sample, dog=1 - sample["cat"]) for sample in self._samples(names)), footer]
         return self.write(name, "\r\n".join(lines), encoding)
+
+    def workbook(self, name, header, row, **names):
+        book = openpyxl.Workbook()
+        for line in (header, *(row.format(**sample) for sample in self._samples(names))):
+            book.active.append([int(cell) if cell.isdecimal() else cell for cell in line.split(",")])
+        book.save(self.root / name)
+        return self
 
     def folders(self, *names):
         for name in names:
@@ -204,6 +213,34 @@ READ = {
         ["train"],
         "'Total'",
     ),
+    "a workbook": (
+        lambda f: f.images(FLAT).workbook("Fotos.xlsx", "id,label,split", "{id},{label},{split}").write("~$Fotos.xlsx"),
+        ALL,
+        "~$Fotos.xlsx",
+    ),
+    "folders and a manifest": (
+        lambda f: f.images(NESTED).table("manifest.csv", "path,bytes,source", NESTED + ",9{id},camera"),
+        ALL,
+        "manifest.csv",
+    ),
+    "folders and a list of classes": (
+        lambda f: f.images(NESTED).write("labels.csv", "label,Latin\ncat,Felis\ndög,Canis").write("labels.txt", "cat"),
+        ALL,
+        "labels.csv",
+    ),
+    "folders and notes on the test images": (
+        lambda f: (
+            f.images(NESTED, test=None)
+            .images("test/{id}.jpg", train=None, val=None)
+            .table("test.csv", "image,sex,age", "{id},{cat},{n}", train=None, val=None)
+        ),
+        ALL[:2],
+        "4 image(s) in test/",
+    ),
+    "one-hot beside patients": (
+        lambda f: flat(f, "truth.csv", "image,patient_id,cat,dög", "{id},p{n},{cat},{dog}"),
+        ["train"],
+    ),
     "no header": (lambda f: flat(f, "train.txt", "", "images/{id}.jpg {label}"), ["train"]),
     "zeros dropped": (lambda f: flat(f, "labels.csv", "id|label", "{n}|{label}"), ["train"]),
     "another computer's paths": (lambda f: flat(f, "a.csv", "path,label", "C:\\me\\pics\\{id}.png,{label}"), ["train"]),
@@ -223,8 +260,12 @@ READ = {
         "",
         {"label_column": "kind"},
     ),
-    "parts, table chosen": (
-        lambda f: f.images("part_{n}/{id}.jpg", **TRAIN).table("a.csv", "id,dx", "{id},{label}", **TRAIN),
+    "numbered batches": (
+        lambda f: f.images("batch{cat}/{id}.jpg").workbook("labels.xlsx", "id,dx,set", "{id},{label},{split}"),
+        ALL,
+    ),
+    "days, table chosen": (
+        lambda f: f.images("day_{n}/{id}.jpg", **TRAIN).table("a.csv", "id,dx", "{id},{label}", **TRAIN),
         ["train"],
         "",
         {"labels": "a.csv"},
@@ -248,11 +289,15 @@ REFUSED = {
     "val with no labels": (lambda f: f.images(NESTED, **TRAIN).folders("val/images"), "val has no images in class"),
     "thousands": (lambda f: flat(f, "a.csv", "id;label", "{id};1 20{cat}"), "one class or several"),
     "no images": (lambda f: f.write("a/1.dcm"), r"1 \.dcm file"),
-    "parts": (
-        lambda f: f.images("part_{n}/{id}.jpg", **TRAIN).table("a.csv", "id,dx", "{id},{label}", **TRAIN),
+    "days": (
+        lambda f: f.images("day_{n}/{id}.jpg", **TRAIN).table("a.csv", "id,dx", "{id},{label}", **TRAIN),
         r"task\.labels=a\.csv or task\.labels=folders",
     ),
-    "workbook": (lambda f: f.images(FLAT).write("labels.xlsx", "PK\x03\x04"), "Save it as CSV"),
+    "patients are no labels": (lambda f: flat(f, "a.csv", "id,patient_id", "{id},p{cat}"), "no column of labels"),
+    "two patients": (
+        lambda f: flat(f, "a.csv", "id,label,patient", "{id},{label},p{n}", footer="000,cat,p9"),
+        "line 6 gives images/000.jpg a second patient",
+    ),
     "other images' table": (lambda f: flat(f, "labels.csv", "id,label", "x{id},{label}"), "names none of the 4 images"),
     "garbled names": (lambda f: flat(f, "labels.csv", "id,label", "кот{id},cat", "cp1251"), "encoding"),
     "which column": (
@@ -388,3 +433,109 @@ def test_names_with_spaces_and_commas_stay_whole(tmp_path):
     (tmp_path / "a.csv").write_text('id,label\n7,big cat\n007,"tench, Tinca tinca"\n8,cat')
     expected = {"007.png": ("tench, Tinca tinca",), "7.png": ("big cat",), "8.png": ("cat",)}
     assert read_layout(tmp_path, LayoutKeys()).labels == {"train": expected}
+
+
+DAYS = "day{n}/{id}.jpg"
+FAILING_TABLES = {
+    "a workbook's classes": (lambda f: f.workbook("a.xlsx", "id,label", "{id},{label}"), "different classes"),
+    "other headings": (lambda f: f.table("a.csv", "Bild;Tier", "{id}.jpg;{label}"), "different classes"),
+    "a damaged workbook": (lambda f: f.write("a.xlsx", "PK\x03\x04"), "not a readable workbook"),
+    "an open quote": (lambda f: f.table("a.csv", "id,label", "{id},{label}", footer='9,"a'), "quote is not closed"),
+    "which column": (lambda f: f.table("a.csv", "file,batch,kind", "{id},day{n},{label}"), "from: batch, kind"),
+    "other names": (lambda f: f.table("labels.csv", "id,label", "x{id},{label}"), "names none"),
+    "other names and headings": (lambda f: f.table("a.csv", "Bild,Tier", "x{id}.jpg,{label}"), "names none"),
+    "no labels filled in": (lambda f: f.table("a.csv", "id,label,age", "{id},,{n}"), "gives no image a label"),
+    "slips": (lambda f: f.table("a.csv", "id,label", "{id},{label}", footer="000,Cat"), "different labels"),
+    "broken JSON": (lambda f: f.write("labels.json", '{"000": "cat",'), "not valid JSON"),
+    "Parquet": (lambda f: f.write("metadata.parquet", "PAR1\0\0\x15\x04"), "not text"),
+}
+
+
+@pytest.mark.parametrize("name", FAILING_TABLES)
+def test_folders_are_not_classes_because_a_table_failed(tmp_path, name):
+    make, cause = FAILING_TABLES[name]
+    make(Folder(tmp_path).images(DAYS))
+    with pytest.raises(InputError, match=rf"{cause}.*task\.labels=folders"):
+        read_layout(tmp_path, LayoutKeys())
+    labels = read_layout(tmp_path, LayoutKeys(labels="folders")).labels["train"]
+    assert set(labels.values()) == {(f"day{n}",) for n in range(4)}
+
+
+@pytest.mark.parametrize("rows", [4, 400])
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1251", ["кошка", "собака"]),
+        ("gbk", ["猫咪", "小狗"]),
+        ("gbk", ["正常", "异常"]),
+        ("cp1250", ["kočka", "pes"]),
+        ("cp1250", ["hruška", "třešeň"]),
+        ("cp932", ["正常", "異常"]),
+        ("cp1252", ["Größe", "Tür"]),
+    ],
+)
+def test_classes_in_excels_code_pages(tmp_path, encoding, classes, rows):
+    folder, labels = Folder(tmp_path), {f"IMG_{n:04}.jpg": (classes[n % 2],) for n in range(rows)}
+    for name in labels:
+        folder.write(name)
+    folder.write("a.csv", "image;label\r\n" + "".join(f"{k};{label}\r\n" for k, (label,) in labels.items()), encoding)
+    assert read_layout(tmp_path, LayoutKeys()).labels == {"train": labels}
+
+
+def test_classes_that_two_code_pages_fit_are_refused(tmp_path):
+    Folder(tmp_path).write("a.jpg").write("b.jpg").write("a.csv", "image,label\na,niño\nb,gato", "cp1252")
+    with pytest.raises(InputError, match=r"'niño'.*'nińo'.*UTF-8"):
+        read_layout(tmp_path, LayoutKeys())
+
+
+PATIENTS = {sample["id"]: f"p{sample['n']}" for sample in SAMPLES}
+
+
+@pytest.mark.parametrize(
+    ("images", "header", "row", "keys"),
+    [
+        *(
+            (FLAT, f"image,label,{heading}", "{id},{label},P{n}", {})
+            for heading in ("patient_id", "Subject", "Case No", "StudyInstanceUID", "lesion_id", "site", "animal-ID")
+        ),
+        (FLAT, "image,site,lesion_id,PatientID,label", "{id},{cat},{id},p{n},{label}", {}),
+        (FLAT, "image,patient,study,label", "{id},anonymous,p{n},{label}", {}),
+        (FLAT, "image,patient,Station,label", "{id},{id},p{n},{label}", {"group_column": "station"}),
+        (NESTED, "image,patient,label", "{id},p{n},{label}", {}),
+        (NESTED, "image,patient", "{id},p{n}", {}),
+        (NESTED, "image,ward", "{id},p{n}", {"group_column": "ward"}),
+        (NESTED, "image,patient,sex", "{id},p{n},{cat}", {"labels": "folders"}),
+    ],
+)
+def test_a_table_gives_each_image_its_group(tmp_path, images, header, row, keys):
+    Folder(tmp_path).images(images).table("a.csv", header, row)
+    layout = read_layout(tmp_path, LayoutKeys(**keys))
+    assert {key[-7:-4]: group for key, group in layout.groups.items()} == PATIENTS
+    assert {label for (label,) in layout.labels["train"].values()} == set(CLASSES)
+    assert "grouped by" in layout.origin
+
+
+def test_groups_can_be_turned_off_and_must_exist_if_named(tmp_path):
+    flat(Folder(tmp_path), "a.csv", "image,patient,label", "{id},{n},{label}")
+    assert read_layout(tmp_path, LayoutKeys(group_column="none")).groups == {}
+    with pytest.raises(InputError, match=r"task\.group_column.*'ward'"):
+        read_layout(tmp_path, LayoutKeys(group_column="ward"))
+
+
+def test_a_column_of_classes_is_no_group(tmp_path):
+    flat(Folder(tmp_path), "a.csv", "image,lesion", "{id},{label}")
+    assert read_layout(tmp_path, LayoutKeys()).groups == {}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_groups_in_tables_of_their_own_follow_images_that_are_numbered_alike(tmp_path, seed):
+    rng, folder, expected = random.Random(seed), Folder(tmp_path), {}
+    folder.write("labels.csv", "id,label\n" + "".join(f"{n},{CLASSES[n % 2]}\n" for n in range(20)))
+    for split in ("train", "test"):
+        cells = {n: rng.choice(["", "NA", "7", "7.0", "8", "a1", "A1"]) for n in rng.sample(range(20), 20)}
+        folder.write(f"{split}_info.csv", "image,patient\n" + "".join(f"{n},{cell}\n" for n, cell in cells.items()))
+        for n, cell in cells.items():
+            folder.write(f"{split}/{n}.jpg")
+            if cell not in ("", "NA"):
+                expected[f"{split}/{n}.jpg"] = {"7.0": "7", "A1": "a1"}.get(cell, cell)
+    assert read_layout(tmp_path, LayoutKeys()).groups == expected
