@@ -1,4 +1,4 @@
-# RPVNet on the MinkUNet-34 trunk at width 1.75, as OpenPCSeg trains it.
+# Our own layout of RPVNet's three branches, at the size and schedule of OpenPCSeg's. Its weights do not load.
 base: lidar/semantickitti_minkunet18
 task:
   model: {name: rpvnet, depth: 34, width: 1.75}

@@ -41,10 +41,15 @@ class CylinderGrid:
     radius: Annotated[float, Gt(0)] = 50.0
     bottom: float = -4.0
     top: float = 2.0
+    published: bool = True  # OpenPCSeg's network, with azimuth in degrees. Off: radians, and see `Cylinder3D`
 
     def __post_init__(self) -> None:
         if not self.top > self.bottom:
             raise ValueError("task.cylinder.top must be above task.cylinder.bottom.")
+
+    @property
+    def dense_shape(self) -> tuple[int, int, int] | None:
+        return None if self.published else (self.bins[0], self.bins[1], self.bins[2])
 
 
 @dataclass(frozen=True)
@@ -143,8 +148,9 @@ def point_batch(scan: Scan, size: float, features: Sequence[str]) -> Batch:
 
 def cylinder_batch(scan: Scan, grid: CylinderGrid, attributes: Sequence[str]) -> Batch:
     """Points outside the grid join its outermost cells. A cell takes the commonest label of its labelled points."""
-    polar = np.stack([scan.radius, scan.azimuth, scan.xyz[:, 2]], axis=1)
-    low, high = np.array([0, -np.pi, grid.bottom]), np.array([grid.radius, np.pi, grid.top])
+    azimuth, half_turn = (scan.azimuth / np.pi * 180, 180) if grid.published else (scan.azimuth, np.pi)
+    polar = np.stack([scan.radius, azimuth, scan.xyz[:, 2]], axis=1)
+    low, high = np.array([0, -half_turn, grid.bottom]), np.array([grid.radius, half_turn, grid.top])
     size = (high - low) / (np.array(grid.bins) - 1)
     cells = ((polar.clip(low, high) - low) / size).astype(np.int64)
     coords, _, inverse = _occupied(cells)

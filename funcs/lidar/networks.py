@@ -20,7 +20,7 @@ CREDITS = {
     "minkunet": "MinkUNet (Choy et al., 2019)",
     "spvcnn": "SPVCNN (Tang et al., 2020)",
     "cylinder3d": "Cylinder3D (Zhu et al., 2021)",
-    "rpvnet": "RPVNet (Xu et al., 2021)",
+    "rpvnet": "A range-point-voxel network after RPVNet (Xu et al., 2021)",
     "cenet": "CENet (Cheng et al., 2022)",
     "pointunet": "MinkUNet (Choy et al., 2019) between PointNet layers (Qi et al., 2017)",
 }
@@ -43,8 +43,7 @@ def build_network(settings: LidarSettings, num_classes: int) -> nn.Module:
         case "rpvnet":
             return RPVNet(features, 4 + attributes, outputs, *trunk)
         case "cylinder3d":
-            radius, azimuth, height = settings.cylinder.bins
-            return Cylinder3D(8 + attributes, outputs, (radius, azimuth, height), model.width)
+            return Cylinder3D(8 + attributes, outputs, model.width, settings.cylinder.dense_shape)
         case "cenet":
             return CENet(5 + attributes, outputs, model.width)
 
@@ -71,8 +70,7 @@ def training_batch(settings: LidarSettings, device_type: str, samples: Sequence[
     if name == "cenet" or not settings.maps_in_loader:
         return batch
     if name == "cylinder3d":
-        radius, azimuth, height = settings.cylinder.bins
-        packed = pack_cylinder(batch.inputs["coords"], (radius, azimuth, height), device_type)
+        packed = pack_cylinder(batch.inputs["coords"], settings.cylinder.dense_shape, device_type)
     else:
         packed = pack_pyramid(batch.inputs["coords"], device_type, point_branch=name in ("spvcnn", "rpvnet"))
     return replace(batch, inputs={**batch.inputs, "packed": packed})

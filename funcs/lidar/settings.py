@@ -38,7 +38,7 @@ RawId = Annotated[int, Interval(ge=0, le=MAX_RAW_ID)]
 @dataclass
 class ModelSettings:
     name: Literal["minkunet", "spvcnn", "cylinder3d", "rpvnet", "cenet", "pointunet"] = "minkunet"
-    width: Annotated[float, Interval(ge=0.125, le=8)] = 1.0  # scales every layer's channels
+    width: Annotated[float, Interval(ge=1 / 32, le=8)] = 1.0  # scales every layer's channels
     # The rest are for the four networks with a MinkUNet trunk.
     depth: int = 18
     blocks: Annotated[list[Annotated[int, Ge(1)]], Len(8, 8)] | None = None  # in each stage; wins over depth
@@ -46,6 +46,8 @@ class ModelSettings:
     standardise: bool = False  # batch-normalise the input features, which speeds up short runs
 
     def __post_init__(self) -> None:
+        if self.width < 0.125 and self.name != "cylinder3d":
+            raise ValueError(f"task.model.width must be at least 0.125 for {self.name}.")
         if self.depth not in BLOCKS:
             raise ValueError(f"task.model.depth is {self.depth}; choose from {list(BLOCKS)}, or set task.model.blocks.")
 

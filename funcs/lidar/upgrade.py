@@ -11,6 +11,7 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "las.training_window": None,
     "las.leave_out": [],
     "las.leave_out_withheld": False,
+    "cylinder.published": False,
     "augment.survey": asdict(NO_AUGMENTATION),
 }
 

@@ -77,9 +77,13 @@ class AxisGate(nn.Module):
         return features * (gates[0] + gates[1] + gates[2])
 
 
-def pack_cylinder(coords: Tensor, shape: Triple, device_type: str) -> PackedGrid:
+def _grid(coords: Tensor, shape: Triple | None) -> SparseGrid:
+    return SparseGrid(coords, shape, trimmed=shape is None)
+
+
+def pack_cylinder(coords: Tensor, shape: Triple | None, device_type: str) -> PackedGrid:
     """Every map that training on these cells needs."""
-    grid = finest = SparseGrid(coords, shape)
+    grid = finest = _grid(coords, shape)
     for kernel in _AXES:
         grid.submanifold_map(kernel)
     for stride in _STRIDES:
@@ -93,20 +97,22 @@ def pack_cylinder(coords: Tensor, shape: Triple, device_type: str) -> PackedGrid
 class Cylinder3D(nn.Module):
     """Point features (N, C), each point's cell (N,) and the cells' `coords` (M, 4) give logits (M, outputs).
 
-    The auxiliary head gives (N, outputs), from a point's own features and its cell's.
+    The auxiliary head gives (N, outputs), from a point's own features and its cell's. This is OpenPCSeg's network,
+    unless it is given the grid's `shape`: its coarse grids are then bounded as dense tensors are, its point layers
+    narrow with the width, and its auxiliary head concatenates.
     """
 
-    def __init__(self, in_channels: int, outputs: int, shape: Triple = (480, 360, 32), width: float = 1.0) -> None:
+    def __init__(self, in_channels: int, outputs: int, width: float = 1.0, shape: Triple | None = None) -> None:
         super().__init__()
         self.shape = shape
         base = int(32 * width)
-        point_widths = [in_channels, 2 * base, 4 * base, 8 * base]
+        wide = 256 if shape is None else 8 * base
         self.point_net = nn.Sequential(
             RowNorm(in_channels),
-            *(point_layer(*pair) for pair in pairwise(point_widths)),
-            nn.Linear(8 * base, 8 * base),
+            *(point_layer(*pair) for pair in pairwise([in_channels, wide // 4, wide // 2, wide])),
+            nn.Linear(wide, wide),
         )
-        self.compress = nn.Sequential(nn.Linear(8 * base, 16), nn.ReLU())
+        self.compress = nn.Sequential(nn.Linear(wide, 16), nn.ReLU())
         self.stem = AsymmetricBlock(16, base)
         c = [base * 2**level for level in range(5)]
         self.encoders = nn.ModuleList(DownStage(c[i], c[i + 1], _STRIDES[i]) for i in range(4))
@@ -114,7 +120,11 @@ class Cylinder3D(nn.Module):
         self.gate = AxisGate(2 * base)
         self.head = SubmanifoldConv(4 * base, outputs)
         self.head_bias = nn.Parameter(torch.zeros(outputs))
-        self.point_head = nn.Sequential(point_layer(12 * base, 4 * base), nn.Linear(4 * base, outputs))
+        if shape is None:
+            self.to_points = nn.Sequential(nn.Linear(4 * base, wide), RowNorm(wide), nn.LeakyReLU())
+            self.point_head: nn.Module = nn.Linear(wide, outputs)
+        else:
+            self.point_head = nn.Sequential(point_layer(12 * base, 4 * base), nn.Linear(4 * base, outputs))
 
     def forward(
         self, features: Tensor, coords: Tensor, point_cells: Tensor, packed: PackedGrid | None = None
@@ -123,7 +133,7 @@ class Cylinder3D(nn.Module):
         pooled = points.new_zeros(len(coords), points.shape[1])
         pooled = pooled.scatter_reduce(0, point_cells[:, None].expand_as(points), points, "amax", include_self=False)
 
-        grids, skips = [SparseGrid(coords, self.shape) if packed is None else packed.unpack()], []
+        grids, skips = [_grid(coords, self.shape) if packed is None else packed.unpack()], []
         cells = self.stem(self.compress(pooled), grids[0])
         for encoder in self.encoders:
             skip, cells, coarse = encoder(cells, grids[-1])
@@ -136,4 +146,6 @@ class Cylinder3D(nn.Module):
         logits = self.head(cells, grids[0]) + self.head_bias
         if not self.training:
             return Logits(logits)
-        return Logits(logits, (self.point_head(torch.cat([points, cells.index_select(0, point_cells)], dim=1)),))
+        context = cells.index_select(0, point_cells)
+        joined = points + self.to_points(context) if self.shape is None else torch.cat([points, context], dim=1)
+        return Logits(logits, (self.point_head(joined),))

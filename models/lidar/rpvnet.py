@@ -1,6 +1,6 @@
-"""RPVNet (Xu et al., 2021) as OpenPCSeg builds it: range, point and voxel branches summed, with no gate.
+"""After RPVNet (Xu et al., 2021): range, point and voxel branches summed, with no gate.
 
-The range branch follows SalsaNext (Cortinhal, Tzelepis and Aksoy, 2020).
+The range branch is our own layout of SalsaNext's blocks (Cortinhal, Tzelepis and Aksoy, 2020), not OpenPCSeg's.
 """
 
 from collections.abc import Sequence

@@ -34,12 +34,13 @@ class SparseGrid:
     """Sites (N, 4) as (batch, x, y, z), sorted and distinct; row i of a feature matrix belongs to site i.
 
     Maps are built on first use and kept, so a level's layers share them. `shape` bounds the grid as a dense tensor's
-    size would, which matters only to strided convolutions whose windows overlap.
+    size would, which matters only to strided convolutions whose windows overlap. So does `trimmed`: as in
+    torchsparse, no coarse site then lies below its scan's lowest fine one, along any axis.
     """
 
-    def __init__(self, coords: Tensor, shape: Triple | None = None) -> None:
+    def __init__(self, coords: Tensor, shape: Triple | None = None, trimmed: bool = False) -> None:
         self.coords = coords.long()
-        self.shape = shape
+        self.shape, self.trimmed = shape, trimmed
         self.keys = pack(self.coords)
         if len(coords) and not (coords.min() >= 0 and coords.max() <= MAX_COORDINATE and coords[-1, 0] < MAX_BATCH):
             raise ValueError(f"Site coordinates must lie in 0..{MAX_COORDINATE}, and batch indices below {MAX_BATCH}.")
@@ -103,6 +104,13 @@ class SparseGrid:
             transfer.finish()
         return self
 
+    def _lowest(self, axis: int) -> Tensor | int:
+        """For each site, the least coordinate at which a coarse site of its scan may lie."""
+        if not self.trimmed:
+            return 0
+        scans, along = self.coords[:, 0], self.coords[:, axis + 1]
+        return along.new_full((MAX_BATCH,), MAX_COORDINATE).scatter_reduce_(0, scans, along, "amin")[scans]
+
     def _build_strided(self, kernel: Triple, stride: Triple) -> tuple["SparseGrid", KernelMap]:
         fits, key_parts, sizes = [], [], []
         for axis, (size, step) in enumerate(zip(kernel, stride, strict=True)):
@@ -113,7 +121,7 @@ class SparseGrid:
             cells = torch.arange(size, dtype=torch.int32, device=self.keys.device)
             start = self.coords[:, axis + 1].int() + padding - cells[:, None]
             window = start.div(step, rounding_mode="trunc")
-            fits.append((window * step == start) & (start >= 0) & (window < sizes[-1]))
+            fits.append((window * step == start) & (start >= self._lowest(axis)) & (window < sizes[-1]))
             key_parts.append(window.long() << _SHIFTS[axis + 1])
 
         sources, keys = [], []
@@ -124,6 +132,6 @@ class SparseGrid:
             sources.append(sites)
             keys.append(torch.stack([part.index_select(0, sites) for part in parts]).sum(0))
         coarse_keys, targets = torch.cat(keys).unique(return_inverse=True)
-        coarse = SparseGrid(_unpack(coarse_keys), (sizes[0], sizes[1], sizes[2]) if self.shape else None)
+        coarse = SparseGrid(_unpack(coarse_keys), (sizes[0], sizes[1], sizes[2]) if self.shape else None, self.trimmed)
         pairs = list(zip(sources, targets.split([len(sites) for sites in sources]), strict=True))
         return coarse, KernelMap(pairs, len(self), len(coarse))
