@@ -11,6 +11,7 @@ import laspy
 import numpy as np
 import pyproj
 from laspy.vlrs.known import WktCoordinateSystemVlr
+from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin, TiffTags
 from pyproj.crs import CompoundCRS
 from pyproj.exceptions import CRSError
@@ -55,7 +56,7 @@ def read_crs(header: laspy.LasHeader) -> pyproj.CRS | None:
         # Heights with a unit of their own, and no datum.
         up = pyproj.CRS(f'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["{unit.name}",{unit.conv_factor}]]')
     if up is not None and up.is_vertical:
-        return CompoundCRS(f"{across.name} + {up.name}", [across, up])
+        return pyproj.CRS(CompoundCRS(f"{across.name} + {up.name}", [across, up]))  # whose `to_2d` works
     return across
 
 
@@ -103,30 +104,31 @@ def _linear_units() -> dict[int, Any]:
     return {int(unit.code): unit for unit in pyproj.database.get_units_map("EPSG", "linear", True).values()}
 
 
-def metres_per_unit(path: Path, header: laspy.LasHeader) -> tuple[float, float] | None:
-    """The (horizontal, vertical) unit lengths that the file's coordinate system states, or None if it states none.
-
-    Heights with no unit of their own take the horizontal one. Degrees are refused.
-    """
+def stated_units(header: laspy.LasHeader) -> tuple[float | None, float | None]:
+    """Metres in a unit across and up, where the file says."""
     system, keys = read_crs(header), geotiff_keys(header)
     across, up = (
         getattr(_linear_units().get(keys.get(key, 0)), "conv_factor", None) for key in (_LINEAR_UNIT, _VERTICAL_UNIT)
     )
-    if system is not None:
-        lengths = {axis.direction == "up": axis.unit_conversion_factor for axis in system.axis_info}
-        across, up = lengths.get(False, across), lengths.get(True, up)
-    if system.is_geographic if system else keys.get(_MODEL_TYPE) == _GEOGRAPHIC:
-        raise InputError(f"{path} is in degrees of longitude and latitude. Reproject it, for example to its UTM zone.")
-    if across is None and _looks_like_degrees(header):
-        raise InputError(
-            f"{path} states no coordinate system, and its x and y look like degrees of longitude and latitude. "
-            "Reproject it, for example to its UTM zone."
-        )
-    return (across, up or across) if across else None
+    lengths = {axis.direction == "up": axis.unit_conversion_factor for axis in (system.axis_info if system else [])}
+    return (across if system and system.is_geographic else lengths.get(False, across)), lengths.get(True, up)
 
 
-def _looks_like_degrees(header: laspy.LasHeader) -> bool:
+def states_degrees(header: laspy.LasHeader) -> bool:
+    return geotiff_keys(header).get(_MODEL_TYPE) == _GEOGRAPHIC
+
+
+def looks_like_degrees(low: NDArray[np.float64], high: NDArray[np.float64], scales: NDArray[np.float64]) -> bool:
     """Within the globe's bounds, under two units wide, and either far taller than wide or far finer across than up."""
-    extent = header.maxs - header.mins
-    on_globe = (np.abs([header.mins[:2], header.maxs[:2]]) <= (360, 90)).all() and 0 < extent[:2].max() < 2
-    return bool(on_globe and (extent[2] > 50 * extent[:2].max() or header.scales[2] >= 1000 * header.scales[0]))
+    extent = high - low
+    on_globe = (np.abs([low[:2], high[:2]]) <= (360, 90)).all() and 0 < extent[:2].max() < 2
+    return bool(on_globe and (extent[2] > 50 * extent[:2].max() or scales[2] >= 1000 * scales[0]))
+
+
+def metres_per_unit(path: Path, header: laspy.LasHeader) -> tuple[float, float] | None:
+    """(horizontal, vertical), or None if the file states no unit. Degrees are refused."""
+    system, (across, up) = read_crs(header), stated_units(header)
+    in_degrees = system.is_geographic if system else states_degrees(header)
+    if in_degrees or (across is None and looks_like_degrees(header.mins, header.maxs, header.scales)):
+        raise InputError(f"{path} is in degrees of longitude and latitude. Reproject it, for example to its UTM zone.")
+    return (across, up or across) if across else None

@@ -1,7 +1,6 @@
 """LAS and LAZ point clouds, read and written a chunk at a time so that memory does not grow with the file."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,14 @@ from typing import Any
 import laspy
 import numpy as np
 import pyproj
+from laspy.point.dims import VERSION_TO_POINT_FMT, preferred_file_version_for_point_format
 from numpy.typing import NDArray
 
 from data.formats import las_records
+from data.formats.clouds import naming_damage
+from data.formats.crs import looks_like_degrees
+from data.formats.isolation import isolated
+from data.formats.laz import decompressed
 from engines.errors import InputError
 from engines.files import staged
 
@@ -20,35 +24,41 @@ CHUNK_POINTS = 1_000_000
 
 _MODERN_FORMATS = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}  # the LAS 1.4 point format that holds each older one
 _SCAN_ANGLE_STEP = 0.006  # degrees, in formats 6 and above
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
-    except (laspy.LaspyException, ValueError, RuntimeError) as error:  # lazrs raises a RuntimeError
-        raise InputError(f"{path} is truncated, damaged or not LAS/LAZ ({error}). Copy or export it again.") from error
+_MOST_POINTS_IN_A_BYTE = 1000  # LAZ packs about 140 identical points into one
+_MOST_EXTRA_FIELDS = 341  # whose descriptions fill a record
+_STEP_IN_DEGREES = 1e-9  # 0.1 mm
 
 
 def read_header(path: Path) -> laspy.LasHeader:
-    """The header with its variable-length records. An uncompressed file that is cut short is refused here."""
-    with _naming_damage(path), laspy.open(path) as reader:
-        header = reader.header
-    held = max(path.stat().st_size - header.offset_to_point_data, 0) // header.point_format.size
-    if not header.are_points_compressed and held < header.point_count:
+    """The header with its variable-length records. One that claims more than the file can hold is refused here."""
+    with naming_damage(path, "LAS/LAZ", laspy.LaspyException), path.open("rb") as file:
+        las_records.check_sizes(file)
+        header = laspy.LasHeader.read_from(file, read_evlrs=True)
+        if header.point_count and not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
+            raise ValueError(f"its scales are {header.scales} and its offsets {header.offsets}")
+    size = max(path.stat().st_size - header.offset_to_point_data, 0)
+    held = size * _MOST_POINTS_IN_A_BYTE if header.are_points_compressed else size // header.point_format.size
+    if held < header.point_count:
         raise InputError(
-            f"{path} is truncated: it holds {held:,} of its {header.point_count:,} points. Copy or export it again."
+            f"{path} is truncated or damaged: it claims {header.point_count:,} points, and holds at most {held:,}. "
+            "Copy or export it again."
         )
     return header
 
 
 def read_chunks(path: Path, chunk_points: int = CHUNK_POINTS) -> Iterator[laspy.ScaleAwarePointRecord]:
     """The file's points in order. `chunk["intensity"]` gives a field, and `coordinates(chunk)` the positions."""
-    read_header(path)
-    with _naming_damage(path), laspy.open(path, laz_backend=laspy.LazBackend.LazrsParallel) as reader:
-        yield from reader.chunk_iterator(chunk_points)
+    header = read_header(path)
+    with naming_damage(path, "LAS/LAZ", laspy.LaspyException):
+        if not (header.are_points_compressed and header.point_count):
+            with laspy.open(path, read_evlrs=False) as reader:
+                yield from reader.chunk_iterator(chunk_points)
+            return
+        scheme = header.vlrs[header.vlrs.index("LasZipVlr")].record_data
+        place = path.absolute(), header.offset_to_point_data
+        for records in isolated(decompressed, *place, scheme, header.point_count, chunk_points):
+            points = laspy.PackedPointRecord.from_buffer(records, header.point_format)
+            yield laspy.ScaleAwarePointRecord(points.array, header.point_format, header.scales, header.offsets)
 
 
 def coordinates(points: laspy.ScaleAwarePointRecord) -> NDArray[np.float64]:
@@ -78,6 +88,8 @@ def copy_with_fields(source: Path, target: Path, fields: Mapping[str, NDArray[An
         point_format = laspy.PointFormat(_MODERN_FORMATS[header.point_format.id])
         point_format.dimensions.extend(header.point_format.extra_dimensions)
         header.set_version_and_point_format(laspy.header.Version(1, 4), point_format)
+    elif header.point_format.id not in VERSION_TO_POINT_FMT.get(str(header.version), ()):  # laspy writes no LAS 1.0
+        header.version = laspy.header.Version.from_str(preferred_file_version_for_point_format(header.point_format.id))
     # A COPC index describes the source's byte layout, which the copy does not have.
     header.vlrs = [record for record in header.vlrs if record.user_id != "copc"]
     if header.point_format.id >= 6:
@@ -115,11 +127,15 @@ def write_points(
     crs: pyproj.CRS | None = None,
 ) -> None:
     """Write (N, 3) positions as a new LAS 1.4 cloud, in steps of `scale`. `fields` may hold 16-bit red, green, blue."""
-    header = laspy.LasHeader(version="1.4", point_format=7 if "red" in fields else 6)
+    header = laspy.LasHeader(version="1.4", point_format=7 if fields.keys() & {"red", "green", "blue"} else 6)
     header.scales = np.full(3, scale)
     header.offsets = np.floor(xyz.min(axis=0)) if len(xyz) else np.zeros(3)
-    if not ((xyz.max(axis=0, initial=-np.inf) - header.offsets) / scale < 2**31).all():
+    if len(xyz) and looks_like_degrees(xyz.min(axis=0), xyz.max(axis=0), header.scales):
+        header.scales[:2], header.offsets[:2] = _STEP_IN_DEGREES, xyz[:, :2].min(axis=0).round(2)
+    if not ((xyz.max(axis=0, initial=-np.inf) - header.offsets) / header.scales < 2**31).all():
         raise InputError(f"{target}: the points are not finite, or span more than LAS holds in steps of {scale}.")
+    if len(fields.keys() - set(header.point_format.dimension_names)) > _MOST_EXTRA_FIELDS:
+        raise InputError(f"The cloud has {len(fields)} fields, and LAS holds {_MOST_EXTRA_FIELDS}. Export fewer.")
     las_records.state_crs_as_wkt(header, target, crs)
     _add_missing_dimensions(header, fields)
     las_records.fix_extra_fields(header, {}, fields)
@@ -127,7 +143,7 @@ def write_points(
         for start in range(0, len(xyz), CHUNK_POINTS):
             rows = slice(start, start + CHUNK_POINTS)
             points = laspy.ScaleAwarePointRecord.zeros(len(xyz[rows]), header=header)
-            points.X, points.Y, points.Z = np.rint((xyz[rows] - header.offsets) / scale).astype(np.int32).T
+            points.X, points.Y, points.Z = np.rint((xyz[rows] - header.offsets) / header.scales).astype(np.int32).T
             points.return_number[:] = 1
             points.number_of_returns[:] = 1
             for name, values in fields.items():

@@ -1,8 +1,8 @@
-"""The parts of a LAS file that laspy's writer loses: the coordinate system, extra fields' descriptions, waveforms."""
+"""A LAS file's records, where laspy trusts or loses them: sizes, the coordinate system, extra fields, waveforms."""
 
 import shutil
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,9 +21,33 @@ WAVEFORM_RECORD_ID = 65535
 # Byte positions, from the LAS 1.4 specification: in an extra field's descriptor, and in the file's header.
 _TYPE, _OPTIONS, _NAME, _MINIMUM, _MAXIMUM = 2, 3, slice(4, 36), 64, 88
 _HAS_RANGE, _IS_SCALED = 0b00110, 0b11000
-_WAVEFORM_POINTER, _EXTENDED_RECORDS = 227, 235
+_MINOR_VERSION, _POINTS_START, _WAVEFORM_POINTER, _EXTENDED_RECORDS = 25, 96, 227, 235
+_SHORTEST_RECORD = 54
 _RECORD_HEADER = struct.Struct("<18xHQ32x")  # of an extended record: its id, and the length that follows
 _COPY_BYTES = 2**24
+
+
+def check_sizes(file: BinaryIO) -> None:
+    """laspy reads as many records, and as long ones, as a damaged header asks for. Raises a ValueError."""
+    start, size = file.read(_EXTENDED_RECORDS + 12).ljust(_EXTENDED_RECORDS + 12, b"\0"), file.seek(0, 2)
+    points_start, count = struct.unpack_from("<II", start, _POINTS_START)
+    place, extended = struct.unpack_from("<QI", start, _EXTENDED_RECORDS) if start[_MINOR_VERSION] >= 4 else (0, 0)
+    if start.startswith(b"LASF"):  # laspy names anything else
+        if points_start > size or count * _SHORTEST_RECORD > points_start or extended * _RECORD_HEADER.size > size:
+            raise ValueError(f"its header claims more records than {size:,} bytes hold")
+        if any(length > size for _, _, length in _extended_records(file, place, extended)):
+            raise ValueError("an extended record is longer than the file")
+    file.seek(0)
+
+
+def _extended_records(file: BinaryIO, start: int, count: int) -> Iterator[tuple[int, int, int]]:
+    """The id, position and whole length of each."""
+    size = file.seek(0, 2)
+    for _ in range(count):
+        file.seek(min(start, size))
+        record_id, length = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size).ljust(_RECORD_HEADER.size, b"\0"))
+        yield record_id, start, _RECORD_HEADER.size + length
+        start += _RECORD_HEADER.size + length
 
 
 def state_crs_as_wkt(header: laspy.LasHeader, path: Path, system: pyproj.CRS | None = None) -> None:
@@ -102,12 +126,9 @@ def _find_waveforms(file: BinaryIO, header: laspy.LasHeader) -> tuple[int, int] 
         (header.start_of_waveform_data_packet_record, 1),
         (header.start_of_first_evlr, header.number_of_evlrs),
     ):
-        for _ in range(count if start else 0):
-            file.seek(start)
-            record_id, length = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size).ljust(_RECORD_HEADER.size, b"\0"))
+        for record_id, place, length in _extended_records(file, start, count if start else 0):
             if record_id == WAVEFORM_RECORD_ID:
-                return start, _RECORD_HEADER.size + length
-            start += _RECORD_HEADER.size + length
+                return place, length
     return None
 
 

@@ -19,6 +19,9 @@ Columns = dict[str, NDArray[Any]]
 _LONGEST_HEADER = 2**20  # bytes
 _PLY_BYTE_ORDERS: dict[str, Any] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _PLY_TYPES = {"float": "float32", "int": "int32", "uint": "uint32", "char": "int8", "uchar": "uint8"}  # NumPy's differ
+_PCD_DEFAULTS = {"SIZE": "4", "TYPE": "F", "COUNT": "1"}
+_MOST_COLUMNS = 4096  # PCL's longest descriptor has 1,980
+_BEST_LZF_RATIO = 90
 
 
 class _Property(NamedTuple):
@@ -31,7 +34,7 @@ def read_ply(file: BinaryIO, check_count: Callable[[int], None]) -> Columns:
     """The vertices' scalar properties."""
     lines = _header(file, rb"end_header")
     encoding = next((words[1] for words in lines if words[0] == "format"), None)
-    if lines[0] != ["ply"] or encoding not in _PLY_BYTE_ORDERS:
+    if lines[0][0].lower() != "ply" or encoding not in _PLY_BYTE_ORDERS:
         raise ValueError("it does not begin with `ply` and a format")
     order, is_text = _PLY_BYTE_ORDERS[encoding], encoding == "ascii"
     elements: list[tuple[str, int, list[_Property]]] = []
@@ -39,7 +42,9 @@ def read_ply(file: BinaryIO, check_count: Callable[[int], None]) -> Columns:
         if key == "element":
             elements.append((words[0], int(words[1]), []))
         elif key == "property":
-            *length, dtype = (np.dtype(_PLY_TYPES.get(word, word)) for word in words[words[0] == "list" : -1])
+            *length, dtype = (
+                np.dtype(_PLY_TYPES.get(word.lower(), word.lower())) for word in words[words[0] == "list" : -1]
+            )
             counter = struct.Struct(order + length[0].char) if length else None
             elements[-1][2].append(_Property(words[-1], dtype.newbyteorder(order), counter))
     _require_bytes(file, sum(count * _least_bytes(properties, is_text) for _, count, properties in elements))
@@ -55,7 +60,61 @@ def read_ply(file: BinaryIO, check_count: Callable[[int], None]) -> Columns:
             table = _binary_table(_binary_scalars(file, properties, count) if has_lists else file, scalars, count)
         if name == "vertex":
             return table
-    raise ValueError("it has no vertices")
+    return {}
+
+
+def read_pcd(file: BinaryIO, check_count: Callable[[int], None]) -> Columns:
+    """A field of several values becomes `name__0000`, `name__0001` and so on, and packed colour three bytes."""
+    header = {key.upper(): words for key, *words in _header(file, rb"DATA[ \t]+\w+")}
+    if not (names := header.get("FIELDS") or header.get("COLUMNS")):  # the first versions' word
+        raise ValueError("its header names no FIELDS")
+    sizes, kinds, widths = (header.get(key, [usual] * len(names)) for key, usual in _PCD_DEFAULTS.items())
+    count = int(header["POINTS"][0]) if "POINTS" in header else int(header["WIDTH"][0]) * int(header["HEIGHT"][0])
+    if not len(names) == len(sizes) == len(kinds) == len(widths) or sum(abs(int(n)) for n in widths) > _MOST_COLUMNS:
+        raise ValueError(f"FIELDS, SIZE, TYPE and COUNT differ in length, or give a point over {_MOST_COLUMNS} values")
+    encoding = header["DATA"][0].lower()
+    fields = [
+        [
+            (
+                f"_{place}_{index}" if name == "_" else name + f"__{index:04}" * (width != "1"),
+                np.dtype(f"<{kind}{size}"),
+            )
+            for index in range(int(width))
+        ]
+        for place, (name, size, kind, width) in enumerate(zip(names, sizes, map(str.lower, kinds), widths, strict=True))
+    ]
+    layout = [column for field in fields for column in field]
+    row_bytes = {"ascii": len(layout), "binary": np.dtype(layout).itemsize}.get(encoding)
+    _require_bytes(file, count * row_bytes if row_bytes else count * np.dtype(layout).itemsize // _BEST_LZF_RATIO)
+    check_count(count)
+    if encoding == "ascii":
+        columns = _text_table(islice(_lines(file), count), layout, count)
+    elif encoding == "binary" or not count:
+        columns = _binary_table(file, layout, count)
+    else:  # each field's values lie together
+        table = _decompressed(file, count * np.dtype(layout).itemsize)
+        columns = {name: values for field in fields for name, values in _binary_table(table, field, count).items()}
+    for name in [name for name, values in columns.items() if name.lower() in ("rgb", "rgba")]:
+        blue, green, red, _ = np.ascontiguousarray(_packed(columns.pop(name))).view(np.uint8).reshape(-1, 4).T
+        columns |= {"red": red, "green": green, "blue": blue}
+    return {name: values for name, values in columns.items() if not name.startswith("_")}  # those are padding
+
+
+def _packed(colours: NDArray[Any]) -> NDArray[Any]:
+    """Four bytes for each point. PCL calls them a float, and in text may write their value as a whole number."""
+    with np.errstate(invalid="ignore"):
+        is_whole = (colours == np.rint(colours)).all() and 0 <= colours.min(initial=0) <= colours.max(initial=0) < 2**32
+    return colours.astype("<u4") if is_whole else colours.astype(f"<{colours.dtype.kind}4")
+
+
+def _decompressed(file: BinaryIO, expected_bytes: int) -> BinaryIO:
+    import lzf
+
+    stored, whole = struct.unpack("<II", file.read(8))
+    _require_bytes(file, stored)
+    if whole < expected_bytes or whole > stored * _BEST_LZF_RATIO:
+        raise ValueError(f"its points take {expected_bytes:,} bytes, and its compressed data claim {whole:,}")
+    return io.BytesIO(lzf.decompress(file.read(stored), whole) or b"")
 
 
 def _header(file: BinaryIO, last_line: bytes) -> list[list[str]]:

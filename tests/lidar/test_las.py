@@ -1,9 +1,14 @@
+import os
+import struct
+
 import laspy
 import numpy as np
 import pyproj
 import pytest
 
-from data.formats import crs, las
+from data.formats import las
+from data.formats.isolation import isolated
+from data.formats.metric_frames import metric_frame
 from engines.errors import InputError
 from funcs.cloud_pictures import BACKGROUND, UNLABELLED, birds_eye
 
@@ -53,14 +58,72 @@ def test_a_coordinate_system_in_an_extended_record_is_read_and_kept(tmp_path):
     las.copy_with_fields(tmp_path / "a.las", tmp_path / "b.laz", {"confidence": np.ones(1, np.float32)})
     header = las.read_header(tmp_path / "b.laz")
     assert header.evlrs[0].string == wkt
-    assert crs.metres_per_unit(tmp_path / "b.laz", header) == (1, 0.3048)
+    assert metric_frame(tmp_path / "b.laz", header).units.tolist() == [1, 1, 0.3048]
 
 
-def test_degrees_are_refused(tmp_path):
-    header = laspy.LasHeader(version="1.4", point_format=6)
-    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(pyproj.CRS(4326).to_wkt()))
-    with pytest.raises(InputError, match="Reproject"):
-        crs.metres_per_unit(tmp_path / "a.las", header)
+@pytest.mark.parametrize("version", [0, 1])
+def test_a_version_that_laspy_cannot_write_is_copied_as_a_later_one(tmp_path, version):
+    before = old_format_file(path := tmp_path / "old.las")
+    path.write_bytes(patched(path.read_bytes(), 25, "B", version))
+    las.copy_with_fields(path, tmp_path / "new.las", {})
+    after = laspy.read(tmp_path / "new.las")
+    assert after.header.version == "1.2" and np.array_equal(after.points.array, before.points.array)
+
+
+def patched(content, place, layout, value):
+    content = bytearray(content)
+    struct.pack_into(f"<{layout}", content, place, value)
+    return content
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize(
+    ("place", "layout"),
+    [(96, "I"), (100, "I"), (243, "I"), (247, "Q"), (-41, "Q")],
+    ids=["start of the points", "records", "extended records", "points", "a record's length"],
+)
+def test_a_header_that_claims_billions_is_refused_unread(tmp_path, suffix, place, layout):
+    cloud = laspy.create(point_format=6)
+    cloud.xyz, cloud.evlrs = np.ones((1, 3)), laspy.vlrs.vlrlist.VLRList([laspy.VLR("a", 1, "", b"x")])
+    cloud.write(path := tmp_path / f"a{suffix}")
+    path.write_bytes(patched(path.read_bytes(), place, layout, 4_000_000_000))
+    with pytest.raises(InputError, match=r"a\.la. is truncated"):
+        las.read_header(path)
+
+
+@pytest.mark.parametrize("point_format", [3, 7])
+def test_no_damaged_byte_of_a_laz_file_takes_down_more_than_that_file(tmp_path, point_format):
+    """Read in this process, the first makes the library panic, and the others abort it or exhaust its memory."""
+    cloud = laspy.create(point_format=point_format)
+    cloud.xyz = np.random.default_rng(0).uniform(0, 100, (300, 3))
+    cloud.write(good := tmp_path / "good.laz")
+    content, start = good.read_bytes(), las.read_header(good).offset_to_point_data
+    (table,) = struct.unpack_from("<q", content, start)
+    scheme = content.index(b"laszip encoded") + 52
+    for place, layout, value in [(scheme + 12, "I", 0), (scheme + 15, "B", 254), (table + 7, "B", 255)]:
+        (tmp_path / "bad.laz").write_bytes(patched(content, place, layout, value))
+        try:
+            (chunk,) = las.read_chunks(tmp_path / "bad.laz")
+        except InputError as error:
+            assert "bad.laz is truncated, damaged" in str(error)
+        else:  # the points themselves are whole
+            assert np.array_equal(chunk.array, cloud.points.array)
+        assert np.array_equal(next(las.read_chunks(good, 100)).array, cloud.points.array[:100])
+
+
+def test_a_reader_that_crashes_fails_alone_and_readers_may_interleave():
+    with pytest.raises(ValueError, match="crashed"):
+        list(isolated(os.abort))
+    pairs = zip(isolated(iter, range(3)), isolated(iter, "abc"), strict=True)
+    assert list(pairs) == [(0, "a"), (1, "b"), (2, "c")]
+
+
+def test_laz_from_before_chunks_is_read(shared_data, tmp_path):
+    source = shared_data / "foreign_clouds/laszip_1_2.laz"
+    las.copy_with_fields(source, tmp_path / "b.laz", {})
+    header, copy = las.read_header(source), laspy.read(tmp_path / "b.laz")
+    assert len(copy) == 1065
+    assert [*copy.xyz.min(0), *copy.xyz.max(0)] == pytest.approx([*header.mins, *header.maxs], abs=0.006)
 
 
 @pytest.mark.parametrize("suffix", [".las", ".laz"])
@@ -92,7 +155,8 @@ def test_real_surveys_keep_attributes_and_coordinate_system(shared_data, tmp_pat
         return [record.record_data_bytes() for record in cloud.vlrs if record.user_id == "LASF_Projection"]
 
     assert projection(after) == projection(before)
-    assert crs.metres_per_unit(source, after.header) == (pytest.approx((unit, unit)) if unit else None)
+    frame = metric_frame(source, after.header)
+    assert (frame.units.tolist(), frame.is_stated) == (pytest.approx([unit or 1] * 3), unit is not None)
 
 
 def test_birds_eye_shows_the_highest_point_with_north_up():
