@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from engines.config import Config
-    from engines.configuration.config_files import load_config
+    from engines.configuration.launch import load_config
     from engines.configuration.task_lookup import import_task_class
     from engines.engine import Engine
     from engines.errors import Interrupted, UserError, run_command, warn
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "config": ["Config"],
-    "configuration.config_files": ["load_config"],
+    "configuration.launch": ["load_config"],
     "engine": ["Engine"],
     "errors": ["Interrupted", "UserError", "run_command", "warn"],
     "eval_func": ["Confusion", "EvalFunc", "Metrics", "Table", "Totals"],

@@ -20,6 +20,19 @@ _USUAL_MODES = {
 }
 
 
+DEFAULT_DECAY = {"adamw": 0.01, "adam": 0.0, "sgd": 0.0}  # torch's
+
+
+def usual_mode(metric: str | None) -> Literal["max", "min"] | None:
+    """What a metric's name says: min for `dice_loss`, max for `dice`, None for `quality`."""
+    name = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", (metric or "").rpartition("/")[2]).lower()
+    words = re.findall(r"[a-z0-9]+", name)
+    if {"neg", "negative", "minus"} & set(words):
+        return None
+    modes = [mode for word in words for mode, pattern in _USUAL_MODES.items() if re.fullmatch(pattern, word)]
+    return "min" if "min" in modes else "max" if modes else None
+
+
 Count = Annotated[int, Ge(1)]
 Whole = Annotated[int, Ge(0)]
 Amount = Annotated[float, Ge(0)]
@@ -41,6 +54,7 @@ class TrainConfig:
     init_from: str | None = None  # weights for a new run; ignored when resuming
     init_strict: bool = True
     compile: bool = False
+    compile_options: dict[str, Any] = field(default_factory=dict)  # torch.compile's keywords, such as backend
     activation_checkpointing: list[str] = field(default_factory=list)  # module class names or name patterns
     sync_batch_norm: bool = False
     sharded: bool = False
@@ -63,12 +77,15 @@ class OptimizerConfig:
     lr_per_sample: bool = False  # multiply every rate by train.batch_size
     lr_by_name: dict[str, Amount] = field(default_factory=dict)  # parameter name prefix or pattern; first match wins
     frozen: list[str] = field(default_factory=list)  # parameter name prefixes or patterns
-    weight_decay: Amount = 0.01
+    weight_decay: Amount | None = None  # unset: torch's for this optimizer
     decay_norms_and_biases: bool = True
     betas: Annotated[list[Fraction], Len(2, 2)] = field(default_factory=lambda: [0.9, 0.999])
     eps: Amount = 1e-8
     momentum: Fraction = 0.9
     nesterov: bool = True
+
+    def __post_init__(self) -> None:
+        self.weight_decay = DEFAULT_DECAY[self.name] if self.weight_decay is None else self.weight_decay
 
 
 @dataclass
@@ -96,25 +113,22 @@ class ScheduleConfig:
 class CheckpointConfig:
     every_steps: Count | None = None
     every_epochs: Count | None = 1
-    every_minutes: Amount | None = None
+    every_minutes: Amount | None = 15  # whatever the cadence above
     keep: Count = 3  # the newest; the best is kept as well
     share_frozen: bool = False  # write frozen weights once for the run, not in every checkpoint
     best_metric: str | None = None  # "set/metric", or "metric" of the first evaluation set
     best_mode: Literal["max", "min"] | None = None  # unset: by the metric's name
 
-    @property
-    def usual_mode(self) -> Literal["max", "min"] | None:
-        """What the name of `best_metric` suggests: min for `dice_loss`, max for `dice`, None for `quality`."""
-        name = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", (self.best_metric or "").rpartition("/")[2]).lower()
-        words = re.findall(r"[a-z0-9]+", name)
-        if {"neg", "negative", "minus"} & set(words):
-            return None
-        modes = [mode for word in words for mode, pattern in _USUAL_MODES.items() if re.fullmatch(pattern, word)]
-        return "min" if "min" in modes else "max" if modes else None
+    def __post_init__(self) -> None:
+        if self.best_metric and not (self.best_mode or usual_mode(self.best_metric)):
+            raise UserError(
+                f"checkpoint.best_metric is '{self.best_metric}', whose name does not say whether more is better. "
+                "Set checkpoint.best_mode to max or min."
+            )
 
     @property
     def mode(self) -> Literal["max", "min"]:
-        return self.best_mode or self.usual_mode or "max"
+        return self.best_mode or usual_mode(self.best_metric) or "max"
 
 
 @dataclass
@@ -128,6 +142,7 @@ class EvalConfig:
     num_workers: Whole | None = None  # unset: train.num_workers
     distributed: bool = True
     patience: Count | None = None  # stop after this many evaluations without a new best
+    min_improvement: Amount = 0  # what `patience` takes for a new best
 
 
 @dataclass
@@ -145,6 +160,14 @@ class LogConfig:
 
 
 @dataclass
+class Private:
+    """See `configuration/privacy.py`."""
+
+    template: str = ""  # JSON
+    check: str = ""
+
+
+@dataclass
 class Record:
     """Kept by the engine, in stored configs."""
 
@@ -152,6 +175,8 @@ class Record:
     # Each key that a command line has set -> a digest of what the files said of it then. Until they say otherwise, the
     # command line's value holds.
     overridden: dict[str, str] = field(default_factory=dict)
+    chosen: list[str] = field(default_factory=list)  # the keys that the launch's own files and overrides set
+    private: dict[str, Private] = field(default_factory=dict)
 
 
 @dataclass
@@ -172,5 +197,7 @@ class Config:
     record: Record = field(default_factory=Record)
 
     def __post_init__(self) -> None:
+        if self.eval.min_improvement and not self.eval.patience:
+            raise UserError("eval.min_improvement has no effect without eval.patience. Set that too.")
         if self.eval.patience and not self.checkpoint.best_metric:
             raise UserError("eval.patience needs a metric to watch: set checkpoint.best_metric.")

@@ -1,5 +1,6 @@
 """The Engine: train, evaluate and infer with one Task, on any number of processes."""
 
+import re
 import time
 from collections.abc import MutableMapping, Sequence
 from contextlib import ExitStack, closing
@@ -11,14 +12,15 @@ from typing import Any, Literal
 import torch
 
 from engines.config import Config
-from engines.configuration.config_files import ConfigSource, Launch
+from engines.configuration.launch import ConfigSource, Launch
 from engines.configuration.presets import DEFAULT_PRESET
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
-from engines.evaluate.evaluator import Evaluator, Results
+from engines.evaluate.evaluator import Evaluator, Results, chosen_sets
 from engines.infer.folder_job import FolderInference, Line
 from engines.infer.inputs import default_output_dir
 from engines.infer.predictor import Predictor, bind_task, forward_size, run_dir_of
+from engines.infer.source_code import code_digest
 from engines.report.tables import console_tables, headline
 from engines.report.trackers import check_trackers
 from engines.runtime.ranks import Ranks, shared
@@ -27,7 +29,7 @@ from engines.runtime.seeding import use_deterministic_kernels
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked
 from engines.saving.changes import config_to_resume, config_to_use
-from engines.saving.checkpoints import CHECKPOINTS, CONFIG, Checkpoint, by_step
+from engines.saving.checkpoints import CHECKPOINTS, Checkpoint, by_step
 from engines.saving.locating import (
     ATTEMPTS,
     find_checkpoint,
@@ -35,10 +37,10 @@ from engines.saving.locating import (
     read_checkpoint,
     require_utf8,
 )
-from engines.saving.run_folder import RunFolder
+from engines.saving.run_folder import RunFolder, is_run
 from engines.task import Task
 from engines.train.loop import Training, TrainResult
-from engines.train.setup import set_up
+from engines.train.setup import require_same_split, set_up
 
 Mode = Literal["train", "eval", "infer"]
 
@@ -64,6 +66,7 @@ class Engine:
         output_dir: str | Path | None = None,
         restart: bool = False,
         accept_changes: bool = False,
+        overwrite: bool = False,
         single_process: bool = False,
     ) -> None:
         if mode not in ("train", "eval", "infer"):
@@ -73,7 +76,13 @@ class Engine:
                 "Training always resumes the run's latest checkpoint. To branch from another, pass a new --run_dir "
                 f"and train.init_from={checkpoint}."
             )
-        self._started = time.monotonic()
+        for flag, value in {"run_dir": run_dir, "input_dir": input_dir, "output_dir": output_dir}.items():
+            if re.match(r"\w[\w+.-]+::?/", str(value)):
+                raise UserError(
+                    f"--{flag} is the address {value}, but must be a local folder. To keep a run in a bucket, set "
+                    "checkpoint.mirror to the address."
+                )
+        self._overwrite, self._started = overwrite, time.monotonic()
         self.mode, self._launch, self._overrides = mode, Launch(config, overrides, task), overrides
         self._choice, self._restart, self._accept_changes = checkpoint, restart, accept_changes
         self._input_dir, self._output_dir, self._single_process = _path(input_dir), _path(output_dir), single_process
@@ -89,9 +98,10 @@ class Engine:
     def train(self) -> TrainResult:
         """Start the run, or resume it from its newest sound checkpoint. The loop is `Training._loop`."""
         ranks, task = self._start_training()
-        folder = RunFolder(self.run_dir)
+        folder = RunFolder(self.run_dir, self._overwrite)
         with ExitStack() as stack:
-            checkpoint = ranks.on_main(partial(folder.open, stack, self._restart))
+            ranks.on_main(partial(folder.hold, stack, self._restart))
+            checkpoint = ranks.on_main(folder.checkpoint_to_resume)
             self._restart, self._checkpoint = False, None
             setup = set_up(task, ranks, checkpoint, self._accept_changes)
             self.model = setup.prepared.model
@@ -113,9 +123,11 @@ class Engine:
         output_dir = self._output_dir or self.run_dir / "eval"
         batch_size = forward_size(self.config, self._checkpoint, ranks.count)
         with ExitStack() as stack:
-            evaluator = stack.enter_context(closing(Evaluator(task, ranks, batch_size)))
-            if not evaluator.sets:
+            if not (sets := chosen_sets(task, ranks, in_training=False)):
                 raise UserError("There is no evaluation set. Check eval.sets and the task's data settings.")
+            if self._checkpoint and task.held_out.redrawn & sets.keys():
+                ranks.on_main(partial(require_same_split, task, self._checkpoint, self._accept_changes))
+            evaluator = stack.enter_context(closing(Evaluator(task, sets, ranks, batch_size)))
             ranks.on_main(partial(stack.enter_context, locked(output_dir, "evaluating into")))
             results = evaluator.run(predictor.forward, output_dir, stack.enter_context(StopRequest()))
         for name, metrics in results.items():
@@ -132,15 +144,16 @@ class Engine:
             raise UserError(f"Inference needs --input_dir, a folder of inputs or one file, but {problem}.")
         ranks, task = self.start()
         predictor = self._load(ranks, task)
-        output_dir = self._output_dir or ranks.on_main(partial(default_output_dir, self.run_dir, source))
-        identities = [predictor.identity, *ranks.main_first(task.prepare_inference)]
+        output_dir = self._output_dir or ranks.on_main(
+            partial(default_output_dir, self.run_dir, source, self._overwrite)
+        )
+        identities = [predictor.identity, code_digest(task), *ranks.main_first(task.prepare_inference)]
         return FolderInference(task, predictor.forward, identities, ranks, output_dir, predictor.batch_size).run(source)
 
     def _configure_training(self, run_dir: Path | None) -> tuple[Config, Path]:
         launch, folder = self._launch, run_dir or self._default_run_dir()
-        is_run = (folder / CONFIG).is_file() and (folder / CHECKPOINTS).is_dir()
-        resumes = is_run and not self._restart and by_step(folder / CHECKPOINTS)
-        if resumes or (is_run and run_dir and launch.source is None):
+        resumes = not self._restart and by_step(folder / CHECKPOINTS)
+        if is_run(folder) and (resumes or (run_dir and launch.source is None)):
             return config_to_resume(launch, folder), folder
         if launch.source is None and not launch.task:
             launch = Launch(DEFAULT_PRESET, self._overrides)
@@ -173,6 +186,7 @@ class Engine:
         ranks = Ranks(self._single_process, **accelerator_options)
         self.accelerator = ranks.accelerator
         self.task = bind_task(config, self._launch.task, self.run_dir, ranks.device)
+        self.task.overwrite = self._overwrite
         return ranks, self.task
 
     def _start_training(self) -> tuple[Ranks, Task]:

@@ -20,7 +20,8 @@ class InferInput:
 
     name: str  # the line's `input`: a POSIX path relative to the input folder
     path: Path
-    also_reads: tuple[Path, ...] = ()  # whatever else decides the result; a change to one redoes this input
+    # Whatever else decides the result; a change to one redoes this input. As a mapping, each with its role.
+    also_reads: tuple[Path, ...] | Mapping[str, Path] = ()
     values: Mapping[str, Any] = field(default_factory=dict)  # JSON values for the line, error lines included
     tag: str = ""  # tells apart inputs that share a name; part of their output files' names
     listed_in: Path | None = field(default=None, kw_only=True)  # a table that names it, which is thus not passed over
@@ -29,6 +30,12 @@ class InferInput:
     @property
     def key(self) -> str:
         return f"{self.name}.{self.tag}" if self.tag else self.name
+
+
+def files_of(item: InferInput) -> dict[str, Path]:
+    """All that it reads, by role."""
+    others = item.also_reads.items() if isinstance(item.also_reads, Mapping) else enumerate(item.also_reads)
+    return {"": item.path} | {str(role): path for role, path in others}
 
 
 class Outputs:
@@ -53,9 +60,14 @@ class Outputs:
         parts = ["_up_" if part == ".." else part for part in Path(self.item.key.lstrip("/")).parts]
         stem = parts.pop() if parts else self.item.path.resolve().name  # "." is the input folder itself
         relative = Path(*parts, "_").with_name(file_name or _fitting(stem, f".{kind}{suffix}"))
+        if relative.as_posix() not in self.files.values():
+            self._claim(relative.as_posix())
         self.files[kind] = relative.as_posix()
         (self.folder / relative).parent.mkdir(parents=True, exist_ok=True)
         return self.folder / relative
+
+    def _claim(self, name: str) -> None:
+        """Before a file is written at this name."""
 
     def write(self, kind: str, suffix: str, func: Callable[[Path], object]) -> None:
         """Call `func` with `path(kind, suffix)`, on another thread while the model goes on.

@@ -76,6 +76,7 @@ def _parser() -> Parser:
     add("--output_dir", metavar="DIR", help="default: <run_dir>/eval, or <run_dir>/infer/<input folder's name>")
     add("--restart", action="store_true", help="move the old run aside and train from the start")
     add("--accept_changes", action="store_true", help="go on although settings or data differ from the run's")
+    add("--overwrite", action="store_true", help="replace files that are in the way, and reuse no earlier result")
     add("--dry_run", action="store_true", help="rehearse training in a scratch folder, and print sizes and costs")
     add("--list", action="store_true", help="list the presets")
     add("--print_config", action="store_true", help="print the resulting config and stop")
@@ -111,15 +112,16 @@ def _run(arguments: Sequence[str]) -> int:
         return 0
     _check_flags(options)
 
-    from engines.configuration.config_files import to_yaml
+    from engines.configuration.privacy import stored_values
+    from engines.configuration.values import to_yaml
     from engines.engine import Engine
     from engines.runtime.ranks import leave_process_group
 
-    flags = ("overrides", "run_dir", "checkpoint", "input_dir", "output_dir", "restart", "accept_changes")
+    flags = ("overrides", "run_dir", "checkpoint", "input_dir", "output_dir", "restart", "accept_changes", "overwrite")
     engine = Engine(options.config, options.mode or "train", **{flag: getattr(options, flag) for flag in flags})
     failed = False
     if options.print_config:
-        print(to_yaml(engine.config), end="")
+        print(to_yaml(stored_values(engine.config)), end="")
     elif options.dry_run:
         engine.dry_run()
     elif options.mode == "train":

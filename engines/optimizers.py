@@ -45,7 +45,7 @@ def parameter_groups(model: nn.Module, config: Config) -> list[dict[str, Any]]:
         if parameter.requires_grad:
             lr = next((lr for pattern, lr in settings.lr_by_name.items() if name_matches(name, pattern)), settings.lr)
             decays = settings.decay_norms_and_biases or parameter.ndim > 1
-            groups.setdefault((lr, settings.weight_decay if decays else 0.0), []).append(parameter)
+            groups.setdefault((lr, (decays and settings.weight_decay) or 0.0), []).append(parameter)
     ordered = sorted(groups, key=lambda rates: rates[0] != settings.lr)
     return [{"params": groups[lr, decay], "lr": lr * scale, "weight_decay": decay} for lr, decay in ordered]
 

@@ -4,8 +4,9 @@ A dataset is anything with `__len__` and `__getitem__`, or an `IterableDataset`.
 the global Python, NumPy and torch generators are seeded from (seed, stream, position): draw augmentation from those
 (`np.random.default_rng(np.random.randint(2**31))` gives a modern generator), and keep no state between samples.
 
-Two optional methods improve a dataset's safety and messages:
+Optional methods improve a dataset's safety and messages:
     fingerprint() -> str        changes when the data does, but not when its folder moves
+    files() -> Iterable[Path]   what its samples read; the engine digests their content
     sample_name(index) -> str   names a sample in errors and logs
 """
 

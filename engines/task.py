@@ -2,8 +2,10 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
@@ -17,7 +19,9 @@ from typing_extensions import TypeVar
 from engines.config import Config
 from engines.errors import UserError
 from engines.eval_func import EvalFuncLike
-from engines.files import walk
+from engines.files import Written, walk
+from engines.files.written import files_in
+from engines.held_out import Draw, HeldOut, draw_share
 from engines.hooks import Run, Scheduled
 from engines.infer_io import InferInput, Outputs
 from engines.objective import Losses, Objective, Step
@@ -69,11 +73,13 @@ class Task(Generic[SettingsT]):
     config: Config
     run_dir: Path
     device: torch.device
+    overwrite = False  # --overwrite
 
     def __init__(self, settings: SettingsT | None = None) -> None:
         self.settings = self.Settings() if settings is None else settings
         self.was_given_settings = settings is not None
         self.facts: dict[str, Any] = {}
+        self.held_out = HeldOut({})
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -92,6 +98,43 @@ class Task(Generic[SettingsT]):
         Runs once per run; the result is `self.facts` on every rank, and is stored in each checkpoint.
         """
         return {}
+
+    def hold_out(
+        self,
+        names: Sequence[str],
+        draw: Draw | float,
+        *,
+        groups: Sequence[Any] | None = None,
+        files: Sequence[Path] | None = None,
+        split: str = "val",
+    ) -> tuple[list[int], list[int]]:
+        """Call this to split samples: it gives the indices to train on, and those held out.
+
+        The split is drawn once, and stored by name in each checkpoint, so a sample that is added later moves no other.
+        Samples with the same entry in `groups` (a patient), or with identical `files`, stay on one side. `draw` is the
+        share to hold out, or a function that chooses among indices, of which there is one for each such group.
+        """
+        choose = draw if callable(draw) else partial(draw_share, names, draw)
+        return self.held_out.split(split, names, choose, groups, files)
+
+    def replacing(self, name: str, shared: bool = False) -> AbstractContextManager[Path]:
+        """Call this to write the folder `name` under `run_dir`, in place of what an earlier launch wrote there.
+
+        It is refused if that holds a changed file or, unless it is `shared` with the user, anyone else's.
+        """
+        return _new_folder(Written(self.run_dir, overwrite=self.overwrite).replacing(name, shared))
+
+    def has_written(self, name: str) -> bool:
+        """Whether `replacing` has made that folder, and it is unchanged."""
+        written, folder = Written(self.run_dir), self.run_dir / name
+        names = {f"{name}/{inner}" for inner in files_in(folder)}
+        return bool(names) and names == set(written.names(name)) and all(map(written.is_free, names))
+
+    def fill_caches(self, rank: int, ranks: int) -> None:
+        """Compute this rank's share of what the datasets will read, such as frozen features, on `self.device`.
+
+        Runs on every rank at each training launch, once `facts` are known. All wait for each other afterwards.
+        """
 
     def streams(self) -> Mapping[str, Stream]:
         raise UserError(f"{type(self).__name__} cannot train: give it a streams() method.")
@@ -242,6 +285,13 @@ class Task(Generic[SettingsT]):
     def describe(self) -> str:
         """A sentence or two on the model, loss and data, with credit, for the model card's methods paragraph."""
         return ""
+
+
+@contextmanager
+def _new_folder(staging: AbstractContextManager[Path]) -> Iterator[Path]:
+    with staging as folder:
+        folder.mkdir()
+        yield folder
 
 
 def overrides(task: Task, method: str) -> bool:

@@ -46,6 +46,7 @@ def is_allowed(path, module):
     part = rest.partition(".")[0]
     if package != "engines" and module.startswith(("torch.distributed", "accelerate")):
         return False
+    module = "engines.files" if part == "files" and package == "engines" else module
     if target not in PACKAGES or (module in PLUMBING and (module != "engines.hub" or package in ("engines", "funcs"))):
         return True
     if package == "engines":
@@ -53,7 +54,11 @@ def is_allowed(path, module):
     if part in RECIPES and part != owner and part not in BUILDS_ON.get(owner, ()):
         return False
     if package == "funcs":
-        return target != "engines" or not rest or (path.name == "upgrade.py" and module == "engines.saving.upgrade")
+        return (
+            target != "engines"
+            or rest in ("", "config")
+            or (path.name == "upgrade.py" and module == "engines.saving.upgrade")
+        )
     return target == package or (package == "data" and module in GEOMETRY)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from engines.configuration.config_files import Launch
+from engines.configuration.launch import Launch
 from engines.infer.predictor import Predictor, bind_task, run_dir_of
 from engines.main import Parser
 from engines.report.model_card import model_card
@@ -30,17 +30,18 @@ def main(arguments: Sequence[str]) -> int:
 
     checkpoint, predictor = read_checkpoint(options.checkpoint, options.run_dir, partial(_load, source=options.config))
     results = read_results(run_dir_of(checkpoint, predictor.config) / HISTORY / checkpoint.folder.name)
-    model, card = predictor.model, model_card(predictor, checkpoint.manifest.get("step"), results)
+    model, card = predictor.model, model_card(predictor, checkpoint.manifest, results)
     add_files = partial(add_pretrained_files, model)
-    save_weights(options.output_dir, predictor.config, predictor.task.facts, model.state_dict(), card, add_files)
+    held_out = checkpoint.read(type(predictor.task)).held_out
+    save_weights(
+        options.output_dir, predictor.config, predictor.task.facts, model.state_dict(), card, add_files, held_out
+    )
     print(f"Exported {checkpoint.weights_file} to {options.output_dir}")
     return 0
 
 
 def _load(checkpoint: Checkpoint, source: str | None) -> tuple[Checkpoint, Predictor]:
     """`source` only vouches for the task's code: the export states what the weights were trained with."""
-    launch = Launch(source)
-    config_to_use(launch, checkpoint, "export")  # refuses a file that has been edited since
-    config = config_to_use(launch.bare(), checkpoint, "export")
+    config = config_to_use(Launch(source), checkpoint, "export")
     task = bind_task(config, None, run_dir_of(checkpoint, config), torch.device("cpu"))
     return checkpoint, Predictor(task, checkpoint)

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engines.configuration.config_files import Launch
+from engines.configuration.launch import Launch
 from engines.engine import Engine
 from engines.errors import UserError
 from engines.feeding.feeds import SampleReader

@@ -19,6 +19,10 @@ MAX_CONFIG_BYTES = 1_000_000
 _SECTIONS = ("task", "train", "optimizer", "schedule", "checkpoint", "eval", "infer", "log")
 
 
+class Preset(dict[str, Any]):
+    """The values of a built-in preset, which the user did not choose one by one."""
+
+
 def presets_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.glob("**/*.yaml"))}
 
@@ -107,4 +111,5 @@ def read_layers(source: str | Path, near: Path = Path(), children: tuple[Path, .
         raise UserError(f"{path} inherits from itself through `base:`. Remove one link of the circle.")
     values = {"name": name} | _read_as_spelt(path)
     values.pop("record", None)  # in a copy of a stored config, every value is the user's choice
-    return layers_of(values, path.parent, (*children, path.resolve()))
+    *bases, own = layers_of(values, path.parent, (*children, path.resolve()))
+    return [*bases, Preset(own) if path.resolve().is_relative_to(BUILT_IN_FOLDER.resolve()) else own]

@@ -1,7 +1,6 @@
 """Distributed evaluation in which every sample counts exactly once."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,8 @@ from engines.errors import Interrupted, RunFailed, UserError, did_you_mean, is_o
 from engines.eval_func import EvalFunc, Totals
 from engines.evaluate import sum_check, totals
 from engines.evaluate.batches import Request, Rounds, SetReader
-from engines.files import remove, staging_path
+from engines.files import Written, remove, staging_path
+from engines.files.written import files_in
 from engines.runtime.batches import Loaded, to_device
 from engines.runtime.forward import Forward
 from engines.runtime.loaders import Loader
@@ -25,6 +25,7 @@ from engines.runtime.ranks import Ranks, shared
 from engines.runtime.seeding import derive_seed, host_generator_states, seed_all, seed_host
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import jsonable, write_text, writing
+from engines.saving.run_folder import is_run
 from engines.saving.scoreboard import METRICS, scalars, write_scores
 from engines.task import EvalSet, Task
 
@@ -44,31 +45,43 @@ class InTraining(Protocol):
     sharded: bool
 
 
+def chosen_sets(task: Task, ranks: Ranks, in_training: bool) -> dict[str, EvalSet]:
+    """Collective. Those of the task's sets that `eval.sets` asks for."""
+
+    def eval_sets() -> Mapping[str, EvalSet]:
+        seed_host(derive_seed(task.config.seed, "data"))  # as for streams(), so that a random split agrees
+        return task.eval_sets()
+
+    wanted = task.config.eval.sets
+    offered = ranks.main_first(eval_sets) if wanted != [] else {}
+    usual = [name for name, eval_set in offered.items() if eval_set.in_training or not in_training]
+    for name in usual if wanted is None else wanted:
+        if name not in offered:
+            raise UserError(f"eval.sets: the task has no set '{name}'. {did_you_mean(name, offered)}")
+        if not name or name.startswith(".") or Path(name).name != name:
+            raise UserError(f"The evaluation set name '{name}' cannot be a folder's name. Use letters, digits and '_'.")
+        if not hasattr(offered[name].dataset, "__len__") or len(offered[name].dataset) == 0:
+            raise UserError(
+                f"The evaluation set '{name}' is empty, or has no length. Check its data, or set eval.sets."
+            )
+    return {name: offered[name] for name in (usual if wanted is None else wanted)}
+
+
 class Evaluator:
     """A task's evaluation sets, each routed to its eval func. Every method is collective."""
 
     def __init__(
         self,
         task: Task,
+        sets: Mapping[str, EvalSet],
         ranks: Ranks,
         default_batch_size: int,
         prepared: InTraining | None = None,
         max_samples: int | None = None,
     ) -> None:
         """`prepared` is the model in training, if that is what will be evaluated."""
-        self._task, self._ranks, self._is_in_training = task, ranks, prepared is not None
+        self._task, self.sets, self._ranks, self._is_in_training = task, sets, ranks, prepared is not None
         config = task.config.eval
-
-        def eval_sets() -> Mapping[str, EvalSet]:
-            seed_host(derive_seed(task.config.seed, "data"))  # as for streams(), so that a random split agrees
-            return task.eval_sets()
-
-        offered = ranks.main_first(eval_sets) if config.sets != [] else {}
-        for name in config.sets or []:
-            if name not in offered:
-                raise UserError(f"eval.sets: the task has no set '{name}'. {did_you_mean(name, offered)}")
-        usual = [name for name, eval_set in offered.items() if eval_set.in_training or prepared is None]
-        self.sets = {name: offered[name] for name in (usual if config.sets is None else config.sets)}
         self._funcs = {name: self._route(name, eval_set) for name, eval_set in self.sets.items()}
         self._rounds, self._readers = {}, {}
         self._loaders: dict[str, Loader] = {}
@@ -89,12 +102,6 @@ class Evaluator:
 
     def _route(self, name: str, eval_set: EvalSet) -> Any:
         maps = self._task.eval_func_maps
-        if not name or name.startswith(".") or Path(name).name != name:
-            raise UserError(f"The evaluation set name '{name}' cannot be a folder's name. Use letters, digits and '_'.")
-        if not hasattr(eval_set.dataset, "__len__") or len(eval_set.dataset) == 0:
-            raise UserError(
-                f"The evaluation set '{name}' is empty, or has no length. Check its data, or set eval.sets."
-            )
         key = name if name in maps else eval_set.kind or name
         if key not in maps:
             raise UserError(
@@ -103,22 +110,48 @@ class Evaluator:
         return maps[key] if isinstance(maps[key], type) else partial(_PlainFunc, maps[key])
 
     def run(self, forward: Forward, output_dir: Path, stop: StopRequest) -> Results:
-        """Write `output_dir/<set>/` for each set. Each appears whole, in place of an earlier one."""
+        """Write `output_dir/<set>/` for each set. Its `metrics.json` is there only with all its other files."""
         results = {}
+        self._ranks.on_main(partial(self._make_room, output_dir))
         self.check_funcs(forward)
         for name in self.sets:
             folder = output_dir / name
-            self._ranks.on_main(partial(_stage, folder))
             func = self._funcs[name](self._task, name, staging_path(folder))
             parts, telling = zip(*self._ranks.gather(self._score(name, func, forward, stop)), strict=True)
             results[name], averaged = self._ranks.on_main(partial(self._summarise, func, parts))
             firsts = {key: min(found) for key in averaged if (found := [own[key] for own in telling if key in own])}
             self._require_sums(name, forward, firsts)
-            self._ranks.on_main(partial(_publish, results[name], folder))
+            self._ranks.on_main(partial(self._publish, results[name], folder))
         if self._is_in_training and results:
             with writing(output_dir):
                 self._ranks.on_main(partial(write_scores, output_dir, scalars(results)))
         return results
+
+    def _written(self, output_dir: Path) -> Written:
+        return Written(output_dir, "results", self._task.overwrite)
+
+    def _make_room(self, output_dir: Path) -> None:
+        """Refuses, before any work, to replace what is not ours."""
+        with writing(output_dir):
+            written, is_usual = self._written(output_dir), output_dir == self._task.run_dir / "eval"
+            if is_usual and not written.names() and is_run(self._task.run_dir) and any(output_dir.glob(f"*/{METRICS}")):
+                written.adopt()
+            for name in self.sets:
+                in_the_way = [name] if (output_dir / name).is_file() else [f"{name}/{METRICS}", *written.names(name)]
+                if not is_usual and not written.names(name):  # not a folder of results, but perhaps of the data
+                    in_the_way += [f"{name}/{inner}" for inner in files_in(output_dir / name)]
+                written.require_free(dict.fromkeys(in_the_way), "name another --output_dir, ")
+            for name in self.sets:
+                remove(staging_path(output_dir / name))
+                staging_path(output_dir / name).mkdir(parents=True)
+
+    def _publish(self, metrics: Mapping[str, Any], folder: Path) -> None:
+        with writing(folder):
+            write_text(staging_path(folder) / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False) + "\n")
+            written = self._written(folder.parent)
+            if folder.is_file():
+                written.clear(folder.name)
+            written.publish(staging_path(folder), folder.name, last=METRICS)
 
     def check_funcs(self, forward: Forward) -> None:
         """Refuse batch means now, where a first batch shows them, rather than after hours of training."""
@@ -228,24 +261,3 @@ class Evaluator:
         found, drew = self._ranks.gather((found, drew))[0]
         self._noisy |= {name} if drew else set()
         return {} if drew else found
-
-
-def _publish(metrics: Mapping[str, Any], folder: Path) -> None:
-    with writing(folder):
-        write_text(staging_path(folder) / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False) + "\n")
-        remove(folder)
-        staging_path(folder).rename(folder)
-
-
-def _stage(folder: Path) -> None:
-    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not _holds_results(folder)):
-        raise UserError(
-            f"{folder} holds other files than evaluation results, and would be replaced. Choose another --output_dir."
-        )
-    with writing(folder):
-        shutil.rmtree(staging_path(folder), ignore_errors=True)
-        staging_path(folder).mkdir(parents=True)
-
-
-def _holds_results(folder: Path) -> bool:
-    return (folder / METRICS).is_file() and b'"num_samples"' in (folder / METRICS).read_bytes()

@@ -6,16 +6,15 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from engines.config import Config
 from engines.errors import UserError, describe, is_out_of_memory
 from engines.feeding.bulk_reading import bulk_reader
+from engines.feeding.fingerprints import Fingerprint, fingerprint
 from engines.feeding.ordering import Draw, Order
 from engines.feeding.plan import Batching, Slot, SlotSampler, Timeline
 from engines.feeding.streaming import StreamingReader
-from engines.files import digest
 from engines.runtime.batches import Loaded
 from engines.runtime.loaders import Loader, WorkerDied
 from engines.runtime.ranks import Ranks, shared
@@ -23,22 +22,6 @@ from engines.runtime.seeding import SampleSeeding, derive_seed, seed_host
 from engines.streams import Mix, Stream, sample_name
 
 _STAND_IN_TRIES = 100
-
-
-def fingerprint(dataset: Any) -> str:
-    """Identifies the data without reading a sample: its size, and whatever digest comes cheaply."""
-    if hasattr(dataset, "fingerprint"):
-        found = dataset.fingerprint()
-    elif isinstance(dataset, TensorDataset):
-        spread = [tensor[:: len(tensor) // 64 + 1].detach().cpu().flatten().clone() for tensor in dataset.tensors]
-        found = digest(*(part.view(torch.uint8).numpy().data for part in spread))[:16]
-    elif isinstance(dataset, Subset):
-        indices = [int(index) for index in dataset.indices[:: len(dataset) // 1024 + 1]]
-        found = digest(f"{fingerprint(dataset.dataset)}{indices}")[:16]
-    else:
-        found = getattr(dataset, "_fingerprint", None)  # a `datasets.Dataset`
-    size = "streamed" if isinstance(dataset, IterableDataset) else f"{len(dataset)} samples"
-    return f"{size}, digest {found}" if found else size
 
 
 class SampleReader:
@@ -166,7 +149,7 @@ class Feeds:
         self,
         streams: Mapping[str, Stream],
         config: Config,
-        micro_batch_size: int,
+        micro_batch_size: int | None = None,
         resume_states: Mapping[str, Any] | None = None,
     ) -> None:
         if not streams:
@@ -193,11 +176,12 @@ class Feeds:
             if self.readers[first_name].size and epoch_size >= batch_size:
                 self._short_epoch[first_name] = epoch_size
         self.timeline = Timeline(steps_per_epoch, train.max_steps or train.epochs * steps_per_epoch)
-        self.split_into(micro_batch_size)
+        self.batch_size = train.batch_size
+        self.split_into(micro_batch_size or self.batch_size)
         self.resume_states = dict(resume_states or {})  # of streamed datasets, as of the last finished step
 
     def split_into(self, micro_batch_size: int) -> None:
-        batch_size = self._config.train.batch_size
+        self.micro_batch_size, batch_size = micro_batch_size, self.batch_size
         self.batchings = {
             name: Batching(_share(batch_size, stream), _share(micro_batch_size, stream), self._short_epoch.get(name))
             for name, stream in self._streams.items()
@@ -212,12 +196,13 @@ class Feeds:
         sizes = {name: min(each.batch_size, each.micro_batch_size) for name, each in self.batchings.items()}
         return {name: reader.first(sizes[name]) for name, reader in self.readers.items()}
 
-    def fingerprints(self) -> dict[str, str]:
-        return {
-            f"{name}/{source}" if source else name: fingerprint(dataset) + (f", weight {weight}" if source else "")
-            for name, reader in self.readers.items()
-            for source, (dataset, weight) in reader.sources.items()
-        }
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        found = {}
+        for name, reader in self.readers.items():
+            for source, (dataset, weight) in reader.sources.items():
+                parts = fingerprint(dataset, self._config.train.num_workers > 0)
+                found[f"{name}/{source}" if source else name] = parts | ({"weight": weight} if source else {})
+        return found
 
     def steps(self, ranks: Ranks, first_step: int, lockstep: bool) -> Iterator[dict[str, list[Loaded]]]:
         """This rank's micro-batches of each stream, for each step from `first_step` on."""

@@ -70,9 +70,9 @@ class Rows:
                 self.read(earlier)
             if state["checksum"] in (None, self._checksum):
                 return
-        log.warning(
-            f"Stream '{self._name}' gave other samples when it was read again, so this resume is not exact. Draw its "
-            "randomness from the global generators, or give it state_dict() and load_state_dict()."
+        raise UserError(
+            "it gave other samples when it was read again, so the run cannot resume exactly. Draw its randomness from "
+            "the global generators, or give it state_dict() and load_state_dict(). --accept_changes goes on as it is."
         )
 
     def _rewind(self, first_pass: int) -> None:

@@ -1,14 +1,16 @@
 """From inputs to their lines, one at a time or in batches that give what one at a time would."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from engines.errors import UserError, describe, input_warnings
+from engines.files import Written, file_digest, unused_path
+from engines.files.written import LISTS, UNFINISHED, files_in
 from engines.infer_io import InferInput, Outputs
 from engines.runtime.forward import Forward
 from engines.runtime.run_log import log
@@ -19,7 +21,7 @@ from engines.task import Task
 OutputsT = TypeVar("OutputsT", bound=Outputs)
 Line = dict[str, Any]
 # An input's `error` text. It raises instead when the error is no fault of the input.
-Blame = Callable[[Exception], str]
+Blame = Callable[..., str]
 
 _CPU = torch.device("cpu")
 
@@ -29,6 +31,35 @@ class Read:
     loaded: Any
     warnings: list[str]
     failure: str | None = None
+
+
+class ListedOutputs(Outputs):
+    """Its files go on the folder's list, and replace none that is another's or has been changed."""
+
+    def __init__(self, written: Written, item: InferInput) -> None:
+        super().__init__(written.folder, item)
+        self._written = written
+
+    def _claim(self, name: str) -> None:
+        written = self._written
+        if written.is_unfinished(name) and (self.folder / name).exists():  # a crash left it; it may be edited since
+            (aside := unused_path(self.folder / LISTS / UNFINISHED / name)).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).rename(aside)
+        inside = [f"{name}/{inner}" for inner in files_in(self.folder / name)] or [name]
+        written.require_free(inside, "name another output folder, ")
+        for each in filter(lambda each: os.path.lexists(self.folder / each), inside):
+            written.clear(each)
+        written.add({name: UNFINISHED})
+
+    def finish(self) -> dict[str, str]:
+        """Once they are written. Returns their digests."""
+        names = [name for name in self.files.values() if os.path.isfile(self.folder / name)]  # noqa: PTH113
+        for name in set(self.files.values()) - set(names):
+            names += [f"{name}/{inner}" for inner in files_in(self.folder / name)]
+            self._written.add({name: ""})
+        digests = {name: file_digest(self.folder / name) for name in names}
+        self._written.add(digests)
+        return digests
 
 
 class _Miscounted(UserError):
@@ -65,19 +96,16 @@ def predict(task: Task, forward: Forward, item: InferInput, loaded: Any, outputs
 
 
 def discard_files(outputs: Outputs) -> None:
-    if outputs.files:
-        remove_files(outputs.folder, outputs.files.values())
+    for name in outputs.files.values():
+        with suppress(OSError):  # such as a name that is too long to exist
+            if (outputs.folder / name).is_file() and (outputs.folder / name).resolve().is_relative_to(
+                outputs.folder.resolve()
+            ):
+                (outputs.folder / name).unlink()
 
 
 def failed_line(outputs: Outputs, failure: str) -> Line:
     return jsonable({"input": outputs.item.name, **outputs.item.values, "error": failure})
-
-
-def remove_files(folder: Path, names: Iterable[str]) -> None:
-    for path in (folder / name for name in names):
-        with suppress(OSError):  # such as a name that is too long to exist
-            if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
-                path.unlink()
 
 
 class Reader:
@@ -154,7 +182,9 @@ class Batcher(Generic[OutputsT]):
             try:
                 if isinstance(error, _Miscounted):
                     raise
-                failure = self._reader.blame(error)  # first, while a disk that the files have filled is still full
+                failure = self._reader.blame(
+                    error, outputs
+                )  # first, while a disk that the files have filled is still full
             finally:
                 self._discard(outputs)
         return outputs, failed_line(outputs, failure)

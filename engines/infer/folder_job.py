@@ -1,6 +1,7 @@
 """Distributed, resumable inference over a folder tree."""
 
 import errno
+import os
 import pickle
 import shutil
 from collections import defaultdict
@@ -12,16 +13,17 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from engines.errors import Interrupted, RunFailed, causes, describe, is_out_of_memory
+from engines.files import Written
 from engines.infer import journal
 from engines.infer.batching import (
     Batcher,
     Line,
+    ListedOutputs,
     Read,
     Reader,
     batches_of,
     discard_files,
     failed_line,
-    remove_files,
     takes_batches,
     warnings_of,
 )
@@ -34,13 +36,14 @@ from engines.runtime.progress import Progress
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.runtime.signals import StopRequest
-from engines.runtime.storage import locked, write_text, writing
+from engines.runtime.storage import locked, publish_text, writing
 from engines.task import Task
 
 T = TypeVar("T")
 
 PREDICTIONS = "predictions.jsonl"
 _ADVICE = "Run the same command again to continue."
+_ELSEWHERE = "name another --output_dir, "
 _MOST_MESSAGES = 10  # of failures, and of warnings; the lines have them all
 _FULL_DISK = 1 << 16  # free bytes
 
@@ -50,7 +53,7 @@ class _Job(NamedTuple):
     earlier: journal.Record | None
 
 
-def _blame(output_dir: Path, error: Exception) -> str:
+def _blame(output_dir: Path, error: Exception, outputs: Outputs | None = None) -> str:
     """An input's `error`. One that every other input would meet too ends the job instead."""
     if isinstance(error, ModuleNotFoundError | Interrupted | RunFailed):
         raise error
@@ -66,7 +69,12 @@ def _blame(output_dir: Path, error: Exception) -> str:
                 is_output and cause.errno in (errno.EROFS, errno.EACCES, errno.EIO)
             ):
                 raise cause
-        usage = shutil.disk_usage(output_dir)  # many writers report a full disk in words of their own
+        # Many writers report a full disk, a quota or a size limit in words of their own. Writing more tells.
+        for name in outputs.files.values() if outputs else ():
+            if os.path.isfile(output_dir / name):  # noqa: PTH113  (never raises)
+                with (output_dir / name).open("ab") as file:
+                    file.write(bytes(_FULL_DISK))
+        usage = shutil.disk_usage(output_dir)
         if usage.total and usage.free < _FULL_DISK:
             raise OSError(errno.ENOSPC, "No space left on device")
     return describe(error)
@@ -87,9 +95,9 @@ def _load(stamper: journal.Stamper, reader: Reader, output_dir: Path, packed: bo
     return Loaded(None, (stamps, pickle.dumps(reads) if packed else reads))
 
 
-class _JobOutputs(Outputs):
-    def __init__(self, folder: Path, writer: ThreadPoolExecutor, stop: StopRequest, item: InferInput) -> None:
-        super().__init__(folder, item)
+class _JobOutputs(ListedOutputs):
+    def __init__(self, written: Written, writer: ThreadPoolExecutor, stop: StopRequest, item: InferInput) -> None:
+        super().__init__(written, item)
         self._writer, self._stop = writer, stop
         self.writes: list[Future[object]] = []
 
@@ -153,13 +161,37 @@ class FolderInference:
         items, self._passed_over = find_inputs(self._task, source, output_dir)
         warn_of(self._passed_over, source)
         stack.enter_context(locked(output_dir, "writing predictions to"))
-        if (output_dir / PREDICTIONS).exists() and holds_other_results(output_dir, source):
-            log.warning(f"Replacing {output_dir / PREDICTIONS}, which came from another --input_dir.")
-        records = journal.carry_over(output_dir)
-        record_source(output_dir, source)
         with writing(output_dir):
-            (output_dir / PREDICTIONS).unlink(missing_ok=True)
-        return [_Job(item, records.get(item.key)) for item in items]
+            written, records = self._written(), journal.carry_over(output_dir)
+            written.require_free([PREDICTIONS], _ELSEWHERE)
+            jobs = [_Job(item, records.get(item.key)) for item in items]
+            jobs = (
+                [_Job(job.item, job.earlier and job.earlier | {"stamp": None}) for job in jobs]
+                if self._task.overwrite
+                else jobs
+            )
+            self._keep_corrections(jobs, written)
+            if (output_dir / PREDICTIONS).exists() and holds_other_results(output_dir, source):
+                log.warning(f"Replacing {output_dir / PREDICTIONS}, which came from another --input_dir.")
+            record_source(output_dir, source)
+            written.add({PREDICTIONS: ""})
+            written.clear(PREDICTIONS)
+        return jobs
+
+    def _written(self) -> Written:
+        return Written(self._output_dir, f"results.{self._ranks.index}", self._task.overwrite)
+
+    def _keep_corrections(self, jobs: Sequence[_Job], written: Written) -> None:
+        """An output that has been changed stays if its input needs no redoing. Otherwise the job is refused."""
+        kept, in_the_way = [], []
+        for item, earlier in jobs:
+            if earlier and (changed := [name for name in earlier["files"] if not written.is_free(name)]):
+                (kept if journal.is_reusable(earlier, self._stamper(item), self._output_dir) else in_the_way).extend(
+                    changed
+                )
+        written.require_free(in_the_way, _ELSEWHERE)
+        if kept:
+            log.info(f"Keeping {len(kept):,} output(s) that were changed after they were written, such as {kept[0]}.")
 
     def _work(self, jobs: Sequence[_Job], stop: StopRequest) -> tuple[dict[str, Line], int]:
         ranks, config, size = self._ranks, self._task.config.infer, self._batch_size
@@ -182,7 +214,7 @@ class FolderInference:
             ThreadPoolExecutor(1, "output-writer") as writer,
             suppress(Interrupted),
         ):
-            outputs_for = partial(_JobOutputs, self._output_dir, writer, stop)
+            outputs_for = partial(_JobOutputs, written := self._written(), writer, stop)
             batcher = Batcher(self._task, self._forward, self._reader, outputs_for, _JobOutputs.discard)
             for batch, loaded in zip(own, loader, strict=True):
                 if stop.signal_number:
@@ -192,7 +224,7 @@ class FolderInference:
                 kept = [job for number, job in enumerate(batch) if number not in reads]
                 lines |= {job.item.key: job.earlier["line"] for job in kept if job.earlier}
                 reused += len(kept)
-                self._forget([batch[number] for number in reads])
+                self._forget([batch[number] for number in reads], written)
                 results = batcher([batch[number].item for number in reads], list(reads.values()))
                 lines |= self._settle(behind)
                 behind = [_Finished(stamps[number], *result) for number, result in zip(reads, results, strict=True)]
@@ -202,11 +234,11 @@ class FolderInference:
                 progress.advance(len(batch))
         return lines | self._settle(behind), reused
 
-    def _forget(self, jobs: Sequence[_Job]) -> None:
+    def _forget(self, jobs: Sequence[_Job], written: Written) -> None:
         """Their files are about to change, so a crash from here on must not bring their records back."""
         records = [job.earlier for job in jobs if job.earlier]
         journal.note(self._output_dir, self._ranks.index, [{"key": record["key"], "stamp": ""} for record in records])
-        remove_files(self._output_dir, [name for record in records for name in record["files"]])
+        written.remove(name for record in records for name in record["files"])
 
     def _settle(self, batch: Sequence[_Finished]) -> dict[str, Line]:
         """Wait for the files, and only then record the inputs as done."""
@@ -218,11 +250,12 @@ class FolderInference:
                     write.result()
             except Exception as error:
                 try:
-                    line = failed_line(outputs, self._reader.blame(error))
+                    line = failed_line(outputs, self._reader.blame(error, outputs))
                 finally:
                     outputs.discard()
             if "outputs" in line:
-                files = journal.file_sizes(self._output_dir, outputs.files.values()) if outputs.files else {}
+                with writing(self._output_dir):
+                    files = outputs.finish()
                 records.append({"key": key, "stamp": stamp, "files": files, "line": line})
             lines[key] = line
         journal.note(self._output_dir, self._ranks.index, records)
@@ -230,7 +263,7 @@ class FolderInference:
 
     def _publish(self, lines: list[Line]) -> None:
         with writing(self._output_dir):
-            write_text(self._output_dir / PREDICTIONS, "".join(f"{journal.encode(line)}\n" for line in lines))
+            publish_text(self._written(), PREDICTIONS, "".join(f"{journal.encode(line)}\n" for line in lines))
 
     def _summarise(self, lines: Sequence[Line], reused: int) -> None:
         failed = [line for line in lines if "error" in line]

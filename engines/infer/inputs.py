@@ -9,8 +9,8 @@ from pathlib import Path
 
 from engines.errors import UserError
 from engines.files import walk
-from engines.infer.journal import JOURNALS
-from engines.infer_io import InferInput
+from engines.files.written import JOURNALS, LISTS
+from engines.infer_io import InferInput, files_of
 from engines.runtime.run_log import log
 from engines.runtime.storage import writing
 from engines.task import Task
@@ -54,7 +54,7 @@ def warn_of(passed_over: PassedOver, source: Path) -> None:
 
 
 def _unread(folder: Path, items: Sequence[InferInput]) -> list[Path]:
-    used = {str(path) for item in items for path in (item.path, *item.also_reads, item.listed_in) if path}
+    used = {str(path) for item in items for path in (*files_of(item).values(), item.listed_in) if path}
     found = {str(path): path for path in walk(folder)}
     unread = [path for name, path in found.items() if name not in used]
     # Folders, and files that the task spells another way.
@@ -82,8 +82,9 @@ def count_by_ending(passed_over: PassedOver, examples_below: Path | None = None)
     return ", ".join(parts[:_MOST_ENDINGS]) + (f", {rest:,} others" if rest else "")
 
 
-def default_output_dir(run_dir: Path, source: Path) -> Path:
-    """`infer/<name>`, unless that holds another input's results: then `infer/<parent>_<name>`, or that numbered."""
+def default_output_dir(run_dir: Path, source: Path, overwrite: bool = False) -> Path:
+    """`infer/<name>`, unless that holds another input's results, or results with no list:
+    then `infer/<parent>_<name>`, or that numbered."""
     free = None
     for name in _names_for(source.resolve()):
         folder = run_dir / "infer" / name
@@ -91,7 +92,7 @@ def default_output_dir(run_dir: Path, source: Path) -> Path:
             if free:  # the second gap: one alone may be a folder that the user has deleted
                 break
             free = folder
-        elif not holds_other_results(folder, source):
+        elif not holds_other_results(folder, source) and (overwrite or (folder / LISTS).is_dir()):
             return folder
     assert free is not None
     return free

@@ -1,37 +1,40 @@
 """What an inference job has finished, so that a rerun can reuse it while nothing that decides it has changed."""
 
 import json
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from engines.config import Config
-from engines.configuration.config_files import to_values
+from engines.configuration.privacy import stored_values
 from engines.files import digest, file_digest, walk
-from engines.infer_io import InferInput
+from engines.files.written import JOURNALS
+from engines.infer_io import InferInput, files_of
 from engines.runtime.storage import json_line, read_json_lines, write_text, writing
 
-JOURNALS = ".progress"  # one file per rank, with a record per finished input
+_FIELDS = {field.name for field in fields(InferInput)}
+_EMPTY = digest()
 
-Record = dict[str, Any]  # key, stamp, and unless the stamp is empty: files (name -> size) and line
+Record = dict[str, Any]  # key, stamp, and unless the stamp is empty: files (name -> digest) and line
 
 encode = json.JSONEncoder(ensure_ascii=False).encode  # for values that are JSON already
 
 
 class Stamper:
-    """An input's stamp identifies the models, the settings and the input's content."""
+    """An input's stamp identifies the models, the code, the settings, and each of its files with its role."""
 
     def __init__(self, config: Config, identities: Sequence[str], output_dir: Path) -> None:
-        values = to_values(config)
+        values = stored_values(config)
         relevant = [list(identities), *(values.get(key) for key in ("task_class", "task", "seed", "precision"))]
+        relevant.append([private.check for private in config.record.private.values() if private.check])
         self._setting = digest(json.dumps(relevant, sort_keys=True))
         self._output_dir = output_dir.resolve()
 
     def __call__(self, item: InferInput) -> str:
-        contents = " ".join([self._setting, *map(self._digest, (item.path, *item.also_reads))])
-        values = json_line(item.values) if item.values else ""
-        return digest(contents, values)
+        contents = [f" {role}={self._digest(path)}" for role, path in files_of(item).items()]
+        extra = {name: value for name, value in vars(item).items() if name not in _FIELDS}  # a subclass's own
+        return digest(self._setting, *contents, json_line(item.values) if item.values else "", repr(extra))
 
     def _digest(self, path: Path) -> str:
         try:
@@ -44,14 +47,14 @@ class Stamper:
         return digest(*(f"{file.relative_to(real).as_posix()}\0{self._digest(file)}\0" for file in files))
 
 
-def file_sizes(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
-    return {name: (folder / name).stat().st_size if os.path.isfile(folder / name) else None for name in names}  # noqa: PTH113  (never raises)
-
-
 def is_reusable(record: Record | None, stamp: str, output_dir: Path) -> bool:
-    return (
-        record is not None and record["stamp"] == stamp and record["files"] == file_sizes(output_dir, record["files"])
-    )
+    """An output that the user has corrected still counts. One that is gone, or emptied by a power cut, does not."""
+    if record is None or record["stamp"] != stamp:
+        return False
+    sizes = {
+        name: (output_dir / name).stat().st_size if (output_dir / name).is_file() else None for name in record["files"]
+    }
+    return all(size or (size == 0 and record["files"][name] == _EMPTY) for name, size in sizes.items())
 
 
 def read_records(output_dir: Path) -> dict[str, Record]:

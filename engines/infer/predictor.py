@@ -16,25 +16,26 @@ import torch
 from torch import Tensor, nn
 
 from engines.config import Config
-from engines.configuration.config_files import ConfigSource, Launch, load_config
+from engines.configuration.launch import ConfigSource, Launch, load_config
 from engines.configuration.presets import find_presets
+from engines.configuration.privacy import naming_hidden_paths
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
-from engines.files import digest
-from engines.infer.batching import Batcher, Reader, batches_of, discard_files, takes_batches
+from engines.files import Written, digest
+from engines.held_out import HeldOut
+from engines.infer.batching import Batcher, ListedOutputs, Reader, batches_of, discard_files, takes_batches
 from engines.infer.inputs import list_inputs, warn_of
 from engines.infer_io import InferInput, Outputs
 from engines.runtime.batches import tensors_digest
 from engines.runtime.devices import default_device
 from engines.runtime.forward import Forward
-from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, generators_kept, seed_host
 from engines.runtime.storage import jsonable
 from engines.saving.changes import config_to_use
 from engines.saving.checkpoints import MANIFEST, Checkpoint
 from engines.saving.locating import read_checkpoint
 from engines.saving.weights import load_into, read_model_state
-from engines.task import Task
+from engines.task import Task, overrides
 
 
 def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.device) -> Task:
@@ -62,9 +63,11 @@ class Predictor:
         self.batch_size = self.config.infer.batch_size or known_to_fit
         if checkpoint:
             # Before the model is built, which takes long enough for a live run to prune this checkpoint.
-            task.facts, weights = checkpoint.read(type(task)).facts, read_model_state(checkpoint)
+            stored, weights = checkpoint.read(type(task)), read_model_state(checkpoint)
+            task.facts, task.held_out = stored.facts, HeldOut(stored.held_out)
             seed_host(derive_seed(task.config.seed, "init"))
-            self.model = task.build_model()
+            with naming_hidden_paths(self.config):
+                self.model = task.build_model()
             advice = "Use the settings it was trained with: leave out --config and any override that shapes the model."
             load_into(self.model, weights, checkpoint.folder, advice)
         else:
@@ -73,11 +76,12 @@ class Predictor:
         self.identity = checkpoint.identity if checkpoint else _identity(self.model, task.facts)
         self.forward = Forward(self.model, task.config.precision, task.device).to(task.device).eval()
 
-    def predict(self, path: Any, output_dir: str | Path | None = None) -> Any:
+    def predict(self, path: Any, output_dir: str | Path | None = None, overwrite: bool = False) -> Any:
         """The prediction line for one file, or for an image or array if the task has `convert_input`.
 
         For a list, the list of lines. For a folder, those of the inputs that the task finds in it, such as the pairs of
-        a `pairs.csv`. Output files are kept only when `output_dir` is given. A bad input raises.
+        a `pairs.csv`. Output files are kept only when `output_dir` is given. A bad input raises, and so does a file
+        in the way that is not ours or has been changed, unless you `overwrite`.
         """
         given = list(path) if isinstance(path, list | tuple | Iterator) else [path]
         is_folder = [isinstance(value, str | os.PathLike) and Path(value).expanduser().is_dir() for value in given]
@@ -88,7 +92,8 @@ class Predictor:
             outputs_for: Callable[[InferInput], Outputs]
             if output_dir:
                 _require_own_names(items)
-                outputs_for = partial(Outputs, Path(output_dir).expanduser())
+                written = Written(Path(output_dir).expanduser(), "results", overwrite)
+                outputs_for = partial(ListedOutputs, written)
             else:
                 scratch = cache(lambda: Path(stack.enter_context(tempfile.TemporaryDirectory())))
                 outputs_for = partial(_Discarded, scratch)
@@ -97,7 +102,9 @@ class Predictor:
             lines = {}
             for numbers in batches_of(items, self.batch_size if takes_batches(self.task) else 1):
                 batch = [items[number] for number in numbers]
-                for number, (_, line) in zip(numbers, batcher(batch, reader(batch)), strict=True):
+                for number, (outputs, line) in zip(numbers, batcher(batch, reader(batch)), strict=True):
+                    if isinstance(outputs, ListedOutputs):
+                        outputs.finish()
                     lines[number] = line if output_dir else line | {"outputs": {}}
         is_one = not isinstance(path, list | tuple | Iterator) and not is_folder[0]
         return lines[0] if is_one else [lines[number] for number in range(len(items))]
@@ -131,7 +138,7 @@ class _Discarded(Outputs):
         pass
 
 
-def _raise(error: Exception) -> NoReturn:
+def _raise(error: Exception, *_: object) -> NoReturn:
     raise error
 
 
@@ -158,16 +165,20 @@ def _require_own_names(items: Sequence[InferInput]) -> None:
 def _pretrained_model(task: Task) -> nn.Module:
     seed_host(derive_seed(task.config.seed, "data"))
     task.facts = json.loads(json.dumps(jsonable(task.pretrained_facts())))
-    seed_host(derive_seed(task.config.seed, "init"))
-    before = torch.get_rng_state()
-    model = task.build_model()
-    is_random = not torch.equal(before, torch.get_rng_state()) and next(model.parameters(), None) is not None
-    if is_random and type(task).init_weights is Task.init_weights:
-        log.warning(
-            f"{type(task).__name__} uses no checkpoint, and its build_model() drew random weights. Unless that "
-            "replaced them too, the results mean nothing: load the pretrained ones in init_weights()."
+
+    def build(seed: int) -> tuple[nn.Module, bool]:
+        seed_host(seed)
+        before, model = torch.get_rng_state(), task.build_model()
+        has_drawn = not torch.equal(before, torch.get_rng_state())
+        task.init_weights(model)
+        return model, has_drawn
+
+    model, has_drawn = build(derive_seed(task.config.seed, "init"))
+    if has_drawn and not overrides(task, "init_weights") and _identity(model, {}) != _identity(build(0)[0], {}):
+        raise UserError(
+            f"{type(task).__name__} uses no checkpoint, and its model has random weights, so its results would mean "
+            "nothing. Load the pretrained ones in init_weights(), or have needs_checkpoint() return True."
         )
-    task.init_weights(model)
     return model
 
 

@@ -1,9 +1,11 @@
 """A model card, with a methods paragraph generated from the config."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from engines.config import Config
+from engines.configuration.privacy import Redaction, stored_values
 from engines.infer.predictor import Predictor
 from engines.report.tables import format_cell, markdown_text
 from engines.saving.scoreboard import scalars
@@ -57,18 +59,22 @@ def methods(config: Config, steps: int | None, task: Task) -> str:
     return " ".join(sentences)
 
 
-def model_card(predictor: Predictor, steps: int | None, results: Mapping[str, Mapping[str, Any]]) -> str:
-    config = predictor.config
+def model_card(predictor: Predictor, manifest: Mapping[str, Any], results: Mapping[str, Mapping[str, Any]]) -> str:
+    steps, config = manifest.get("step"), predictor.config
+    config = replace(
+        config, train=replace(config.train, batch_size=manifest.get("batch_size", config.train.batch_size))
+    )
+    redact = Redaction(stored_values(config))
     parameters = sum(parameter.numel() for parameter in predictor.model.parameters())
     training = methods(config, steps, predictor.task)
     paragraph = f"{predictor.task.describe()} The model has {parameters:,} parameters. {training}"
     example = "input" + next(iter(predictor.task.input_suffixes), "")
     lines = [
         "---\nlibrary_name: stepkeel\n---",
-        f"# {markdown_text(config.name)}",
+        f"# {markdown_text(redact.config()['name'])}",
         f'```python\nimport engines\n\nmodel = engines.load("FOLDER_OR_HUB_NAME")\nmodel.predict("{example}")\n```',
         "## Methods",
-        markdown_text(paragraph.strip()),
+        markdown_text(redact(paragraph.strip())),
     ]
     if scores := scalars(results):
         rows = [f"| {markdown_text(name)} | {format_cell(value)} |" for name, value in scores.items()]

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import time
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -12,11 +13,10 @@ from typing import Any
 from PIL import Image
 
 from engines.config import CheckpointConfig
-from engines.configuration.config_files import flatten
+from engines.configuration.values import flatten
 from engines.report.charts import colour, line_chart
 from engines.report.runs import Run
 from engines.report.tables import MOST_CLASSES, MOST_ROWS, as_table, format_cell
-from engines.runtime.storage import write_text, writing
 from engines.saving.scoreboard import full_name, scalars
 
 _ACTIVITIES = ("data", "compute", "saving", "evaluation")
@@ -25,9 +25,11 @@ _MOST_PICTURES, _PICTURE_SIDE = 8, 1000
 _MOST_OPEN_RATES = 6  # more parameter groups than this are folded away
 
 
-def write_report(run_dirs: Sequence[Path], path: Path) -> None:
-    names = [folder.resolve().name for folder in run_dirs]
-    labels = names if len(set(names)) == len(names) else list(map(str, run_dirs))
+def report_of(run_dirs: Sequence[Path]) -> str:
+    folders = [folder.resolve() for folder in run_dirs]
+    labels = [folder.name for folder in folders]
+    if len(set(labels)) < len(set(folders)):
+        labels = [folder.relative_to(os.path.commonpath(folders)).as_posix() for folder in folders]
     runs = [Run.read(folder, label) for folder, label in zip(run_dirs, labels, strict=True)]
     legend = " ".join(
         f'<span style="color:{colour(n)}">&#9632; {escape(run.label)}</span>' for n, run in enumerate(runs)
@@ -45,17 +47,14 @@ def write_report(run_dirs: Sequence[Path], path: Path) -> None:
         del sections["Data"]
     body = "".join(f"<h2>{title}</h2>{content or '<p>None.</p>'}" for title, content in sections.items())
     style = Path(__file__).with_name("style.css").read_text()
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(
-            path,
-            '<!doctype html><html lang="en"><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">'
-            '<meta http-equiv="Content-Security-Policy" '
-            "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
-            f"<title>{escape(', '.join(labels))}</title><style>{style}</style>"
-            f"<h1>Stepkeel report</h1><p>{legend}</p>{body}</html>\n",
-        )
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
+        f"<title>{escape(', '.join(labels))}</title><style>{style}</style>"
+        f"<h1>Stepkeel report</h1><p>{legend}</p>{body}</html>\n"
+    )
 
 
 def _table(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
@@ -186,10 +185,14 @@ def _picture(path: Path) -> str:
 
 def _config(runs: Sequence[Run]) -> str:
     configs = [
-        {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(run.config).items()} for run in runs
+        {
+            key: json.dumps(value, ensure_ascii=False)
+            for key, value in flatten(run.config).items()
+            if not key.startswith("record.")
+        }
+        for run in runs
     ]
     if len(runs) == 1:
         return f"<details><summary>All keys</summary>{_side_by_side('key', runs, configs)}</details>"
     differing = {key for config in configs for key in config if len({c.get(key) for c in configs}) > 1}
-    differing = {key for key in differing if not key.startswith("record.")}
     return _side_by_side("key", runs, [{key: config.get(key) for key in sorted(differing)} for config in configs])

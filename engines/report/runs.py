@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines.configuration.privacy import Redaction
 from engines.errors import UserError
 from engines.runtime.storage import read_json_lines
 from engines.saving.changes import stored_config
@@ -28,8 +29,11 @@ class Run:
                 f"{folder} is not a run folder: it has no {CONFIG} and {METRICS_LOG}. Name a --run_dir of training."
             )
         evaluation = next(reversed(by_step(folder / HISTORY).values()), None)
-        logs = read_json_lines(folder / METRICS_LOG), read_json_lines(folder / EVENTS)
-        return cls(label, stored_config(folder), *logs, evaluation, read_results(evaluation) if evaluation else {})
+        redact = Redaction(stored_config(folder))  # a report is passed around
+        events, results = read_json_lines(folder / EVENTS), read_results(evaluation) if evaluation else {}
+        return cls(
+            label, redact.config(), read_json_lines(folder / METRICS_LOG), redact(events), evaluation, redact(results)
+        )
 
     def curve(self, key: str) -> list[tuple[float, float]]:
         return [(line["step"], line[key]) for line in self.lines if isinstance(line.get(key), int | float)]

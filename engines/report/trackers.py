@@ -15,7 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from engines.config import Config
-from engines.configuration.config_files import flatten, to_values
+from engines.configuration.privacy import Redaction, stored_values
+from engines.configuration.values import flatten
 from engines.errors import UserError, describe, did_you_mean, warn
 from engines.report.services import service_for
 from engines.report.tables import as_table, markdown_table
@@ -38,7 +39,7 @@ def check_trackers(names: list[str]) -> None:
 class Trackers:
     def __init__(self, accelerator: Any, config: Config, first_step: int) -> None:
         self._accelerator, self._best_metric = accelerator, config.checkpoint.best_metric
-        self._board = None
+        self._board, self._redact = None, Redaction(stored_values(config))
         self._services = {name: service_for(name) for name in config.log.trackers}
         try:
             self._start(config, first_step)
@@ -60,8 +61,12 @@ class Trackers:
         options = {name: service.options(ids.get(name)) for name, service in self._services.items()}
         # purge_step hides what an interrupted launch logged beyond its last checkpoint.
         options["tensorboard"] = {"purge_step": first_step + 1}
-        self._accelerator.init_trackers(config.name.replace("/", "-"), init_kwargs=options)
-        settings = {key: v if isinstance(v, int | float) else str(v) for key, v in flatten(to_values(config)).items()}
+        self._accelerator.init_trackers(self._redact.config()["name"].replace("/", "-"), init_kwargs=options)
+        settings = {
+            key: v if isinstance(v, int | float) else str(v)
+            for key, v in flatten(self._redact.config()).items()
+            if not key.startswith("record.")
+        }
         for tracker in self._accelerator.trackers:
             if tracker.name == "tensorboard":
                 self._board = tracker.writer
@@ -89,7 +94,7 @@ class Trackers:
             return
         for name, metrics in results.items():
             for key, value in metrics.items():
-                if table := as_table(value):
+                if table := as_table(self._redact(value)):
                     self._board.add_text(f"{name}/{key}", markdown_table(table), step)
             for path in sorted((folder / name / "pictures").glob("*.png"))[:_PICTURES_PER_SET]:
                 with Image.open(path) as picture:

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -52,6 +52,15 @@ def loader_options(device: torch.device, num_workers: int, prefetch: int) -> dic
         "multiprocessing_context": worker_start_method() if num_workers else None,
         "generator": torch.Generator(),  # or starting the loader would draw from the global one
     }
+
+
+def in_worker(func: Callable[[Any], Any]) -> Any:
+    """`func(None)`, in a loader worker of its own."""
+    dataloader = DataLoader(
+        _Answers(func), batch_sampler=[[None]], collate_fn=itemgetter(0), **loader_options(torch.device("cpu"), 1, 1)
+    )
+    with closing(Loader(dataloader)) as loader:
+        return next(iter(loader))
 
 
 class Loader:

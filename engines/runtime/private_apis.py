@@ -28,9 +28,9 @@ def end_workers(dataloader: Any) -> None:
         dataloader._iterator = None
 
 
-def compile_torchs_own(module: nn.Module) -> None:
+def compile_torchs_own(module: nn.Module, **options: Any) -> None:
     """`Module.compile` leaves torch's own classes, such as Sequential, as they are, unless other code calls them."""
-    module._compiled_call_impl = torch.compile(lambda *args, **kwargs: module._call_impl(*args, **kwargs))
+    module._compiled_call_impl = torch.compile(lambda *args, **kwargs: module._call_impl(*args, **kwargs), **options)
 
 
 def hide_from_ddp(module: nn.Module, names: list[str]) -> None:

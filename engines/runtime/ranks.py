@@ -64,6 +64,7 @@ def _start_accelerator(launched: int, on_cpu: bool, **options: Any) -> Accelerat
             cpu=on_cpu,  # without this, several processes on a machine with no GPU would each be rank 0 of 1
             mixed_precision="no",  # the engine autocasts by itself, alike on every device and in every mode
             gradient_accumulation_steps=1,
+            dynamo_backend="no",  # it would compile our seeding too; the launcher's becomes train.compile
             dataloader_config=DataLoaderConfiguration(even_batches=False),
             # find_unused_parameters also stops DDP from rebuilding its buckets after the first step, which would change
             # the order of its sums, and so the bits, after each resume.

@@ -3,13 +3,25 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
 log = logging.getLogger("stepkeel")
+_secrets: set[str] = set()
+
+
+def keep_secret(texts: Iterable[str]) -> None:
+    """Keep these out of every log, where an exception or a task's description of its data might carry them."""
+    _secrets.update(texts)
+
+
+def without_secrets(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, "<from the environment>")
+    return text
 
 
 class _Console(logging.Handler):
@@ -21,6 +33,9 @@ class _Console(logging.Handler):
 
 
 class _TextLog(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by the first write that matters."""
 

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from engines.errors import RunFailed, UserError
-from engines.files import staged
+from engines.files import Written, staged, staging_path
 
 _LOCK_WAIT_SECONDS = 3  # for the processes of a killed run to notice and exit
 
@@ -63,12 +63,10 @@ def write_text(path: Path, text: str) -> None:
         sync(unfinished)
 
 
-def unused_path(path: Path) -> Path:
-    candidate, number = path, 1
-    while candidate.exists():
-        number += 1
-        candidate = path.with_name(f"{path.name}.{number}")
-    return candidate
+def publish_text(written: Written, name: str, text: str) -> None:
+    """`write_text`, on a folder's list."""
+    write_text(staging := staging_path(written.folder / name), text)
+    written.publish(staging, name)
 
 
 def jsonable(value: Any) -> Any:

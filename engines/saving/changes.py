@@ -1,14 +1,18 @@
 """A run's settings are its stored config: what a later launch may change, and refusing the rest."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engines.config import Config
-from engines.configuration.config_files import Launch, assign, differences, is_within, to_values, value_at
+from engines.configuration.launch import Launch
 from engines.configuration.presets import merged, read_yaml
+from engines.configuration.privacy import LOCAL_PATH, stored_values
 from engines.configuration.task_lookup import import_task_class, require_trusted
+from engines.configuration.values import assign, differences, is_within, value_at
 from engines.errors import UserError
 from engines.runtime.run_log import log
 from engines.saving.checkpoints import CONFIG, Checkpoint
@@ -21,9 +25,9 @@ if TYPE_CHECKING:
 _FREE_IN_TRAINING = (
     "name", "record", "deterministic", "log", "infer", "checkpoint",
     "eval.every_steps", "eval.every_epochs", "eval.first_epoch", "eval.batch_size", "eval.num_workers",
-    "eval.distributed", "eval.patience",
+    "eval.distributed", "eval.patience", "eval.min_improvement",
     "train.num_workers", "train.prefetch", "train.max_minutes", "train.max_skipped_updates",
-    "train.max_skipped_samples", "train.init_from", "train.init_strict", "train.compile",
+    "train.max_skipped_samples", "train.init_from", "train.init_strict", "train.compile", "train.compile_options",
     "train.activation_checkpointing", "train.sharded", "train.shard_modules",
 )  # fmt: skip
 _LENGTH = ("train.epochs", "train.max_steps")  # in training, judged by the step count that they give
@@ -73,42 +77,52 @@ def config_to_use(launch: Launch, checkpoint: Checkpoint, mode: str, accept_chan
     _refuse(
         checkpoint, [f"{key}: {changes[key]}" for key in changes if not is_within(key, free)], accept_changes, advice
     )
-    values = to_values(asked)
+    values = stored_values(asked)
+    kept = ["task_class", "record", *own_keys] if mode == "export" else free  # an export states how it was trained
     for key in _changes(trained, asked, launch):
-        if key not in changes and not is_within(key, free):
+        if not is_within(key, kept) and (key not in changes or mode == "export"):
             while value_at(trained, key, ...) is ... and "." in key:  # an entry that a mapping has gained
                 key = key.rpartition(".")[0]
             assign(values, key, value_at(trained, key))
-    return launch.bare().config(values)
+    config = launch.bare().config(values)
+    for key, private in asked.record.private.items():  # what this launch was given, and the environment lacks
+        if private.template and value_at(values, key) == value_at(stored_values(asked), key):
+            *sections, last = key.split(".")
+            setattr(reduce(getattr, sections, config), last, reduce(getattr, key.split("."), asked))
+    return config
 
 
 def _changes(stored: Mapping[str, Any], config: Config, launch: Launch) -> dict[str, str]:
     """A key that the settings have gained counts as its default, and one that they have lost as a change."""
     with suppress(UserError):  # it fits today's settings no more, and is compared as it stands
-        filled = to_values(launch.bare().config(stored)) | {"task_class": stored.get("task_class")}
+        filled = stored_values(launch.bare().config(stored)) | {"task_class": stored.get("task_class")}
         stored = merged(stored, filled)
-    now = to_values(config)
-    before, after = ({**values, "precision": values.get("precision") or "no"} for values in (stored, now))
-    return differences(before, after)
+    before, after = ({**each, "precision": each.get("precision") or "no"} for each in (stored, stored_values(config)))
+    found = differences(before, after)
+    for key, private in value_at(stored, "record.private", {}).items():
+        if private.get("template") and key in config.record.private:  # compared by hash, which an export lacks
+            found = {name: change for name, change in found.items() if not is_within(name, [key])}
+            if private.get("check") not in (None, "", config.record.private[key].check):
+                found[key] = f"{json.loads(private['template'])} has another value"
+    return {key: change for key, change in found.items() if LOCAL_PATH not in change.partition(" -> ")[0]}
 
 
 def changed_settings(stored: Mapping[str, Any], task: "Task") -> list[str]:
     free = [*_FREE_IN_TRAINING, *_LENGTH, *(f"task.{key}" for key in task.harmless_keys)]
     changes = _changes(stored, task.config, Launch(None, task=task))
+    if task.config.train.init_from and "train.init_from" in changes:  # the run would not be what was asked for
+        free.remove("train.init_from")
     return [f"{key}: {change}" for key, change in changes.items() if not is_within(key, free)]
 
 
-def changed_data(manifest: Mapping[str, Any], fingerprints: Mapping[str, str], total_steps: int) -> list[str]:
-    changes = [f"data '{name}': {change}" for name, change in differences(manifest["data"], fingerprints).items()]
+def changed_length(manifest: Mapping[str, Any], total_steps: int) -> list[str]:
     planned = manifest["total_steps"]
-    if total_steps > planned and not changes:
+    if total_steps > planned:
         log.info(
             f"The run grows from {planned} to {total_steps} steps. Its learning rate follows the new length from here, "
             "so the result differs from that of a run planned this long."
         )
-    elif manifest["step"] < total_steps < planned:
-        changes.append(f"the run's length: {planned} -> {total_steps} steps")
-    return changes
+    return [f"the run's length: {planned} -> {total_steps} steps"] if manifest["step"] < total_steps < planned else []
 
 
 def refuse_to_resume(checkpoint: Checkpoint, changes: Sequence[str], accepted: bool) -> None:

@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 from engines.config import FORMAT_VERSION
 from engines.configuration.presets import read_yaml
 from engines.errors import UserError
-from engines.files import digest, file_digest, remove
+from engines.files import digest, file_digest, remove, unused_path
+from engines.files.written import files_in
 from engines.runtime.run_log import log
-from engines.runtime.storage import sync, unused_path
+from engines.runtime.storage import sync
 from engines.saving.state_codec import unpack
 from engines.saving.upgrade import Stored, upgrade
 
@@ -25,7 +26,8 @@ MANIFEST, CONFIG, FACTS = "manifest.json", "config.yaml", "facts.json"
 WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "ema.safetensors"
 EXTRA_STATE = "extra_state.safetensors"  # what modules' get_extra_state gave, where that is no tensor
 STATE, STATE_TENSORS = "state.json", "state.safetensors"  # what only a resume needs, but for the moments
-FILES_FOR_USE = (CONFIG, FACTS, WEIGHTS, AVERAGED_WEIGHTS, EXTRA_STATE)  # all that eval and infer read
+HELD_OUT = "held_out.json"
+FILES_FOR_USE = (CONFIG, FACTS, HELD_OUT, WEIGHTS, AVERAGED_WEIGHTS, EXTRA_STATE)  # all that eval and infer read
 _NAME = re.compile(r"epoch_\d+_step_(\d+)")
 
 
@@ -59,6 +61,8 @@ class Checkpoint:
     def read(self, task_class: type, with_state: bool = False) -> Stored:
         """In today's format, whichever release wrote it."""
         stored = Stored(read_yaml(self.folder / CONFIG), self.manifest, json.loads((self.folder / FACTS).read_bytes()))
+        if HELD_OUT in self.manifest["files"]:
+            stored.held_out = json.loads((self.folder / HELD_OUT).read_bytes())
         if with_state:
             stored.state = unpack(
                 json.loads((self.folder / STATE).read_bytes()), load_file(self.folder / STATE_TENSORS)
@@ -128,6 +132,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
+        if is_from_save_state(folder):
+            raise UserError(
+                f"{folder} is from Accelerate's save_state. Start a run from its weights with train.init_from={folder}."
+            ) from None
         raise Damaged(folder, f"{MANIFEST} is missing") from None
     except ValueError:
         raise Damaged(folder, f"{MANIFEST} is not valid JSON") from None
@@ -165,11 +173,27 @@ def newest_sound(parent: Path) -> Checkpoint | None:
 
 
 def prune(parent: Path, keep: int, protected_step: int | None) -> None:
+    """A checkpoint's manifest is the list of what we wrote there."""
     for step, folder in list(by_step(parent).items())[:-keep]:
-        if step != protected_step:
-            try:
-                verify(folder, with_frozen=False)
-            except Damaged as damage:  # evidence of a failing disk, so never deleted
-                _set_aside(folder, damage)
-            else:
-                remove(folder)
+        if step == protected_step:
+            continue
+        if folder.is_symlink():  # the user has moved it elsewhere, where it stays
+            folder.unlink()
+            continue
+        try:
+            ours = {MANIFEST, *verify(folder, with_frozen=False).manifest["files"]}
+        except Damaged as damage:  # evidence of a failing disk, so never deleted
+            _set_aside(folder, damage)
+            continue
+        if others := [name for name in files_in(folder) if name not in ours]:
+            kept = folder.rename(unused_path(folder.with_name(f"{folder.name}.kept")))
+            for name in ours:
+                (kept / name).unlink()
+            log.info(f"Pruned {folder.name}. What Stepkeel did not write there, such as {others[0]}, is in {kept}.")
+        else:
+            remove(folder)
+
+
+def is_from_save_state(folder: Path) -> bool:
+    """Whether `Accelerator.save_state` wrote it."""
+    return not (folder / MANIFEST).exists() and any(folder.glob("random_states_*.pkl"))

@@ -11,10 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from engines.errors import UserError
-from engines.hub import from_pretrained
+from engines.hub import download, from_pretrained, is_hub_name, split_revision
 from engines.runtime.run_log import log
 from engines.saving.checkpoints import MANIFEST
-from engines.saving.locating import is_hub_name
 
 _KEY = "train.init_from"
 _ADAPTER_CONFIG, _MERGED = "adapter_config.json", "merged"
@@ -23,24 +22,12 @@ _PEFT_WRAPPINGS = (".base_layer", ".original_module")  # what peft puts between 
 
 def pretrained_kind(source: str) -> str | None:
     """ "model" or "adapter" for a `save_pretrained` folder or repository; None for anything else, ours included."""
-    folder = _fetch(source, "*.json") if is_hub_name(source) else Path(source).expanduser()
+    folder = download(source, "*.json") if is_hub_name(source) else Path(source).expanduser()
     if (folder / MANIFEST).exists():
         return None
     return (
         "adapter" if (folder / _ADAPTER_CONFIG).is_file() else "model" if (folder / "config.json").is_file() else None
     )
-
-
-def _fetch(repository: str, *patterns: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
-    except Exception as error:  # the Hub client and its HTTP library share no narrower base class
-        raise UserError(
-            f"{_KEY}: '{repository}' is not a folder here, and fetching it from the Hugging Face Hub failed "
-            f"({type(error).__name__}). Check the path or name."
-        ) from error
 
 
 def is_peft(model: Any) -> bool:
@@ -66,7 +53,7 @@ def pretrained_weights(model: nn.Module, source: str) -> dict[str, Tensor]:
             f"{source} can fill only one. Load each in the task's init_weights."
         )
     if not parts:
-        folder = _fetch(source, "*.safetensors") if is_hub_name(source) else Path(source).expanduser()
+        folder = download(source, "*.safetensors") if is_hub_name(source) else Path(source).expanduser()
         if not (files := sorted(folder.glob("model*.safetensors"))):
             raise UserError(f"{_KEY}: {source} has no model.safetensors. Name the weights file itself.")
         return {name: tensor for file in files for name, tensor in load_file(file).items()}
@@ -103,8 +90,8 @@ def load_adapter(model: Any, source: str) -> None:
         raise UserError(f"{_KEY}: {source} is a peft adapter. Have build_model return get_peft_model(base, config).")
     from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 
-    source = source if is_hub_name(source) else str(Path(source).expanduser())
-    stored, wanted = load_peft_weights(source, device="cpu"), get_peft_model_state_dict(model)
+    name, revision = split_revision(source)
+    stored, wanted = load_peft_weights(name, device="cpu", revision=revision), get_peft_model_state_dict(model)
     misfits = [
         name
         for name in {*stored, *wanted}
@@ -150,7 +137,9 @@ def add_pretrained_files(model: Any, folder: Path, is_root: bool = True) -> None
 
 def _loads_back(model: Any, folder: Path) -> bool:
     try:
-        return _has_weights_of(from_pretrained(type(model), folder, "export"), model)
+        return not Path(model.name_or_path).exists() and _has_weights_of(
+            from_pretrained(type(model), folder, "export"), model
+        )
     except UserError:
         return False
 
@@ -168,7 +157,8 @@ def _base_is_as_published(model: Any, folder: Path) -> bool:
     name = json.loads((folder / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
     if not transformers_parts(base).get(""):  # the user brings the base, and there is nothing to compare it with
         return True
-    try:
+    try:  # a folder on this machine is published nowhere
+        name = None if name and Path(name).exists() else name
         published = from_pretrained(type(base), name, "base", config=copy.deepcopy(base.config)) if name else None
     except UserError:
         published = None

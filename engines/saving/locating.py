@@ -1,13 +1,13 @@
 """From `latest`, `best`, a path or a Hub name to a verified checkpoint."""
 
 import os
-import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
 from engines.config import CheckpointConfig
 from engines.errors import UserError
+from engines.hub import download, is_hub_name
 from engines.runtime.run_log import log
 from engines.saving.changes import stored_config
 from engines.saving.checkpoints import (
@@ -41,7 +41,7 @@ def find_checkpoint(choice: str | Path | None, run_dir: Path | None) -> Checkpoi
     if path.is_dir():
         return verify(path, FILES_FOR_USE)
     if is_hub_name(str(choice)):
-        return verify(_download(str(choice)), FILES_FOR_USE)
+        return verify(download(str(choice), MANIFEST, *FILES_FOR_USE), FILES_FOR_USE)
     raise UserError(f"There is no checkpoint folder at {path.absolute()}. Name a checkpoint folder or a run folder.")
 
 
@@ -73,23 +73,6 @@ def pruned_too_fast(run_dir: Path) -> UserError:
         f"The run in {run_dir} removes its checkpoints before they can be read. Raise its checkpoint.keep, or wait "
         "until it ends."
     )
-
-
-def is_hub_name(text: str) -> bool:
-    """Whether it reads as `owner/name`, and is no path here."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)) and not Path(text).parent.exists()
-
-
-def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, allow_patterns=[MANIFEST, *FILES_FOR_USE]))
-    except Exception as error:  # the Hub client and its HTTP library share no narrower base class
-        raise UserError(
-            f"'{repository}' is not a folder here, and fetching it from the Hugging Face Hub failed "
-            f"({type(error).__name__}). Check the path or name."
-        ) from error
 
 
 def _in_run(run_dir: Path, choice: str | Path | None) -> Checkpoint:

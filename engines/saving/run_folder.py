@@ -9,22 +9,35 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from engines.configuration.presets import read_yaml
+from engines.configuration.values import map_text
 from engines.errors import UserError
-from engines.files import remove
-from engines.runtime.run_log import log, logging_to
+from engines.files import Written, file_digest, remove, unused_path
+from engines.files.written import JOURNALS, LISTS, LOG, files_in
+from engines.runtime.run_log import log, logging_to, without_secrets
 from engines.runtime.storage import (
     append_json_line,
     json_line,
     locked,
+    publish_text,
     read_json_lines,
-    unused_path,
     write_text,
     writing,
 )
-from engines.saving.checkpoints import CHECKPOINTS, CONFIG, Checkpoint, by_step, newest_sound
-from engines.saving.scoreboard import HISTORY
+from engines.saving.checkpoints import CHECKPOINTS, CONFIG, Checkpoint, by_step, is_from_save_state, newest_sound
+from engines.saving.scoreboard import HISTORY, METRICS
 
 METRICS_LOG, EVENTS, STATUS = "metrics.jsonl", "logs/events.jsonl", "status.json"
+REPORT, TRACKER_RUNS, _TEXT_LOG = "report.html", "logs/tracker_runs.json", "logs/train.log"
+_LOGS = (METRICS_LOG, EVENTS, STATUS, TRACKER_RUNS, _TEXT_LOG)
+# What --restart moves, beside the listed files. Checkpoints and results hold lists of their own.
+_RUNS_OWN = (
+    f"{CHECKPOINTS}/epoch_*_step_*",
+    f"{CHECKPOINTS}/frozen_*",
+    f"{HISTORY}/*_step_*",
+    "logs/*/events.out.*",
+    "logs/wandb",
+)
 _SAVED_STATES = ("running", "finished", "paused", "interrupted")  # recorded at a step that has a checkpoint
 
 
@@ -42,31 +55,60 @@ def _lines_backwards(file: BinaryIO, block: int = 1 << 16) -> Iterator[tuple[int
             pending = file.read(size) + pending
 
 
+def is_run(folder: Path) -> bool:
+    """Whether training has been launched here. Its list may be missing, as after `cp -r run/* copy/`."""
+    with suppress(UserError):
+        return (folder / EVENTS).is_file() and {"task_class", "train", "checkpoint"} <= read_yaml(
+            folder / CONFIG
+        ).keys()
+    return False
+
+
+def written_in(run_dir: Path, writer: str = "files", overwrite: bool = False) -> Written:
+    """The run folder's list."""
+    written = Written(run_dir, writer, overwrite)
+    if not (run_dir / LISTS).is_dir() and is_run(run_dir):
+        written.adopt()
+        found = {name: file_digest(run_dir / name) for name in (CONFIG, REPORT) if (run_dir / name).is_file()}
+        written.add(found | dict.fromkeys(_LOGS, LOG))
+    return written
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, overwrite: bool = False) -> None:
+        self.path, self._overwrite = path, overwrite
         self._last_line: dict[str, Any] = {}
         self._last_line_offset = 0
 
-    def open(self, stack: ExitStack, restart: bool) -> Checkpoint | None:
-        """Hold the folder until `stack` closes, and return the checkpoint to resume."""
+    def hold(self, stack: ExitStack, restart: bool) -> None:
+        """Until `stack` closes. Refuses a folder in which a run would replace someone's files."""
         if self.path.is_file():
             raise UserError(f"--run_dir: {self.path} is a file. Name a folder.")
-        was_used = (self.path / EVENTS).exists() or (self.path / CHECKPOINTS).exists()
-        if (self.path / CONFIG).exists() and not was_used:
-            raise UserError(
-                f"--run_dir: {self.path} has a {CONFIG} that no run wrote, and would lose it. Name another folder."
-            )
-        if restart and was_used:
-            self._move_aside()
+        for state in (path for depth in range(4) for path in self.path.glob("*/" * depth + "random_states_0.pkl")):
+            if is_from_save_state(state.parent):
+                raise UserError(
+                    f"--run_dir: {self.path} holds folders from Accelerate's save_state, which cannot be resumed "
+                    f"exactly. Name a new --run_dir, and start from their weights with train.init_from={state.parent}."
+                )
         stack.enter_context(locked(self.path, "training in"))
         with writing(self.path):
+            if restart:
+                self._move_aside()
+            written = written_in(self.path, "results", self._overwrite)
+            unlisted = [name for name in (CONFIG, REPORT, *_LOGS) if not written.names(name)]
+            written.require_free(unlisted, "name another --run_dir, ")
+            for name in unlisted:
+                written.clear(name)
+            written.add(dict.fromkeys(_LOGS, LOG))
             for name in ("logs", CHECKPOINTS):
                 (self.path / name).mkdir(exist_ok=True)
-            stack.enter_context(logging_to(self.path / "logs" / "train.log"))
+            stack.enter_context(logging_to(self.path / _TEXT_LOG))
             for parent in (CHECKPOINTS, HISTORY):
                 for leftover in (self.path / parent).glob(".*partial*"):
-                    shutil.rmtree(leftover)
+                    remove(leftover)
+
+    def checkpoint_to_resume(self) -> Checkpoint | None:
+        with writing(self.path):
             checkpoint = newest_sound(self.path / CHECKPOINTS)
         saved = [event["step"] for event in read_json_lines(self.path / EVENTS) if event["event"] in _SAVED_STATES]
         if checkpoint is None and any(saved):
@@ -77,34 +119,48 @@ class RunFolder:
         return checkpoint
 
     def _move_aside(self) -> None:
-        real = self.path.resolve()
+        """The run's own files. Whatever else is here, such as the user's data, stays."""
+        real, written = self.path.resolve(), written_in(self.path)
+        paths = [path for pattern in _RUNS_OWN for path in real.glob(pattern)]
+        paths += [
+            marker.parent for pattern in (f"eval/*/{METRICS}", f"infer/*/{JOURNALS}") for marker in real.glob(pattern)
+        ]
+        paths += [real / name for name in (*written.names(), f"eval/{LISTS}", LISTS)]
+        # The newest checkpoint goes last, so that a crash halfway leaves nothing older to resume.
+        steps = {folder: step for step, folder in by_step(real / CHECKPOINTS).items()}
+        if not (steps or written.names(CONFIG)):
+            return
         aside = unused_path(real.with_name(f"{real.name}.{time.strftime('%Y%m%d-%H%M%S')}"))
-        with ExitStack() as held, writing(self.path.parent):
-            held.enter_context(locked(self.path, "training in"))
-            try:
-                real.rename(aside)
-            except PermissionError:
-                # Windows renames no folder with an open file in it: neither our lock, nor that of a run starting now.
-                held.close()
-                real.rename(aside)
-            real.mkdir()
+        for path in sorted(filter(os.path.lexists, paths), key=lambda path: (path not in steps, steps.get(path, 0))):
+            (target := aside / path.relative_to(real)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+            with suppress(OSError):
+                os.removedirs(path.parent)  # the lock keeps the run folder itself
         log.info(f"Moved the old run to {aside}.")
 
     def rewind(self, step: int, config_text: str) -> None:
         """Forget what was logged after `step`: those steps are about to run again."""
         with writing(self.path):
-            write_text(self.path / CONFIG, config_text)
+            publish_text(Written(self.path, "results"), CONFIG, config_text)
             for evaluated, folder in by_step(self.path / HISTORY).items():
                 if evaluated > step:
-                    remove(folder)
+                    _discard_evaluation(folder)
             last_logged = self._cut_metrics(step)
             events = read_json_lines(self.path / EVENTS)
             kept = [event for event in events if event["step"] <= step or not event["event"].startswith("skipped")]
-            if self._state() == "running":
+            if self.state() == "running":
                 kept.append({"event": "killed", "step": last_logged, "time": None})
                 if not step:
                     log.warning("The last launch ended before its first checkpoint, so training starts from step 0.")
             write_text(self.path / EVENTS, "".join(map(json_line, kept)))
+
+    def retire_evaluations(self, step: int) -> None:
+        """They scored other samples than the coming ones will, so `best` may not compare with them."""
+        aside = unused_path(self.path / HISTORY / f"until_step_{step}")
+        with writing(self.path):
+            for folder in by_step(self.path / HISTORY).values():
+                aside.mkdir(exist_ok=True)
+                folder.rename(aside / folder.name)
 
     def _cut_metrics(self, step: int) -> int:
         """Drop the lines after `step`, reading no further back than that. Returns the last step that was logged."""
@@ -133,6 +189,7 @@ class RunFolder:
             file.write(json_line(self._last_line).encode(errors="backslashreplace"))
 
     def add_event(self, event: str, step: int, **details: Any) -> None:
+        details = map_text(details, without_secrets)
         with writing(self.path):
             append_json_line(self.path / EVENTS, {"event": event, "step": step, "time": round(time.time()), **details})
 
@@ -141,8 +198,17 @@ class RunFolder:
         with writing(self.path):
             write_text(self.path / STATUS, json_line({"state": state, "step": step}))
 
-    def _state(self) -> str | None:
+    def state(self) -> str | None:
         try:
             return json.loads((self.path / STATUS).read_bytes())["state"]
         except (FileNotFoundError, ValueError):
             return None
+
+
+def _discard_evaluation(folder: Path) -> None:
+    written = Written(folder)
+    if all(name.startswith(".") or written.is_free(name) for name in files_in(folder)):
+        remove(folder)
+    else:
+        aside = folder.rename(unused_path(folder.with_name(f"{folder.name}.kept")))
+        log.info(f"The evaluation in {folder.name} will be made again. The earlier one is kept as {aside}.")

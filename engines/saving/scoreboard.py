@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from engines.config import CheckpointConfig
+from engines.config import CheckpointConfig, usual_mode
 from engines.errors import UserError, did_you_mean
 from engines.runtime.run_log import log
 from engines.runtime.storage import write_text
@@ -51,17 +51,12 @@ def _read_scores(folder: Path) -> dict[str, float | None]:
 
 
 def _question_mode(config: CheckpointConfig) -> None:
-    usual, ends = config.usual_mode, {"max": "highest", "min": "lowest"}
+    usual, ends = usual_mode(config.best_metric), {"max": "highest", "min": "lowest"}
     if config.best_metric and usual and config.mode != usual:
         log.warning(
             f"checkpoint.best_mode is {config.mode}, so the best checkpoint is the one with the {ends[config.mode]} "
             f"'{config.best_metric}', which is usually the worst. If so, train with checkpoint.best_mode={usual}; "
             "until then, pass --checkpoint latest."
-        )
-    elif config.best_metric and not usual and not config.best_mode:
-        log.warning(
-            f"The best checkpoint is taken to be the one with the highest '{config.best_metric}'. "
-            "Set checkpoint.best_mode to max or min to say which it is."
         )
 
 
@@ -92,6 +87,13 @@ class Scoreboard:
         }
         return sorted(values, key=lambda step: (-self._sign * values[step], step))
 
-    def evaluations_since_best(self) -> int:
-        ranking = self.ranking()
-        return sum(step > ranking[0] for step in self.scores) if ranking else 0
+    def evaluations_since_gain(self, least: float) -> int:
+        """Since the last one that beat the mark by more than `least`, and so set a new one."""
+        mark, count = None, 0
+        for _, scores in sorted(self.scores.items()):
+            value = scores.get(full_name(self.metric, scores))
+            if value is not None and (mark is None or self._sign * (value - mark) > least):
+                mark, count = value, 0
+            elif mark is not None:
+                count += 1
+        return count

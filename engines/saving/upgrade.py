@@ -13,13 +13,15 @@ An old name that a user types is refused with its new one, from the same tables.
 
 import copy
 import dataclasses
+import re
 import typing
 from dataclasses import dataclass, field
 from typing import Any
 
-from engines.config import FORMAT_VERSION
-from engines.configuration.config_files import assign, known_keys, value_at
+from engines.config import FORMAT_VERSION, usual_mode
+from engines.configuration.schema import known_keys
 from engines.configuration.task_lookup import renamed_task, upgrade_of
+from engines.configuration.values import assign, value_at
 
 # The engine's own keys. Inputs went one at a time, and their predictions stay the same to the bit.
 _FORMER_DEFAULTS = {"infer.batch_size": 1}
@@ -33,6 +35,7 @@ class Stored:
     manifest: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
+    held_out: dict[str, Any] | None = field(default_factory=dict)  # see `HeldOut`
 
 
 def upgrade(stored: Stored, task_class: type | None = None) -> Stored:
@@ -58,9 +61,30 @@ def upgrade(stored: Stored, task_class: type | None = None) -> Stored:
             assign(config, key, copy.deepcopy(value))
     # What the files said of the overridden keys was not recorded, so these hold whatever they say.
     config["record"] = {"format_version": FORMAT_VERSION, "overridden": dict.fromkeys(overridden, "")}
+    _engine_settings(config, overridden)
+    lifted.held_out = None
+    if "data" in lifted.manifest:
+        lifted.manifest["eval_data"] = None  # not recorded
+        lifted.manifest["data"] = {name: _fingerprint(text) for name, text in lifted.manifest["data"].items()}
     if recipe and hasattr(recipe, "upgrade"):
         recipe.upgrade(lifted)
     return lifted
+
+
+def _engine_settings(config: dict[str, Any], overridden: list[str]) -> None:
+    saving = config.setdefault("checkpoint", {})
+    if saving.get("best_metric") and not saving.get("best_mode") and not usual_mode(saving["best_metric"]):
+        saving["best_mode"] = "max"
+    if saving.get("every_minutes") is None and "checkpoint.every_minutes" not in overridden:
+        saving.pop("every_minutes", None)  # the old default, which never saved a long epoch
+
+
+def _fingerprint(text: str) -> dict[str, Any]:
+    """From "23 samples, digest 1f2e, weight 3"."""
+    parts = re.fullmatch(r"(?:(\d+) samples|streamed)(?:, digest (.*?))?(?:, weight ([\d.e+-]+))?", text, re.DOTALL)
+    size, digest, weight = parts.groups() if parts else (None, text, None)
+    found = {"digest": digest, "weight": weight and float(weight)}
+    return {"samples": size and int(size)} | {part: value for part, value in found.items() if value}
 
 
 def _has_key(settings: Any, key: str) -> bool:

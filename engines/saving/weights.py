@@ -5,6 +5,7 @@ import pickle
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from engines.config import Config
-from engines.configuration.config_files import to_values, to_yaml
+from engines.configuration.privacy import Redaction, stored_values
+from engines.configuration.values import to_yaml
 from engines.errors import UserError
 from engines.files import staging_path
+from engines.held_out import without_names
 from engines.runtime.run_log import log
 from engines.runtime.storage import jsonable, writing
 from engines.saving import checkpoints
@@ -36,11 +39,11 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves the file private, whatever the umask
 
 
-def describing_files(config: Config, facts: Mapping[str, Any]) -> dict[str, str]:
-    values = repr(to_values(config))
-    if _last_config.get("values") != values:  # dumping YAML takes longer than the rest of a small model's save
-        _last_config.update(values=values, text=to_yaml(config))
-    return {checkpoints.CONFIG: _last_config["text"], checkpoints.FACTS: json.dumps(jsonable(facts), indent=1)}
+def describing_files(values: Mapping[str, Any], facts: Any, held_out: Mapping[str, Any] | None) -> dict[str, str]:
+    if _last_config.get("values") != repr(values):  # dumping YAML takes longer than the rest of a small model's save
+        _last_config.update(values=repr(values), text=to_yaml(values))
+    files = {checkpoints.CONFIG: _last_config["text"], checkpoints.FACTS: json.dumps(jsonable(facts), indent=1)}
+    return files | ({checkpoints.HELD_OUT: json.dumps(held_out)} if held_out != {} else {})
 
 
 def model_files(state: Mapping[str, Any], averaged: Mapping[str, Any] | None = None) -> dict[str, Mapping[str, Tensor]]:
@@ -75,8 +78,13 @@ def save_weights(
     state_dict: Mapping[str, Tensor],
     card: str = "",
     add_files: Callable[[Path], None] | None = None,
+    held_out: Mapping[str, Any] | None = MappingProxyType({}),
 ) -> None:
-    """Write a new folder that eval, infer, `load` and `train.init_from` accept as a checkpoint."""
+    """Write a new folder that eval, infer, `load` and `train.init_from` accept as a checkpoint.
+
+    It is for sharing, so it holds no local path and no text from the environment.
+    """
+    redact = Redaction(stored_values(config))
     folder = Path(folder).absolute()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Choose a new folder, or remove it first.")
@@ -86,21 +94,30 @@ def save_weights(
         staging.mkdir(parents=True)
         if add_files:
             add_files(staging)
+            for path in staging.rglob("*config.json"):  # which name the folder that a model was loaded from
+                path.write_text(json.dumps(redact(json.loads(path.read_bytes())), indent=2), encoding="utf-8")
         for file, tensors in model_files(state_dict).items():
             # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
             write_tensors(
                 {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, staging / file
             )
-        for name, text in describing_files(config, facts).items():
+        for name, text in describing_files(
+            redact.config(), redact(jsonable(facts)), None if held_out is None else without_names(held_out)
+        ).items():
             (staging / name).write_text(text, encoding="utf-8")
         checkpoints.publish(staging, folder, {})
         if card:  # outside the manifest, so that editing it does not count as damage
-            (folder / "README.md").write_text(card, encoding="utf-8")
+            (folder / "README.md").write_text(redact(card), encoding="utf-8")
 
 
 def read_weights(source: str) -> dict[str, Tensor]:
     """From a checkpoint or run folder, a `.safetensors` file, or a torch file of plain tensors."""
     path = Path(source).expanduser()
+    if checkpoints.is_from_save_state(path):
+        files = [file for pattern in ("model*.safetensors", "pytorch_model*.bin") for file in path.glob(pattern)]
+        if len(files) != 1:
+            raise UserError(f"train.init_from: {path} holds {len(files)} whole models. Name the weights file itself.")
+        (path,) = files
     if not path.is_file():
         return read_checkpoint(source, None, read_model_state)
     try:
@@ -115,6 +132,9 @@ def read_weights(source: str) -> dict[str, Tensor]:
             weights = weights[wrapper]
     if not isinstance(weights, Mapping):
         raise UserError(f"train.init_from: {path} holds a {type(weights).__name__}. Save a state dict instead.")
+    for wrapper in ("module.", "_orig_mod.", "module."):  # DDP's and torch.compile's, in either order
+        if checkpoints.is_from_save_state(path.parent) and all(name.startswith(wrapper) for name in weights):
+            weights = {name.removeprefix(wrapper): tensor for name, tensor in weights.items()}
     return dict(weights)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from engines.errors import warn
+from engines.errors import UserError
 from engines.runtime.ranks import Ranks
 from engines.saving.checkpoints import WEIGHTS
 from engines.task import Task
@@ -28,15 +28,15 @@ class Checkpointing:
             "step": step,
             "epoch": timeline.last_epoch(step),
             "total_steps": timeline.total_steps,
-            "micro_batch_size": setup.micro_batch_size,
+            "micro_batch_size": setup.feeds.micro_batch_size,
             "processes": self._ranks.count,
-            "data": setup.fingerprints,
+            **setup.inputs,
         }
         self.finish()
         contents = capture(setup.prepared, loop_state, manifest)
         if added := contents.tensor_files[WEIGHTS].keys() - self._weight_names:
-            warn(
-                f"The model has gained '{min(added)}' during the run, so its checkpoints will not fit what "
+            raise UserError(
+                f"The model has gained '{min(added)}' during the run, so its checkpoints would not fit what "
                 "build_model returns. Add it there; for pruning, with torch.nn.utils.prune.identity."
             )
         self.saver.save(timeline.checkpoint_name(step), contents, best_step)

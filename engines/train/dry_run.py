@@ -47,7 +47,10 @@ def dry_run(task: Task, ranks: Ranks) -> str:
     evaluations = 1 + (max((timeline.total_steps - 1) // period - first // period, 0) if period else 0)
     parameters = list(setup.prepared.model.parameters())
     rows = {
-        **{f"training data '{name}'": found.partition(",")[0] for name, found in setup.fingerprints.items()},
+        **{
+            f"training data '{name}'": f"{found['samples']} samples" if found["samples"] else "streamed"
+            for name, found in setup.inputs["data"].items()
+        },
         **{f"evaluation set '{name}'": f"{size} samples" for name, size in sizes.items()},
         "parameters": f"{sum(p.numel() for p in parameters):,} "
         f"({sum(p.numel() for p in parameters if p.requires_grad):,} trained)",
@@ -84,10 +87,14 @@ def _time_steps(setup: Setup, ranks: Ranks) -> float:
 def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, int], float]:
     """Set sizes, and the seconds that scoring them all would take, judging by one batch per rank."""
     settings = task.config.eval
-    tried = min((settings.batch_size or setup.micro_batch_size) * ranks.count, settings.max_samples or sys.maxsize)
+    tried = min(
+        (settings.batch_size or setup.feeds.micro_batch_size) * ranks.count, settings.max_samples or sys.maxsize
+    )
     results: Results = {}
     with (
-        closing(Evaluator(task, ranks, setup.micro_batch_size, setup.prepared, max_samples=tried)) as evaluator,
+        closing(
+            Evaluator(task, setup.eval_sets, ranks, setup.feeds.micro_batch_size, setup.prepared, max_samples=tried)
+        ) as evaluator,
         setup.prepared.evaluating() as forward,
     ):
         seconds = _timed(

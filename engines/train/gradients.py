@@ -76,7 +76,8 @@ class Gradients:
         batch = self._seeded_batch(item, step)
         if objective.encode:
             batch = self._whole_batch(objective.encode(model, batch, step), item.request, step)
-        total = self._weighted_sum(objective.loss(model, batch, step), item.request, update)
+        with prepared.modes.following_thaws() if prepared.modes.has_pretrained_parts else nullcontext():
+            total = self._weighted_sum(objective.loss(model, batch, step), item.request, update)
         if prepared.sharded and trained != [parameter.requires_grad for parameter in model.parameters()]:
             raise UserError("A sharded model cannot thaw or freeze inside its loss. Do it in the task's before_step.")
         if self._ranks.count == 1:

@@ -10,7 +10,7 @@ from engines.saving.checkpoints import Checkpoint
 from engines.saving.hugging_face import load_adapter, pretrained_kind, pretrained_weights
 from engines.saving.weights import load_into, read_model_state, read_weights
 from engines.task import Task
-from engines.train.model_setup import enter_training_mode, point_out_idle_dropout
+from engines.train.modes import noting_frozen_norms
 from engines.train.module_state import HeldModules, Switches, flipped_since, read_switches, set_switches
 from engines.train.trial_forwards import materialise
 
@@ -22,12 +22,14 @@ class Built(NamedTuple):
 
 
 def new_model(task: Task, feeds: Feeds) -> Built:
-    model, source, is_strict = task.build_model(), task.config.train.init_from, task.config.train.init_strict
-    held_modules = HeldModules(task, model)
-    materialise(task, model, feeds)
-    built, kind = read_switches(model), pretrained_kind(source) if source else None
-    if not (source and is_strict) or kind == "adapter":
-        task.init_weights(model)
+    source, is_strict = task.config.train.init_from, task.config.train.init_strict
+    with noting_frozen_norms() as frozen_norms:
+        model = task.build_model()
+        held_modules = HeldModules(task, model)
+        materialise(task, model, feeds)
+        built, kind = read_switches(model), pretrained_kind(source) if source else None
+        if not (source and is_strict) or kind == "adapter":
+            task.init_weights(model)
     if source:
         if kind == "adapter":
             load_adapter(model, source)
@@ -35,16 +37,15 @@ def new_model(task: Task, feeds: Feeds) -> Built:
             advice = "Set train.init_strict=false to take the tensors that fit." if is_strict else None
             load_into(model, pretrained_weights(model, source) if kind else read_weights(source), source, advice)
         log.info(f"Starting from the weights in {source}.")
-    flipped = flipped_since(built, model)
-    enter_training_mode(model)
-    point_out_idle_dropout(model)
-    return Built(model, held_modules, flipped)
+    norms = {name: True for name, module in model.named_modules() if module in frozen_norms}
+    return Built(model, held_modules, flipped_since(built, model) | {"frozen_norms": norms})
 
 
 def resumed_model(task: Task, checkpoint: Checkpoint, flipped: Switches) -> Built:
-    model, advice = task.build_model(), "Pass --restart or a new --run_dir to train the changed model."
-    held_modules = HeldModules(task, model)
+    with noting_frozen_norms() as frozen_norms:
+        model = task.build_model()
+    held_modules, advice = HeldModules(task, model), "Pass --restart or a new --run_dir to train the changed model."
     load_into(model, read_model_state(checkpoint, averaged=False), checkpoint.folder, advice)
     set_switches(model, flipped)
-    enter_training_mode(model)
-    return Built(model, held_modules, flipped)
+    norms = {name: True for name, module in model.named_modules() if module in frozen_norms}
+    return Built(model, held_modules, {"frozen_norms": norms} | flipped)

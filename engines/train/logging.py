@@ -13,7 +13,8 @@ from torch import Tensor
 
 from engines.errors import warn
 from engines.evaluate.evaluator import Results
-from engines.report.page import write_report
+from engines.files import Written
+from engines.report.page import report_of
 from engines.report.tables import headline
 from engines.report.trackers import Trackers
 from engines.runtime.batches import read_values
@@ -21,8 +22,8 @@ from engines.runtime.progress import Progress
 from engines.runtime.ranks import Ranks
 from engines.runtime.run_log import log
 from engines.runtime.sharding import whole
-from engines.runtime.storage import writing
-from engines.saving.run_folder import RunFolder
+from engines.runtime.storage import publish_text, writing
+from engines.saving.run_folder import REPORT, RunFolder
 from engines.saving.scoreboard import scalars
 from engines.task import Task
 from engines.train.faults import Faults
@@ -168,7 +169,8 @@ class Logbook:
 
     def refresh_report(self, at_once: bool = True) -> None:
         if at_once or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
-            write_report([self._folder.path], self._folder.path / "report.html")
+            with writing(self._folder.path):
+                publish_text(Written(self._folder.path, "results"), REPORT, report_of([self._folder.path]))
             self._reported_at = time.monotonic()
 
     def close(self) -> None:

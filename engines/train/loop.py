@@ -3,11 +3,12 @@
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from engines.configuration.config_files import to_yaml
+from engines.configuration.privacy import stored_values
+from engines.configuration.values import to_yaml
 from engines.errors import Interrupted, RunFailed, UserError, describe
 from engines.evaluate.evaluator import Evaluator
 from engines.files import staging_path
@@ -33,6 +34,9 @@ class TrainResult:
     step: int
     checkpoint: Path | None
     metrics: Mapping[str, float | None]  # of the last evaluation, as "set/metric"
+    # By checkpoint.best_metric. Without one, the last.
+    best_checkpoint: Path | None = None
+    best_metrics: Mapping[str, float | None] = field(default_factory=dict)
 
 
 class Training:
@@ -46,9 +50,14 @@ class Training:
         self.step, self._started = setup.step, started
 
         stack.enter_context(closing(setup.feeds))
-        self.evaluator = stack.enter_context(closing(Evaluator(task, ranks, setup.micro_batch_size, setup.prepared)))
+        self.evaluator = stack.enter_context(
+            closing(Evaluator(task, setup.eval_sets, ranks, setup.feeds.micro_batch_size, setup.prepared))
+        )
         setup.prepared.rates.require_evaluations(bool(self.evaluator.sets))
-        ranks.on_main(partial(folder.rewind, self.step, to_yaml(self.config)))
+        self._was_finished = ranks.on_main(folder.state) == "finished"
+        ranks.on_main(partial(folder.rewind, self.step, to_yaml(stored_values(self.config))))
+        if setup.scores_other_samples:
+            ranks.on_main(partial(folder.retire_evaluations, self.step))
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
         self.faults = Faults(self.config.train, setup.feeds, folder, ranks, setup.loop_state.get("faults", {}))
         self.logbook = stack.enter_context(closing(Logbook(task, setup, folder, self.faults, ranks)))
@@ -195,7 +204,7 @@ class Training:
         return (
             self.step >= self.timeline.total_steps
             or self._stop_reason is not None
-            or bool(patience and self.scoreboard.evaluations_since_best() >= patience)
+            or bool(patience and self.scoreboard.evaluations_since_gain(self.config.eval.min_improvement) >= patience)
         )
 
     def _conclude(self, state: str) -> TrainResult:
@@ -204,29 +213,43 @@ class Training:
             self.checkpointing.finish()
         parent = self.folder.path / CHECKPOINTS
 
-        def tidy() -> Path | None:
-            with writing(parent):
-                checkpoints.prune(parent, self.config.checkpoint.keep, self._best_step())
+        def tidy() -> dict[int, Path]:
+            # A launch with nothing to do deletes nothing, unless its command line asks for that.
+            is_asked = "checkpoint.keep" in self.config.record.overridden.keys() & self.config.record.chosen
+            if self.step > self.setup.step or not self._was_finished or is_asked:
+                with writing(parent):
+                    checkpoints.prune(parent, self.config.checkpoint.keep, self._best_step())
             self.folder.set_status(state, self.step)
             self.logbook.refresh_report()
-            return checkpoints.by_step(parent).get(self.step)
+            return checkpoints.by_step(parent)
 
-        scores = self.scoreboard.scores
-        return TrainResult(state, self.step, self.ranks.on_main(tidy), scores[max(scores)] if scores else {})
+        folders, scores, best = self.ranks.on_main(tidy), self.scoreboard.scores, self._best_step()
+        last = scores[max(scores)] if scores else {}
+        return TrainResult(
+            state,
+            self.step,
+            folders.get(self.step),
+            last,
+            folders.get(best or self.step),
+            scores[best] if best else last,
+        )
 
     def _announce(self) -> None:
         parameters = sum(parameter.numel() for parameter in self.setup.prepared.model.parameters())
         log.info(
             f"{f'Resuming at step {self.step} of' if self.step else 'Training for'} {self.timeline.total_steps} steps "
             f"({self.timeline.steps_per_epoch} per epoch) in {self.folder.path}: {parameters:,} parameters, batch "
-            f"{self.config.train.batch_size} in micro-batches of {self.setup.micro_batch_size}, "
+            f"{self.config.train.batch_size} in micro-batches of {self.setup.feeds.micro_batch_size}, "
             f"{self.ranks.count} process(es) on {self.ranks.device.type}."
         )
         if understood := self.ranks.on_main(self.task.describe_data):
             log.info(understood)
         if advice := self.ranks.thread_advice():
             log.info(advice)
-        details: dict[str, object] = {"processes": self.ranks.count, "micro_batch_size": self.setup.micro_batch_size}
+        details: dict[str, object] = {
+            "processes": self.ranks.count,
+            "micro_batch_size": self.setup.feeds.micro_batch_size,
+        }
         details |= {"data": understood} if understood else {}
         self.ranks.on_main(partial(self.folder.set_status, "running", self.step, **details))
 

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engines.errors import warn
+from engines.errors import UserError
+from engines.runtime.batches import tensors_digest
 from engines.task import Task
 
 Switches = dict[str, dict[str, bool]]
@@ -83,7 +84,7 @@ class HeldModules:
     def __init__(self, task: Task, model: nn.Module) -> None:
         self._task, self._model = task, model
         self._ignored: set[str] = set()
-        self._as_built = {name: _digest(self._tensors(module)) for name, module in self._modules().items()}
+        self._as_built = {name: tensors_digest(self._tensors(module)) for name, module in self._modules().items()}
 
     def on(self, device: torch.device) -> list[nn.Module]:
         return [each for each in self._modules().values() if all(buffer.device == device for buffer in each.buffers())]
@@ -99,21 +100,23 @@ class HeldModules:
         states = {}
         for name, module in self._modules().items():
             tensors = self._tensors(module)
-            has_changed = _digest(tensors) != self._as_built.get(name)
+            if name in self._as_built and tensors_digest(tensors) != self._as_built[name]:
+                del self._as_built[name]  # saved from here on, and so never digested again
+            has_changed = name not in self._as_built
             states[name] = {"tensors": tensors if has_changed else {}, "switches": read_switches(module)}
         return states
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any], accept_loss: bool) -> None:
         modules = self._modules()
         for name, state in saved.items():
             if name in modules:
                 if state["tensors"]:
                     modules[name].load_state_dict(state["tensors"], strict=False)
                 set_switches(modules[name], state["switches"])
-            elif state["tensors"]:
-                warn(
-                    f"The task had a module self.{name}, but has none at the start, so its weights are not restored. "
-                    "Create it in build_model."
+            elif state["tensors"] and not accept_loss:
+                raise UserError(
+                    f"The task had a module self.{name}, but has none at the start, so its weights cannot be restored. "
+                    "Create it in build_model, or pass --accept_changes to go on without them."
                 )
 
     def _modules(self) -> dict[str, nn.Module]:
@@ -133,8 +136,3 @@ class HeldModules:
             for key, tensor in module.state_dict(keep_vars=True).items()
             if isinstance(tensor, Tensor) and tensor not in known and not nn.parameter.is_lazy(tensor)
         }
-
-
-@torch.no_grad()
-def _digest(tensors: Mapping[str, Tensor]) -> str:
-    return repr([tensor.float().sum().item() for tensor in tensors.values()])  # as text, so that NaN equals NaN

@@ -22,6 +22,7 @@ from engines.task import Task
 from engines.train.ema import OptimizerAverage, WeightAverage
 from engines.train.initial_model import Built
 from engines.train.model_setup import checkpoint_activations, compile_in_place
+from engines.train.modes import Modes
 from engines.train.module_state import Buffers, read_switches
 from engines.train.optimizer_state import GroupHistory
 from engines.train.parameters import Parameters
@@ -42,11 +43,12 @@ class Prepared:
             synchronised = False
         if synchronised:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        self.modes = Modes(model, self.flipped_by_init["frozen_norms"])
         # Whether each forward is a collective, so that all ranks must run the same number of them.
         self.lockstep = self.sharded or synchronised
         checkpoint_activations(model, train.activation_checkpointing)
         if train.compile:
-            compile_in_place(model)
+            compile_in_place(model, train.compile_options)
 
         self.task, self.model, self._accelerator = task, model, ranks.accelerator
         self.forward = Forward(model, config.precision, device)
@@ -137,8 +139,8 @@ class Prepared:
             start_momentum(self.optimizers[growing])
         if homeless:
             name = next(name for parameter, name in self.parameters.names().items() if parameter in homeless)
-            log.warning(
-                f"{len(homeless)} unfrozen parameter(s), such as {name}, are in no optimizer and will not change. "
+            raise UserError(
+                f"{len(homeless)} unfrozen parameter(s), such as {name}, are in no optimizer and would not change. "
                 "Give them to one in optimizers(), or with add_param_group."
             )
 

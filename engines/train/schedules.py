@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from engines.config import CheckpointConfig, ScheduleConfig
+from engines.config import ScheduleConfig, usual_mode
 from engines.errors import UserError, did_you_mean, warn
 from engines.feeding.plan import Timeline
 from engines.hooks import Run, Scheduled
@@ -27,30 +27,33 @@ def build_schedule(config: ScheduleConfig, timeline: Timeline) -> Schedule:
     warmup = round(
         config.warmup_steps + config.warmup_epochs * timeline.steps_per_epoch + config.warmup_fraction * total
     )
-    milestones, rest = sorted(epoch * timeline.steps_per_epoch for epoch in config.milestones), max(total - warmup, 1)
+    # Each shape reads only its own keys, and here, so that setting another's is noticed.
+    name, floor, rest = config.name, config.min_factor, max(total - warmup, 1)
+    power = config.power if name == "polynomial" else 1
+    gamma, epochs = (config.gamma, config.milestones) if name == "multistep" else (1.0, [])
+    milestones = sorted(epoch * timeline.steps_per_epoch for epoch in epochs)
+    divisors = (config.start_divisor, config.end_divisor) if name == "one_cycle" else None
 
     def shape(step: int) -> float:
-        drop = config.gamma ** bisect_right(milestones, step) if config.name == "multistep" else 1.0
-        if config.name == "one_cycle":
-            return _one_cycle(config, step, warmup or round(0.3 * total), max(total, 3))
+        drop = gamma ** bisect_right(milestones, step)
+        if divisors:
+            return _one_cycle(*divisors, step, warmup or round(0.3 * total), max(total, 3))
         if step < warmup:
             return step / warmup * drop
-        if config.name == "cosine":
+        if name == "cosine":
             return 0.5 * (1 + math.cos(math.pi * ((step - warmup) / rest)))
-        if config.name == "linear":
+        if name == "linear":
             return max(total - step, 0) / rest
-        return max(1 - (step - warmup) / rest, 0) ** config.power if config.name == "polynomial" else drop
+        return max(1 - (step - warmup) / rest, 0) ** power if name == "polynomial" else drop
 
-    return lambda step: config.min_factor + (1 - config.min_factor) * shape(step)
+    return lambda step: floor + (1 - floor) * shape(step)
 
 
-def _one_cycle(config: ScheduleConfig, step: int, rise: int, total: int) -> float:
+def _one_cycle(start_divisor: float, end_divisor: float, step: int, rise: int, total: int) -> float:
     """Smith and Topin, 2019. Each of its two phases has at least one step."""
-    first, peak = 1 / config.start_divisor, min(max(rise, 2), total - 1) / total * total - 1
+    first, peak = 1 / start_divisor, min(max(rise, 2), total - 1) / total * total - 1
     start, end, progress = (
-        (first, 1.0, step / peak)
-        if step <= peak
-        else (1.0, first / config.end_divisor, (step - peak) / (total - 1 - peak))
+        (first, 1.0, step / peak) if step <= peak else (1.0, first / end_divisor, (step - peak) / (total - 1 - peak))
     )
     return end + (start - end) / 2 * (math.cos(math.pi * progress) + 1)
 
@@ -175,8 +178,11 @@ class Rates:
                 f"ReduceLROnPlateau needs a metric that suits its mode '{mode}': return Scheduled(scheduler, "
                 "metric='val/loss') from schedulers(), or make the mode that of checkpoint.best_metric."
             )
-        if CheckpointConfig(best_metric=entry.metric).usual_mode not in (None, mode):
-            warn(f"ReduceLROnPlateau has mode='{mode}', so it lowers the rate while '{entry.metric}' improves.")
+        if (usual := usual_mode(entry.metric)) not in (None, mode):
+            raise UserError(
+                f"ReduceLROnPlateau has mode='{mode}', so it would lower the rate while '{entry.metric}' improves. "
+                f"Give it mode='{usual}', or rename the metric."
+            )
 
     def _scheduled_rates(self) -> list[float]:
         return [_rate(group) for entry in self._own for group in entry.scheduler.optimizer.param_groups]

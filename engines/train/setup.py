@@ -2,22 +2,31 @@
 
 import json
 import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
+from engines.config import Config
 from engines.errors import UserError
+from engines.evaluate.evaluator import chosen_sets
 from engines.feeding.feeds import Feeds
+from engines.feeding.fingerprints import changed_data, fingerprint
+from engines.files import content_digests
+from engines.held_out import HeldOut
 from engines.runtime.ranks import Ranks, shared
+from engines.runtime.reads import recording_reads
 from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.storage import jsonable
-from engines.saving.changes import changed_data, changed_settings, refuse_to_resume
+from engines.saving.changes import changed_length, changed_settings, refuse_to_resume
 from engines.saving.checkpoints import CHECKPOINTS, Checkpoint
 from engines.saving.frozen_weights import FrozenWeights
 from engines.saving.saver import Saver
 from engines.saving.upgrade import Stored
-from engines.task import Task
+from engines.task import EvalSet, Task, overrides
 from engines.train.initial_model import new_model, resumed_model
 from engines.train.objectives import unpaired_streams
 from engines.train.prepared import Prepared
@@ -25,76 +34,149 @@ from engines.train.state import restore
 from engines.train.step import Updater
 from engines.train.trial_forwards import largest_micro_batch
 
+T = TypeVar("T")
 _FROZEN_BYTES_WORTH_SHARING = 20e6
 
 
 @dataclass
 class Setup:
     feeds: Feeds
+    eval_sets: Mapping[str, EvalSet]
     prepared: Prepared
     updater: Updater
-    step: int  # finished so far
-    micro_batch_size: int
-    fingerprints: dict[str, str]
-    loop_state: dict[str, Any]
     saver: Saver
+    step: int  # finished so far
+    inputs: dict[str, Any]  # for each manifest
+    loop_state: dict[str, Any]
+    scores_other_samples: bool  # than the evaluations so far did, by an accepted change
 
 
 def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_changes: bool = False) -> Setup:
     config = task.config
-
-    def seeded(purpose: str, func: Any) -> Any:
-        """A task may draw a split or a subset from the global generators, and gets the same one on every launch."""
-        seed_all(derive_seed(config.seed, purpose), ranks.device)
-        return func()
-
     stored = checkpoint.read(type(task), with_state=True) if checkpoint else Stored({})
+    step, loop_state = stored.manifest.get("step", 0), stored.state.get("loop", {})
     changes = changed_settings(stored.config, task) if checkpoint else []
     if checkpoint:
         refuse_to_resume(checkpoint, changes, accept_changes)
-        task.facts = stored.facts
-    step, loop_state = stored.manifest.get("step", 0), stored.state.get("loop", {})
-    ranks.on_main(lambda: seeded("data", task.prepare_data))
-    if not checkpoint:  # through JSON, so that a new run sees the very values that a resumed one will
-        task.facts = ranks.on_main(lambda: json.loads(json.dumps(jsonable(seeded("data", task.derive_facts)))))
+    read: dict[str, set[str]] = {}
+    with _noting_reads(config, read):
+        _prepare_data(task, ranks, stored)
 
-    wanted, whole_share = config.train.micro_batch_size, math.ceil(config.train.batch_size / ranks.count)
-    searches = wanted == "auto" and (not checkpoint or any("batch_size" in change for change in changes))
-    unless_given = checkpoint.manifest["micro_batch_size"] if checkpoint else 2 if searches else whole_share
-    micro_batch_size = wanted if isinstance(wanted, int) else unless_given
-    feeds = ranks.main_first(
-        lambda: Feeds(seeded("data", task.streams), config, micro_batch_size, loop_state.get("streams"))
-    )
-    fingerprints, total_steps = ranks.on_main(feeds.fingerprints), feeds.timeline.total_steps
+    streams = ranks.main_first(partial(_seeded, task, "data", task.streams))
+    places = loop_state.get("streams", {})
+    places = {name: place | {"checksum": None} for name, place in places.items()} if accept_changes else places
+    feeds = ranks.everywhere(partial(Feeds, streams, config, resume_states=places))
+    eval_sets = chosen_sets(task, ranks, in_training=True)
+    inputs = ranks.on_main(partial(_inputs, task, feeds, eval_sets, stored.manifest))
+    total_steps, rescored = feeds.timeline.total_steps, any(change.startswith("eval.") for change in changes)
     if checkpoint:
+        other_data, other_sets = _changed_inputs(stored.manifest, inputs, is_finished=step >= total_steps)
         refuse_to_resume(
-            checkpoint,
-            changed_data(stored.manifest, fingerprints, total_steps),
-            accept_changes,
+            checkpoint, other_data + other_sets or changed_length(stored.manifest, total_steps), accept_changes
         )
+        rescored |= bool(other_sets)
 
-    build = (
-        partial(resumed_model, task, checkpoint, stored.state["flipped_by_init"])
-        if checkpoint
-        else partial(new_model, task, feeds)
+    wanted, whole_share = config.train.micro_batch_size, math.ceil(feeds.batch_size / ranks.count)
+    searches = wanted == "auto" and (not checkpoint or any("batch_size" in change for change in changes))
+    unless_given = stored.manifest["micro_batch_size"] if checkpoint else 2 if searches else whole_share
+    feeds.split_into(wanted if isinstance(wanted, int) else unless_given)
+
+    with _noting_reads(config, read):
+        flipped = stored.state.get("flipped_by_init", {})
+        build = partial(resumed_model, task, checkpoint, flipped) if checkpoint else partial(new_model, task, feeds)
+        built = ranks.main_first(partial(_seeded, task, "init", build))
+        prepared = _seeded(task, "optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step))
+    _refuse_idle_keys(
+        [key for key in config.record.chosen if not checkpoint or any(c.startswith(key) for c in changes)], read
     )
-    built = ranks.main_first(partial(seeded, "init", build))
-    prepared = seeded("optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step))
     if checkpoint:
         replanned = bool(changes) or total_steps != stored.manifest["total_steps"]
-        restore(checkpoint, stored.state, prepared, replanned)
+        restore(checkpoint, stored.state, prepared, replanned, accept_changes)
         if replanned:  # the way to go on with a run that its task has stopped
             loop_state["stop_reason"] = None
-    saver = Saver(
-        task.run_dir / CHECKPOINTS, config.checkpoint.keep, ranks, _frozen_weights(task, prepared, checkpoint)
-    )
+
+    frozen = _frozen_weights(task, prepared, checkpoint)
+    saver = Saver(task.run_dir / CHECKPOINTS, config.checkpoint.keep, ranks, frozen)
     updater = Updater(prepared, feeds, ranks, saver.wait_for_snapshot)
     if searches:
-        micro_batch_size = largest_micro_batch(task, prepared, feeds, ranks, whole_share)
-        feeds.split_into(micro_batch_size)
+        feeds.split_into(largest_micro_batch(task, prepared, feeds, ranks, whole_share))
     if fault := unpaired_streams(task.objectives(), feeds):
         raise shared(UserError(fault))
-    return Setup(feeds, prepared, updater, step, micro_batch_size, fingerprints, loop_state, saver)
+    return Setup(feeds, eval_sets, prepared, updater, saver, step, inputs, loop_state, rescored)
+
+
+def require_same_split(task: Task, checkpoint: Checkpoint, accept_changes: bool) -> None:
+    """For a run that did not store which samples it held out: drawn again, they are the same only on the same data."""
+    if stored := checkpoint.read(type(task)).manifest.get("data"):
+        changes = changed_data(stored, Feeds(_seeded(task, "data", task.streams), task.config).fingerprints())
+    else:
+        changes = ["is not recorded"]
+    if changes and not accept_changes:
+        raise UserError(
+            f"{checkpoint.folder} does not store which samples were held out, and its training data {changes[0]}. A "
+            "new draw might score samples that it was trained on. Restore the data, choose other eval.sets, or pass "
+            "--accept_changes."
+        )
+
+
+def _seeded(task: Task, purpose: str, func: Callable[[], T]) -> T:
+    """A task may draw a split or a subset from the global generators, and gets the same one on every launch."""
+    seed_all(derive_seed(task.config.seed, purpose), task.device)
+    return func()
+
+
+def _prepare_data(task: Task, ranks: Ranks, stored: Stored) -> None:
+    task.facts, task.held_out = stored.facts, HeldOut(stored.held_out)
+    ranks.on_main(lambda: _seeded(task, "data", task.prepare_data))
+    if not stored.config:  # through JSON, so that a new run sees the very values that a resumed one will
+        task.facts = ranks.on_main(lambda: json.loads(json.dumps(jsonable(_seeded(task, "data", task.derive_facts)))))
+    if overrides(task, "fill_caches"):
+        ranks.everywhere(partial(_seeded, task, "data", partial(task.fill_caches, ranks.index, ranks.count)))
+
+
+def _inputs(task: Task, feeds: Feeds, eval_sets: Mapping[str, EvalSet], manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest's record of what the run is made from."""
+    train, workers = task.config.train, task.config.eval.num_workers
+    has_workers = bool(train.num_workers if workers is None else workers)
+    start = Path(train.init_from or "").expanduser()
+    return {
+        "batch_size": feeds.batch_size,
+        "data": feeds.fingerprints(),
+        "eval_data": {name: fingerprint(each.dataset, has_workers) for name, each in eval_sets.items()},
+        "started_from": content_digests([start])[0] if start.is_file() else manifest.get("started_from"),
+    }
+
+
+def _changed_inputs(
+    manifest: Mapping[str, Any], inputs: Mapping[str, Any], is_finished: bool
+) -> tuple[list[str], list[str]]:
+    """In what is trained on, and in what is scored."""
+    trained = [f"training data {change}" for change in changed_data(manifest["data"], inputs["data"])]
+    if is_finished and manifest.get("started_from") not in (None, inputs["started_from"]):
+        trained.append("train.init_from: the file holds other weights")
+    scored = changed_data(manifest["eval_data"], inputs["eval_data"]) if manifest["eval_data"] is not None else []
+    return trained, [f"evaluation set {change}" for change in scored]
+
+
+@contextmanager
+def _noting_reads(config: Config, read: dict[str, set[str]]) -> Iterator[None]:
+    with recording_reads(config.optimizer) as optimizer, recording_reads(config.schedule) as schedule:
+        yield
+    read["optimizer"] = read.get("optimizer", set()) | optimizer
+    # A constant schedule is true of any task, whatever its own schedulers do.
+    read["schedule"] = read.get("schedule", {"name"} if config.schedule.name == "constant" else set()) | schedule
+
+
+def _refuse_idle_keys(chosen: Sequence[str], read: Mapping[str, Collection[str]]) -> None:
+    """`read` has, by section, the keys that the engine or the task has looked at."""
+    for key in chosen:
+        section, name, *_ = *key.split("."), ""
+        if section in read and name and name not in read[section]:
+            message = (
+                f"{section}.{name} is set, and can have no effect: neither the task nor its optimizers and schedule "
+                f"read it. Leave it out, or use self.config.{section}.{name} in the task."
+            )
+            raise shared(UserError(message))
 
 
 def _frozen_weights(task: Task, prepared: Prepared, checkpoint: Checkpoint | None) -> FrozenWeights | None:

@@ -7,6 +7,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from engines.configuration.privacy import stored_values
 from engines.runtime.sharding import is_sharded, laid_out_like, read_shards
 from engines.saving import checkpoints
 from engines.saving.checkpoints import STATE, STATE_TENSORS, Checkpoint
@@ -44,7 +45,9 @@ def capture(prepared: Prepared, loop_state: Mapping[str, Any], manifest: dict[st
         "averaged": average.followed if isinstance(average, WeightAverage) else [],
     }
     tensors: dict[str, Tensor] = {}
-    text_files = describing_files(task.config, task.facts) | {STATE: json.dumps(pack(state, tensors))}
+    text_files = describing_files(stored_values(task.config), task.facts, task.held_out.record) | {
+        STATE: json.dumps(pack(state, tensors))
+    }
     live = prepared.model.state_dict(keep_vars=True)
     files = model_files(live, average.state_dict() if average else None) | {STATE_TENSORS: tensors}
     files[MOMENTS] = {key: moment for key, moment in moments.items() if not is_sharded(moment)}
@@ -57,7 +60,13 @@ def capture(prepared: Prepared, loop_state: Mapping[str, Any], manifest: dict[st
     return Contents(files, shards, text_files, manifest, frozen, [MOMENTS] if is_out_of_reach else [])
 
 
-def restore(checkpoint: Checkpoint, state: Mapping[str, Any], prepared: Prepared, replanned: bool = False) -> None:
+def restore(
+    checkpoint: Checkpoint,
+    state: Mapping[str, Any],
+    prepared: Prepared,
+    replanned: bool = False,
+    accepted: bool = False,
+) -> None:
     """Load all but the weights, which go in before the model is prepared.
 
     A `replanned` run has another length or other settings than the checkpoint's.
@@ -77,7 +86,7 @@ def restore(checkpoint: Checkpoint, state: Mapping[str, Any], prepared: Prepared
         prepared.average.follow(set(state["averaged"]))
         prepared.average.load_state_dict(read_model_state(checkpoint))
     prepared.task.load_state_dict(state["task"])
-    prepared.held_modules.load_state_dict(state["held"])
+    prepared.held_modules.load_state_dict(state["held"], accepted)
 
 
 def _restore_optimizers(checkpoint: Checkpoint, stored: dict[str, Any], prepared: Prepared, rescheduled: bool) -> None:

@@ -95,7 +95,8 @@ class Updater:
             prepared = self._prepared
             self._wait_for_snapshot()
             seed_all(derive_seed(self._config.seed, name, prepared.run.step), self._ranks.device)
-            getattr(prepared.task, name)(prepared.model, prepared.run, *arguments)
+            with prepared.modes.following_thaws():
+                getattr(prepared.task, name)(prepared.model, prepared.run, *arguments)
             prepared.groups.require_only_grown(prepared.optimizers)
             prepared.rates.take_in_edits()
 

@@ -153,6 +153,6 @@ class ClassifyTask(Task[ClassifySettings]):
         if s.backbone:
             network = f"a linear head on the {'frozen' if s.freeze_backbone else 'fine-tuned'} backbone {s.backbone}"
         return (
-            f"Images were classified into {len(self.facts['classes'])} classes by {network}, trained with "
+            f"Images were classified into {len(self.facts['class_names'])} classes by {network}, trained with "
             f"{'binary ' if self._multi_label else ''}cross-entropy on random {s.image_size} px crops."
         )

@@ -112,9 +112,9 @@ def test_a_task_without_a_checkpoint_gets_its_weights_and_facts_and_they_decide_
     assert infer(task, source)[0]["unit"] == "ft"
 
 
-def test_random_weights_are_pointed_out(tmp_path, logged):
-    infer(type("Forgetful", (Single,), {"init_weights": Task.init_weights})(), fill(tmp_path / "in", [1]))
-    assert "random weights" in logged[0]
+def test_random_weights_are_refused(tmp_path):
+    with pytest.raises(UserError, match="random weights"):
+        infer(type("Forgetful", (Single,), {"init_weights": Task.init_weights})(), fill(tmp_path / "in", [1]))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -324,7 +324,7 @@ def test_predict_takes_lists_and_objects_without_touching_the_disk(tmp_path, mon
     source = fill(tmp_path / "in", [1, 2])
     (tmp_path / "c.yaml").write_text(f"task_class: {__name__}.Batched")
     model = engines.load(tmp_path / "c.yaml", ["task.gain=3"])
-    assert values(model.predict(source, tmp_path / "out")) == [4, 7] and len(list(tmp_path.glob("out/*"))) == 2
+    assert values(model.predict(source, tmp_path / "out")) == [4, 7] and len(list(tmp_path.glob("out/[!.]*"))) == 2
     monkeypatch.setattr("tempfile.mkdtemp", None)
     assert model.predict(np.float32(5)) == {"input": "0", "value": 16, "unit": "m", "outputs": {}}
     lines = model.predict([-1, source / "01.txt", 3])

@@ -81,7 +81,7 @@ def test_a_run_that_lost_its_checkpoints_does_not_start_again_in_silence(copy, c
 
 def test_a_users_own_config_is_not_overwritten(tmp_path, command):
     (tmp_path / "config.yaml").write_text("mine")
-    assert "that no run wrote" in command(*toy.train(tmp_path), code=2)
+    assert "is not Stepkeel's" in command(*toy.train(tmp_path), code=2)
 
 
 def test_eval_passes_over_a_damaged_checkpoint_and_refuses_a_named_one(copy, command):
@@ -196,7 +196,7 @@ def test_changed_settings_and_data_are_listed_and_refused(copy, command, monkeyp
     )
     with monkeypatch.context() as patch:
         patch.setattr(toy.Points, "__len__", lambda self: 24)
-        assert '"23 samples" -> "24 samples"' in command(*toy.train(copy), code=2)
+        assert "23 samples -> 24 samples" in command(*toy.train(copy), code=2)
     command(*toy.train(copy, "train.num_workers=1", "log.every_steps=7", "task.root=/elsewhere", "train.epochs=5"))
     command(*toy.train(copy, "optimizer.lr=0.5", "train.epochs=100", "train.max_minutes=0", "--accept_changes"))
     assert read_json_lines(copy / "metrics.jsonl")[-1]["lr"] > 0.4

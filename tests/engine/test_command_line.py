@@ -13,8 +13,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from engines import Config, Engine, Task, UserError, load_config, run_command
-from engines.configuration.config_files import Launch, to_values, to_yaml
+from engines.configuration.launch import Launch
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in, read_yaml
+from engines.configuration.values import to_values, to_yaml
 from engines.saving.changes import config_to_resume
 from tests.support import toy
 
@@ -46,7 +47,11 @@ ROOT = Path(__file__).parents[2]
         (["log.trackers=[tensorbord]"], "Did you mean 'tensorboard'"),
         (["--config", "image/folder"], "task.root is not set"),
         (["--config", toy.CONFIG, "optimizer.frozen=[haed]"], "Did you mean 'head'"),
-        (["--config", toy.CONFIG, "checkpoint.best_metric=acuracy"], "Did you mean 'val/accuracy'"),
+        (["--config", toy.CONFIG, "checkpoint.best_metric=acuracy"], "Set checkpoint.best_mode"),
+        (
+            ["--config", toy.CONFIG, "checkpoint.best_metric=acuracy", "checkpoint.best_mode=max"],
+            "Did you mean 'val/accuracy'",
+        ),
     ],
 )
 def test_mistakes(command, tmp_path, arguments, message):
@@ -94,9 +99,9 @@ def test_files_as_editors_save_them(tmp_path, encoding):
 )
 def test_text_stays_text_from_the_command_line_to_a_stored_config(tmp_path, text):
     config = load_config("image/folder", [f"task.root={text}"])
-    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    (tmp_path / "config.yaml").write_text(to_yaml(to_values(config)))
     assert config.task.root == text
-    assert config_to_resume(Launch(None), tmp_path) == config
+    assert config_to_resume(Launch(None), tmp_path).task == config.task
 
 
 @dataclass

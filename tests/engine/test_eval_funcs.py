@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from engines import Engine, EvalFunc, EvalSet, Stream, Task, UserError
-from engines.config import CheckpointConfig
+from engines.config import usual_mode
 from engines.errors import RunFailed
 from engines.evaluate.batches import Request, SetReader
 from engines.runtime.storage import read_json_lines
@@ -141,7 +141,7 @@ def test_the_lowest_error_is_the_best(tmp_path):
     ],
 )
 def test_the_mode_that_a_name_suggests(names, mode):
-    assert {CheckpointConfig(best_metric=name).usual_mode for name in names.split()} == {mode}
+    assert {usual_mode(name) for name in names.split()} == {mode}
 
 
 def test_a_func_registered_later_reaches_subclasses_that_exist():

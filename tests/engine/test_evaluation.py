@@ -54,7 +54,7 @@ def test_sample_limit_spreads_over_the_set_and_leaves_no_stale_file(reference, t
 def test_a_users_folder_is_never_replaced(reference, tmp_path, command):
     (tmp_path / "val").mkdir()
     (tmp_path / "val/photo.jpg").touch()
-    assert "Choose another --output_dir" in command(*toy.use("eval", reference(), "--output_dir", tmp_path), code=2)
+    assert "another --output_dir" in command(*toy.use("eval", reference(), "--output_dir", tmp_path), code=2)
     assert (tmp_path / "val/photo.jpg").exists()
 
 

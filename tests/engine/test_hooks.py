@@ -231,9 +231,9 @@ def test_refusals_come_before_any_checkpoint_and_say_what_to_write(train, tmp_pa
     assert saved_steps(tmp_path) == []
 
 
-def test_a_thawed_parameter_in_no_optimizer_is_pointed_out(train, caplog):
-    train(task_with(habits.Thaw, optimizers=lambda self, model: {"main": habits.sgd(model.head.parameters())}))
-    assert "such as backbone.weight, are in no optimizer" in caplog.text
+def test_a_thawed_parameter_in_no_optimizer_is_refused(train):
+    with pytest.raises(UserError, match="are in no optimizer"):
+        train(task_with(habits.Thaw, optimizers=lambda self, model: {"main": habits.sgd(model.head.parameters())}))
 
 
 def test_a_loss_that_moves_weights_under_accumulation_is_pointed_out(train, caplog):
@@ -245,11 +245,13 @@ def test_a_loss_that_moves_weights_under_accumulation_is_pointed_out(train, capl
     assert "changes the weights (head.bias)" in caplog.text
 
 
-def test_weights_added_during_the_run_are_pointed_out(train, caplog):
-    train(
-        task_with(after_step=lambda self, model, run: run.step == 1 and prune.l1_unstructured(model.head, "weight", 2))
-    )
-    assert "gained 'head.weight_mask'" in caplog.text
+def test_weights_added_during_the_run_are_refused(train):
+    with pytest.raises(UserError, match="gained 'head"):
+        train(
+            task_with(
+                after_step=lambda self, model, run: run.step == 1 and prune.l1_unstructured(model.head, "weight", 2)
+            )
+        )
 
 
 def test_the_average_of_bfloat16_weights_keeps_moving(train):

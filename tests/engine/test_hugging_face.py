@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     GPT2Config,
@@ -119,7 +119,7 @@ def test_a_backbone_fills_a_classifier_only_when_asked_and_says_what_is_missing(
 
 @pytest.mark.parametrize(
     ("overrides", "folder"),
-    [([], "."), (["task.lora=true", "task.base={}/published"], "."), (["task.lora=true"], "merged")],
+    [([], "."), (["task.lora=true", "task.base={}/published"], "merged"), (["task.lora=true"], "merged")],
     ids=["whole", "adapter", "adapter on an unpublished base"],
 )
 def test_from_pretrained_loads_an_export(published, tmp_path, command, overrides, folder):
@@ -128,7 +128,12 @@ def test_from_pretrained_loads_an_export(published, tmp_path, command, overrides
         "export", "--config", tmp_path / "text.yaml", "--run_dir", tmp_path / "run", "--output_dir", tmp_path / "out"
     )
     assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out" / folder), model)
-    assert_same_logits(engines.load(tmp_path / "out", config=tmp_path / "text.yaml").model, model)
+    assert not [path for path in tmp_path.glob("out/**/*.*") if str(tmp_path).encode() in path.read_bytes()]
+    load = partial(engines.load, tmp_path / "out", config=tmp_path / "text.yaml")
+    if paths := [override.format(tmp_path) for override in overrides if "{}" in override]:
+        with pytest.raises(engines.UserError, match=r"needs one: pass task\.base="):
+            load()
+    assert_same_logits(load(paths).model, model)
 
 
 @pytest.mark.parametrize("kind", ["within a module", "add_adapter"])
@@ -143,8 +148,9 @@ def test_other_ways_to_hold_an_adapter_export_too(published, tmp_path, kind):
     engines.save_weights(
         tmp_path / "out", engines.Config(), {}, whole.state_dict(), add_files=partial(add_pretrained_files, whole)
     )
+    base = GPT2LMHeadModel.from_pretrained(tmp_path / "published")
     assert_same_logits(
-        AutoModelForCausalLM.from_pretrained(tmp_path / "out" / ("." if whole is model else "text")), model.eval()
+        PeftModel.from_pretrained(base, tmp_path / "out" / ("." if whole is model else "text")), model.eval()
     )
     assert not torch.allclose(model(TOKENS).logits, published(TOKENS).logits)
 

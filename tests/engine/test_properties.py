@@ -13,7 +13,8 @@ from safetensors.torch import load, save
 
 from engines import load_config
 from engines.config import FORMAT_VERSION
-from engines.configuration.config_files import Launch, flatten, to_values, value_at
+from engines.configuration.launch import Launch
+from engines.configuration.values import flatten, to_values, value_at
 from engines.feeding.ordering import BLOCK, Order
 from engines.feeding.plan import Batching
 from engines.saving.state_codec import pack, unpack

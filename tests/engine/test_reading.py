@@ -169,9 +169,9 @@ class Unseeded(IterableDataset):
         return ({"id": index} for index in random.Random().sample(range(99), 99))
 
 
-def test_a_stream_that_cannot_be_replayed_says_so(tmp_path, caplog):
-    ids_seen(lambda: Stream(Unseeded()), tmp_path, 2, 4)
-    assert "this resume is not exact" in caplog.text
+def test_a_stream_that_cannot_be_replayed_is_refused(tmp_path):
+    with pytest.raises(UserError, match="cannot resume exactly"):
+        ids_seen(lambda: Stream(Unseeded()), tmp_path, 2, 4)
 
 
 def test_drop_last_gives_full_batches_and_leaves_out_other_samples_each_epoch(tmp_path):

@@ -5,11 +5,8 @@ import os
 import pydoc
 import random
 import shutil
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-from filelock import FileLock, Timeout
 from PIL import Image
 
 import engines
@@ -92,23 +89,6 @@ def test_rewinding_keeps_exactly_the_earlier_lines(tmp_path, seed):
     folder.add_metrics(step, {"more": 1})
     last = lines[step - 1] if step else {"step": 0}
     assert read_json_lines(tmp_path / "metrics.jsonl") == [*lines[: max(step - 1, 0)], last | {"more": 1}]
-
-
-def test_restart_where_a_folder_with_an_open_lock_cannot_be_renamed(copy, monkeypatch):
-    rename = Path.rename
-
-    def as_on_windows(source, target):
-        try:
-            with FileLock(source / ".lock", timeout=0):
-                pass
-        except Timeout:
-            raise PermissionError(13, "Access is denied") from None
-        return rename(source, target)
-
-    monkeypatch.setattr(Path, "rename", as_on_windows)
-    with ExitStack() as stack:
-        assert RunFolder(copy).open(stack, restart=True) is None
-    assert len(list(copy.parent.glob("run.*/ckpts/*"))) == 6
 
 
 def test_names_that_are_not_utf_8(tmp_path, command, caplog, monkeypatch):

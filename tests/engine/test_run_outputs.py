@@ -59,7 +59,8 @@ def test_tensorboard_gets_curves_tables_pictures_and_histograms(photos_run):
 def test_report_is_self_contained_and_keeps_names_as_text(photos_run):
     page = Page(photos_run / "report.html")
     assert HOSTILE in page.text and "val/accuracy" in page.text
-    assert read_json_lines(photos_run / "logs/events.jsonl")[0]["data"] in page.text
+    assert read_json_lines(photos_run / "logs/events.jsonl")[0]["data"].partition(",")[2] in page.text
+    assert "<local path>, labelled" in page.text and str(photos_run.parent) not in page.text
     sources = [attributes[key] for _, attributes in page.tags for key in ("src", "href") if key in attributes]
     assert len(sources) == 1 and sources[0].startswith("data:image/")
     assert not any(tag == "script" or "onerror" in attributes for tag, attributes in page.tags)

@@ -60,6 +60,9 @@ class Habit(Task):
         if cls.__module__ == __name__:
             HABITS[cls.__name__] = cls
 
+    def prepare_data(self):
+        vars(self.config.optimizer)  # one config serves every habit, also those with optimizers of their own
+
     def network(self):
         return Net()
 

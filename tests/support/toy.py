@@ -56,6 +56,9 @@ class Points:
                 points[0, 0], labels[0] = -1e6, 0  # see the square root in `Network`
         return {"points": points, "labels": labels, "index": torch.tensor([index])}
 
+    def fingerprint(self):
+        return str(self.offset)
+
     def sample_name(self, index):
         return f"cloud_{index}"
 
