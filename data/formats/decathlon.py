@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from data.formats.dataset_json import Description, read_description
 from data.formats.scans import VOLUME_SUFFIXES, find_scans, group_channels, scan_files, volume_stem
+from data.formats.scans.finding import find_dicom_labels
 from data.formats.scans.segments import SEGMENTS_SUFFIX
 from data.formats.text import read_json
 from data.split_names import SPLITS, split_named
@@ -65,18 +66,26 @@ def read_layout(root: Path) -> Layout:
 
 
 def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
-    """The scans in the tree `images`, each with the file of the same name in `labels`, if there is one."""
-    found = find_scans(labels) if labels and labels.is_dir() else []
+    """The scans in the tree `images`, each with its file in `labels`, if there is one.
+
+    That has the scan's name, or is a DICOM SEG or RTSTRUCT that refers to its series.
+    """
+    found, drawn = (find_scans(labels), find_dicom_labels(labels)) if labels and labels.is_dir() else ([], {})
     label_files = {name: scans[0].path for name, scans in group_channels(found, {s.stem for s in found}).items()}
     scans = [scan for scan in find_scans(images) if not scan.name.lower().endswith(SEGMENTS_SUFFIX)]
     if not scans:
         raise InputError(
             f"{images} holds no DICOM series and no {', '.join(VOLUME_SUFFIXES)} file. Point at a folder of scans."
         )
-    return [
-        Case(name, tuple(scan.path for scan in channels), label_files.get(name))
-        for name, channels in group_channels(scans, label_files).items()
-    ]
+    cases = []
+    for name, channels in group_channels(scans, {*label_files, *drawn}).items():
+        rivals = drawn.get(name) or drawn.get(channels[0].series_uid, [])
+        if len(rivals) > 1:
+            raise InputError(f"{rivals[0]} and {rivals[1]} both hold labels of {channels[0].path}. Move one away.")
+        label = rivals[0] if rivals else label_files.get(name)
+        paths = tuple(scan.path for scan in channels)
+        cases.append(Case(name, paths, None if label in paths and drawn else label))
+    return cases
 
 
 def read_splits(layout: Layout, fold: int | Literal["all"] | None = None, folds: int = 5) -> Splits:

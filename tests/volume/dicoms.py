@@ -3,7 +3,13 @@
 import numpy as np
 import pydicom
 from pydicom.dataset import Dataset, FileMetaDataset
-from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, ExplicitVRLittleEndian, generate_uid
+from pydicom.uid import (
+    CTImageStorage,
+    EnhancedCTImageStorage,
+    ExplicitVRLittleEndian,
+    RTStructureSetStorage,
+    generate_uid,
+)
 
 RAS_TO_LPS = np.diag([-1.0, -1, 1, 1])
 INTERCEPT = -1024
@@ -39,6 +45,35 @@ def write_enhanced(path, values, affine, order):
         _place(*(holder[0] for holder in holders), RAS_TO_LPS @ affine, level)
     pydicom.dcmwrite(path, image, enforce_file_format=True)
     return path
+
+
+def write_rtstruct(path, outlines, series_uid=None, frame_of_reference=None, first=1):
+    """`outlines` are, by name, lists of (N, 3) RAS points."""
+    tags = _image(np.zeros((1, 1, 1)), RTStructureSetStorage, generate_uid(), 9)
+    del tags.PixelData, tags.Rows, tags.Columns
+    tags.Modality, numbered = "RTSTRUCT", list(enumerate(outlines.items(), first))
+    tags.StructureSetROISequence = [_item(ROINumber=number, ROIName=name) for number, (name, _) in numbered]
+    tags.ROIContourSequence = [
+        _item(ReferencedROINumber=number, ContourSequence=[_contour(points) for points in contours])
+        for number, (_, contours) in numbered
+    ]
+    study = _item(RTReferencedSeriesSequence=[_item(SeriesInstanceUID=series_uid)])
+    space = _item(FrameOfReferenceUID=frame_of_reference, RTReferencedStudySequence=[study])
+    tags.ReferencedFrameOfReferenceSequence = [space]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pydicom.dcmwrite(path, tags, enforce_file_format=True)
+    return path
+
+
+def _contour(points):
+    kind = "CLOSED_PLANAR" if len(points) > 1 else "POINT"
+    return _item(ContourGeometricType=kind, ContourData=(np.multiply(points, [-1, -1, 1])).round(4).ravel().tolist())
+
+
+def _item(**values):
+    item = Dataset()
+    item.update(values)
+    return item
 
 
 def _image(values, kind, uid, number):

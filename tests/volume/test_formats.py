@@ -1,8 +1,6 @@
 """NRRD, MetaImage, Slicer's segmentations and DICOM, against SimpleITK and against geometry known by construction."""
 
-import os
 import shutil
-from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -31,9 +29,8 @@ GRID = Grid(VALUES.shape, OBLIQUE)
 
 
 @pytest.fixture
-def clinic():
-    folder = Path(os.environ.get("STEPKEEL_TEST_DATA", "")) / "clinic"
-    return folder if folder.is_dir() else pytest.skip("STEPKEEL_TEST_DATA has no clinic folder")
+def clinic(shared_data):
+    return shared_data / "clinic"
 
 
 def assert_same_as_itk(volume, image):
@@ -174,6 +171,7 @@ def test_a_real_tilted_ct_keeps_its_slices_in_place(clinic):
     [
         ({"levels": [0, 1, 2, 6, 7, 8]}, "lacks slices"),
         ({"levels": [0, 1, 2, 0, 1, 2]}, "6 images at only 3 positions"),
+        ({"levels": [0, 1, 2, 3, 3, 4]}, r"different images at one position, in IM\S+ and IM"),
         ({"ImageType": ["ORIGINAL", "MOSAIC"]}, "mosaic"),
         ({"ImagePositionPatient": None}, "without DICOM images"),
     ],
@@ -194,6 +192,54 @@ def test_a_compressed_slice_is_read_and_a_cut_one_named(tmp_path):
     paths[4].write_bytes(paths[4].read_bytes()[:-20])
     with pytest.raises(InputError, match=paths[4].name):
         read_image(tmp_path)
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.parametrize("kind", ["MONOCHROME1", "MONOCHROME2"])
+def test_values_are_in_the_modalitys_units_however_they_are_shown(tmp_path, kind, is_compressed):
+    for index, path in enumerate(write_series(tmp_path, VALUES, OBLIQUE, PhotometricInterpretation=kind)):
+        image = pydicom.dcmread(path)
+        image.RescaleSlope, image.RescaleIntercept = f"{(index + 1) * 1e-8:.1e}", 0
+        if is_compressed:
+            image.compress(pydicom.uid.RLELossless)
+        image.save_as(path)
+    np.testing.assert_allclose(read_image(tmp_path).array[0], (VALUES + 1024) * np.arange(1, 9) * 1e-8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["MR_small_jp2klossless", "MR_small_jpeg_ls_lossless", "MR_small_bigendian"])
+def test_each_encoding_gives_the_same_values(tmp_path, name):
+    plain, other = (pydicom.data.get_testdata_file(f"{stem}.dcm", download=False) for stem in ("MR_small", name))
+    shutil.copy(other, tmp_path)
+    np.testing.assert_array_equal(read_image(tmp_path).array[0, ..., 0].T, pydicom.dcmread(plain).pixel_array)
+
+
+@pytest.mark.parametrize("image_type", [["ORIGINAL", "PRIMARY", "LOCALIZER"], ["DERIVED", "SECONDARY"]])
+def test_a_localiser_and_a_slice_stored_twice_change_nothing(tmp_path, image_type):
+    paths = write_series(tmp_path / "ct", VALUES, OBLIQUE, uid="1.2.3")
+    (scout,) = write_series(tmp_path / "ct", VALUES, np.eye(4), levels=[0], uid="1.2.3", ImageType=image_type)
+    write_series(tmp_path / "ct", VALUES, np.eye(4), levels=[0, 1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    again = pydicom.dcmread(paths[3])
+    again.SOPInstanceUID = pydicom.uid.generate_uid()
+    again.save_as(tmp_path / "ct/again")
+    assert [scan.name for scan in find_scans(tmp_path)] == ["ct"]
+    for path in (tmp_path / "ct", scout, tmp_path / "ct/again"):
+        volume = read_image(path)
+        assert volume.grid.matches(GRID) and np.array_equal(volume.array[0], VALUES)
+
+
+def test_an_enhanced_file_scales_each_frame_and_may_hold_two_volumes(clinic):
+    path = clinic / "dicom/philips_fieldmap/IM_0027_fMAP.dcm"
+    magnitude, field_map = pydicom.dcmread(path).pixel_array.reshape(2, 32, 64, 64)
+    expected = [magnitude.T * 1.27985347985347, field_map.T * 0.24420024420024 - 500]
+    volume = read_image(path)
+    np.testing.assert_allclose(volume.array, expected, atol=1e-3)
+    np.testing.assert_allclose(volume.grid.affine[:3, 3], [127.243, 119.777, -38.355], atol=1e-3)
+    assert volume.grid.spacing[2] == pytest.approx(4)
+
+
+def test_float_pixels(clinic):
+    path = clinic / "dicom/parametric_map_float.dcm"
+    np.testing.assert_array_equal(read_image(path, None).array[0].T, pydicom.dcmread(path).pixel_array)
 
 
 def test_channels_are_grouped_across_formats(tmp_path):

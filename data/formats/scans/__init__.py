@@ -1,4 +1,4 @@
-"""Medical scans in 2D or 3D: NIfTI, MGZ, NRRD, MetaImage, Slicer's `.seg.nrrd` and DICOM series.
+"""Medical scans in 2D or 3D: NIfTI, MGZ, NRRD, MetaImage, DICOM series, and labels as `.seg.nrrd`, SEG and RTSTRUCT.
 
 Arrays are indexed as their file is, first axis fastest, and every grid is in RAS millimetres. A DICOM series is named
 by a folder that holds only that series, or by any one of its files.

@@ -1,6 +1,6 @@
 """Reading and writing a scan, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from data.formats.scans import itk, nifti
 from data.formats.scans.dicom import DicomSeries
+from data.formats.scans.dicom_files import LabelHeader, read_header
+from data.formats.scans.dicom_labels import read_dicom_labels
+from data.formats.scans.dicom_seg import write_seg
 from data.formats.scans.dicom_series import series_at
 from data.formats.scans.grid import Grid, Volume
 from data.formats.scans.segments import SEGMENTS_SUFFIX, merge_segments, segment_fields, segment_names
@@ -31,12 +34,18 @@ def volume_stem(path: Path) -> str:
 
 def scan_files(path: Path) -> tuple[Path, ...]:
     """Every file that the scan is read from: all slices of a series, or a header and its voxels."""
-    if not path.exists() or volume_suffix(path) in nifti.SUFFIXES:
+    if not path.exists() or volume_suffix(path) in nifti.SUFFIXES or label_header(path):
         return (path,)
     if not volume_suffix(path):
         return tuple(header.path for header in series_at(path))
     data = itk.data_file(path) if path.suffix.lower() in (".nhdr", ".mhd") else None
     return (path, data) if data else (path,)
+
+
+def label_header(path: Path) -> LabelHeader | None:
+    """If the file is a DICOM SEG or RTSTRUCT."""
+    header = None if volume_suffix(path) else read_header(path)
+    return header if isinstance(header, LabelHeader) else None
 
 
 def read_grid(path: Path, ndim: int | None = 3) -> Grid:
@@ -63,7 +72,7 @@ def read_image(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
     """Scaled intensities, with frames as channels. NaN and infinite voxels become 0."""
     file = _open(path, ndim)
     stored = file.values()
-    values = stored.astype(np.float32, order=order)
+    values = stored.astype(np.float32, order=order, copy=not isinstance(file, DicomSeries))
     if stored.dtype.kind == "f":
         np.nan_to_num(values, copy=False, nan=0, posinf=0, neginf=0)
     for note in file.grid.notes:
@@ -71,8 +80,16 @@ def read_image(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
     return Volume(values, file.grid, source=str(path))
 
 
-def read_labels(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
-    """Label ids as int32, whatever type stores them. NaN becomes 0."""
+def read_labels(
+    path: Path, ndim: int | None = 3, order: Order = "C", scan: Grid | None = None, wanted: Collection[str] = ()
+) -> Volume:
+    """Label ids as int32, whatever type stores them. NaN becomes 0.
+
+    `scan` and `wanted` are for a DICOM SEG or RTSTRUCT: the grid of the scan that it was drawn on, which an RTSTRUCT
+    cannot do without, and the lower-case names of the structures to read, if not all.
+    """
+    if header := label_header(path):
+        return read_dicom_labels(header, ndim, scan, wanted)
     file = _open(path, ndim)
     values, names = file.values(), dict[int, str]()
     if isinstance(file, itk.ItkFile) and "Segment0_Name" in (fields := file.fields):
@@ -98,6 +115,8 @@ def read_labels(path: Path, ndim: int | None = 3, order: Order = "C") -> Volume:
 
 def read_segment_names(path: Path) -> dict[int, str]:
     """`read_labels(path).names`, from the header alone."""
+    if header := label_header(path):
+        return header.names
     return segment_names(itk.ItkFile(path, None).fields, path) if path.suffix.lower() in itk.FORMATS else {}
 
 
@@ -113,8 +132,14 @@ def write_volume(path: Path, array: NDArray[Any], grid: Grid, intent: str | None
 
 
 def write_segments(path: Path, ids: NDArray[Any], grid: Grid, names: Mapping[int, str]) -> None:
-    """Write label ids as a `.seg.nrrd`, which 3D Slicer opens with these names and a colour for each."""
-    itk.write_itk(path, _compact(ids), grid, segment_fields(grid.shape, names))
+    """Write label ids with their names and a colour for each: as 3D Slicer's `.seg.nrrd`, or as a DICOM SEG.
+
+    That is for a path that ends in `.dcm`, and needs the grid of a DICOM series.
+    """
+    if Path(path).suffix.lower() == ".dcm":
+        write_seg(path, ids, grid, names)
+    else:
+        itk.write_itk(path, _compact(ids), grid, segment_fields(grid.shape, names))
 
 
 def _open(path: Path, ndim: int | None) -> nifti.NiftiFile | itk.ItkFile | DicomSeries:

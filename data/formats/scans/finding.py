@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from data.formats.scans.dicom_series import Series, sort_into_series
-from data.formats.scans.files import scan_files, volume_stem, volume_suffix
+from data.formats.scans.files import label_header, scan_files, volume_stem, volume_suffix
 from engines.errors import InputError
 from engines.files import walk
 
@@ -23,6 +23,7 @@ class FoundScan:
     path: Path  # to give to the readers
     files: tuple[Path, ...]  # all that they read
     description: str = ""  # of a series
+    series_uid: str = ""
 
 
 def find_scans(folder: Path, among: Iterable[Path] | None = None) -> list[FoundScan]:
@@ -45,6 +46,20 @@ def find_scans(folder: Path, among: Iterable[Path] | None = None) -> list[FoundS
     for parent, paths in others.items():
         found += _named_series(sort_into_series(paths), parent, PurePosixPath(parent.relative_to(folder).as_posix()))
     return sorted(found, key=lambda scan: scan.name)
+
+
+def find_dicom_labels(folder: Path) -> dict[str, list[Path]]:
+    """The tree's SEG and RTSTRUCT files, under each key by which a scan may claim one.
+
+    Those are its name without `.dcm` or `.seg.dcm`, the name of its folder, and the UID of its series of images.
+    """
+    found = defaultdict(list)
+    for header in filter(None, map(label_header, walk(folder))):
+        name = header.path.relative_to(folder)
+        stem = re.sub(r"(\.seg|\.rtstruct)?\.dcm$", "", name.as_posix(), flags=re.IGNORECASE)
+        for key in {stem, name.parent.as_posix(), *header.drawn_on}:
+            found[key].append(header.path)
+    return dict(found)
 
 
 def group_channels(scans: Iterable[FoundScan], keep_apart: Container[str] = ()) -> dict[str, tuple[FoundScan, ...]]:
@@ -78,5 +93,5 @@ def _named_series(found: Sequence[Series], folder: Path, relative: PurePosixPath
         seen[stem] += 1
         name = relative / (stem if seen[stem] == 1 else f"{stem}.{seen[stem]}")
         name, path = (relative if relative.parts else name, folder) if len(found) == 1 else (name, files[0])
-        scans.append(FoundScan(str(name), str(name), path, files, series[0].description))
+        scans.append(FoundScan(str(name), str(name), path, files, series[0].description, series[0].series_uid))
     return scans

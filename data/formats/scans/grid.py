@@ -25,6 +25,7 @@ class Grid:
     header: Any = field(default=None, repr=False)  # of the NIfTI file it came from, so that outputs can repeat it
     suffix: str = ".nii.gz"  # of outputs on this grid: the source's format, or NIfTI where that is not written
     notes: tuple[str, ...] = ()  # what reading had to change; `read_image` warns of it
+    series: Path | None = None  # the DICOM series that it is the grid of, which a SEG refers to
 
     @property
     def spacing(self) -> NDArray[np.float64]:
