@@ -1,6 +1,7 @@
 """One reading of a case: what planning needs to know of it, and what is wrong with it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from data.formats.scans import Reorientation, Volume
 from data.volume.cases import LabelRules, header_fault, lay_truth, open_truth, runs
 from data.volume.plan import TENSOR_AXES, read_scan
 from data.volume.resampling import bounding_box, covered_by, obliquity
+from data.volume.thumbnails import Thumbnail
 from engines.errors import InputError
 
 MAX_CLASSES = 512
@@ -25,6 +27,7 @@ class CaseSummary:
     label_ids: list[int]  # without the ignore label; empty for a continuous target
     target_squares: list[float]  # the mean square of each channel of a continuous target
     share_beyond: float  # of the labelled voxels, outside the scan
+    thumbnails: list[dict[str, Any]]  # of the scan, and of where it is labelled
 
     @classmethod
     def of(cls, case: Case, continuous: bool, rules: LabelRules) -> "CaseSummary":
@@ -45,7 +48,9 @@ class CaseSummary:
         elif len(ids := {0, *np.unique(runs(truth.T)[0]).tolist()} - {rules.ignore_id}) > MAX_CLASSES:
             raise too_many_classes(case, len(ids))
         sizes = np.array([(1, 1, 1), turn.grid.shape, occupied]) * turn.grid.spacing
-        return cls(sizes.tolist(), obliquity(scan.grid), foreground, sorted(ids), squares, _share_beyond(stored, scan))
+        thumbnails = [Thumbnail.of(array, scan.grid).to_json() for array in (scan.array, labelled[None])]
+        beyond = _share_beyond(stored, scan)
+        return cls(sizes.tolist(), obliquity(scan.grid), foreground, sorted(ids), squares, beyond, thumbnails)
 
 
 def too_many_classes(case: Case, count: int) -> InputError:

@@ -14,7 +14,7 @@ from tqdm.contrib.concurrent import thread_map
 
 from data.formats.decathlon import Case, find_cases
 from data.formats.scans import Grid, Reorientation, Volume, read_image, read_labels, volume_stem
-from data.formats.scans.files import read_segment_names
+from data.formats.scans.files import label_header, read_segment_names
 from data.volume.resampling import copied_onto, covered_by, on_grid
 from engines.errors import InputError, warn
 from models.warping import resample_labels
@@ -51,15 +51,19 @@ def map_cases(func: Callable[[Case], T], cases: Sequence[Case], workers: int, do
 def segments_by_id(cases: Iterable[Case], wanted: Sequence[str] = ()) -> dict[int, str]:
     """The segments that label files name. Each keeps the id that it first had, unless that is taken.
 
-    If all are among the `wanted` names, those are numbered from 1 instead.
+    If all are among the `wanted` names, those are numbered from 1 instead. So they are if DICOM labels, which often
+    outline far more than is to be learnt, have all of them.
     """
     names: dict[int, str] = {}
+    is_dicom = False
     for case in cases:
+        is_dicom |= bool(case.label and label_header(case.label))
         with suppress(InputError):  # the check of all cases reports it
             for label, name in (read_segment_names(case.label) if case.label else {}).items():
                 if name.casefold() not in map(str.casefold, names.values()):
                     names[max(names) + 1 if label in names else label] = name
-    if names and {*map(str.casefold, names.values())} <= {*map(str.casefold, wanted)}:
+    found, asked = {*map(str.casefold, names.values())}, {*map(str.casefold, wanted)}
+    if found and asked and (found <= asked or (is_dicom and asked <= found)):
         return dict(enumerate(wanted, 1))
     return dict(sorted(names.items()))
 
@@ -68,7 +72,11 @@ def open_truth(case: Case, scan: Grid, continuous: bool, rules: LabelRules) -> V
     """Label ids, or a continuous target, on its own grid."""
     if case.label is None:
         raise InputError(f"{case.images[0]} has no label file named {case.name}. Add one, or move the image away.")
-    truth = (read_image if continuous else read_labels)(case.label, order="K")
+    if continuous:
+        truth = read_image(case.label, order="K")
+    else:
+        drawn_on = scan if rules.placement == "check" else replace(scan, series=None)  # whatever its UIDs say
+        truth = read_labels(case.label, order="K", scan=drawn_on, wanted=rules.segment_ids)
     if truth.names:
         truth = replace(truth, array=_renumbered(truth, rules.segment_ids))
     if rules.placement != "voxels":
@@ -101,6 +109,8 @@ def lay_truth(case: Case, truth: Volume, scan: Grid, grid: Grid) -> NDArray[Any]
 
 def header_fault(case: Case, labels: Grid, scan: Grid) -> str | None:
     """Labels with their scan's shape were drawn on its voxels, so a header that puts them elsewhere is damaged."""
+    if case.label and label_header(case.label):
+        return None  # its UIDs say which scan it belongs to, and its empty slices are not stored
     ours, theirs = (Reorientation(grid).grid for grid in (labels, scan))
     corners = np.array([[*(np.array(ours.shape) - 1) * corner, 1] for corner in np.ndindex(2, 2, 2)]).T
     if ours.shape == theirs.shape and np.abs(ours.indices_in(theirs) @ corners - corners).max() < 0.5:

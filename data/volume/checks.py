@@ -16,7 +16,7 @@ Findings = Mapping[Case, CaseSummary | InputError]
 
 def require_sound(
     findings: Findings, training: Sequence[Case], layout: Layout | None, known_ids: Sequence[int] = ()
-) -> list[CaseSummary]:
+) -> dict[Case, CaseSummary]:
     """The summaries of the `training` cases, unless anything is wrong with any case. Doubts are only warned of.
 
     `known_ids` are those of the model that training starts from.
@@ -39,7 +39,7 @@ def require_sound(
     declared = layout.description.class_names if layout and present else {}
     if absent := [f"{name} ({label})" for label, name in declared.items() if label not in present]:
         warn(f"No training case has the classes {', '.join(absent)}, so the model cannot learn them.")
-    return [summaries[case] for case in training]
+    return {case: summaries[case] for case in training}
 
 
 def unread_files(folders: Iterable[Path], cases: Iterable[Case]) -> list[Path]:

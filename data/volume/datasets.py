@@ -19,7 +19,7 @@ from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_
 from data.volume.plan import Placed, Plan, place, read_scan
 from data.volume.resampling import obliquity
 from data.volume.store import Store
-from engines.errors import warn
+from engines.errors import InputError, warn
 from engines.files import digest
 
 _MOST_COPIED = 2**25  # bytes of one case
@@ -46,7 +46,7 @@ class _Cases:
         plan = self.plan
         stored = open_truth(case, scan, not plan.label_ids, self.rules)
         if self.rules.placement == "check" and (fault := header_fault(case, stored.grid, scan)):
-            warn(fault)  # a new run has refused it already
+            raise InputError(fault)
         truth = lay_truth(case, stored, scan, grid)
         return class_indices(truth, plan.label_ids, case, plan.ignore_id) if plan.label_ids else truth
 

@@ -1,7 +1,7 @@
 """Deriving a plan from the training data, by the rules of nnU-Net (Isensee et al., Nature Methods 18, 2021)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -63,9 +63,10 @@ class Fingerprint:
     obliquity: float = 0.0  # the median, in degrees
 
     @classmethod
-    def from_summaries(cls, cases: Sequence[Case], summaries: Sequence[CaseSummary]) -> "Fingerprint":
+    def of(cls, by_case: Mapping[Case, CaseSummary]) -> "Fingerprint":
+        cases, summaries = list(by_case), by_case.values()
         ids: set[int] = set()
-        for case, summary in zip(cases, summaries, strict=True):
+        for case, summary in by_case.items():
             if len(ids := ids.union(summary.label_ids)) > MAX_CLASSES:
                 raise too_many_classes(case, len(ids))
         foreground = np.concatenate([np.array(summary.foreground, np.float32) for summary in summaries], axis=1)

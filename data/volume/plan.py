@@ -25,7 +25,6 @@ Placement = Literal["sliding_window", "align_top", "centre", "image"]
 TENSOR_AXES = "SPL"
 MAX_MODEL_VOXELS = 2**29
 _FLAT = 1 / 8  # of a scan's longest side: a turn out of so thin a slab would show mostly nothing
-_FAR_OBLIQUE = 20  # degrees
 _OPPOSITE = dict(zip("LRAPSI", "RLPAIS", strict=True))
 
 
@@ -106,13 +105,13 @@ def place(scan: Volume, plan: Plan) -> Placed:
     unit, grid, inside = turn.apply(scan.array), turn.grid, None
     ranges = []
     for rule, channel in zip(plan.channels, unit, strict=True):
-        if rule.is_relative:
-            _handle_spikes(channel, plan.clip_spikes, scan.source)
+        if rule.is_relative and plan.clip_spikes:
+            _clip_spikes(channel, scan.source)
         ranges.append((float(channel.min()), float(channel.max())))
         channel[...] = rule.to_unit_range(channel)
     extent = grid.shape * grid.spacing
     flat_axes = [axis for axis in range(3) if grid.shape[axis] == 1 or extent[axis] < _FLAT * extent.max()]
-    if not flat_axes and _needs_straightening(scan, plan):
+    if not flat_axes and plan.straighten_above is not None and obliquity(scan.grid) > plan.straighten_above:
         grid = upright_grid(turn.grid, plan.axes, plan.spacing)
         _require_room(grid.shape, scan, plan)
         inside = np.broadcast_to(covered_by(turn.grid, grid), grid.shape)
@@ -145,29 +144,14 @@ def axes_after(orientation: str) -> str:
     return "".join(codes.values())
 
 
-def _handle_spikes(channel: NDArray[np.float32], clip: bool, source: str) -> None:
+def _clip_spikes(channel: NDArray[np.float32], source: str) -> None:
     low, high = spike_limits(channel)
     if count := np.count_nonzero(channel < low) + np.count_nonzero(channel > high):
-        found = f"{source} has {count} voxel(s) far outside the range of the others, {low:.4g} to {high:.4g}."
-        if clip:
-            np.clip(channel, low, high, out=channel)
-            warn(
-                f"{found} They were clipped; if they are signal, set clip_spikes=false in task.plan or task.inference."
-            )
-        else:
-            warn(f"{found} They upset its normalisation; unless they are signal, set task.inference.clip_spikes=true.")
-
-
-def _needs_straightening(scan: Volume, plan: Plan) -> bool:
-    angle = obliquity(scan.grid)
-    if plan.straighten_above is not None:
-        return angle > plan.straighten_above
-    if angle > plan.trained_obliquity + _FAR_OBLIQUE:
+        np.clip(channel, low, high, out=channel)
         warn(
-            f"{scan.source} is {angle:.0f}° oblique, and the model sees it along its own axes. Unless those follow the "
-            "anatomy, set task.inference.straighten_above=15."
+            f"{source} has {count} voxel(s) far outside the range of the others, {low:.4g} to {high:.4g}. They were "
+            "clipped; if they are signal, set clip_spikes=false in task.plan or task.inference."
         )
-    return False
 
 
 def _require_room(shape: Sequence[int], scan: Volume, plan: Plan) -> None:

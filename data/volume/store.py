@@ -29,7 +29,7 @@ from data.volume.plan import Placed
 from engines.errors import InputError, RunFailed
 from engines.files import digest, file_digest, staged
 
-_VERSION = 1  # raise it when preparation gives other values, or entries change their form
+_VERSION = 2  # raise it when preparation gives other values, or entries change their form
 _ABANDONED_SECONDS = 3600
 _ARRAYS = ("image", "classes", "target")
 _WRITING: dict[Path, threading.Lock] = defaultdict(threading.Lock)  # two cases with the same content share an entry

@@ -12,7 +12,6 @@ from data.formats.scans.files import volume_suffix
 from data.volume.case_summary import CaseSummary
 from data.volume.cases import LabelRules, map_cases, paired_cases, segments_by_id
 from data.volume.checks import require_sound, unread_files
-from data.volume.fingerprint import Fingerprint
 from data.volume.plan import Plan
 from data.volume.store import Store
 from engines.errors import InputError
@@ -61,14 +60,14 @@ def described(settings: VolumeSettings, layout: Layout | None, roles: Roles) -> 
     return replace(description, class_names=names)
 
 
-def checked_fingerprint(
+def checked_summaries(
     settings: VolumeSettings,
     layout: Layout | None,
     roles: Roles,
     rules: LabelRules,
     store: Store,
     inherited: Plan | None,
-) -> Fingerprint:
+) -> dict[Case, CaseSummary]:
     """Of the training cases. The held-out ones are read too, so that every fault is told now, in one message."""
     continuous = settings.target == "image"
 
@@ -81,8 +80,7 @@ def checked_fingerprint(
     cases = sorted(dict.fromkeys(case for members in roles.values() for case in members), key=lambda case: case.name)
     findings = dict(zip(cases, map_cases(examine, cases, settings.prepare_workers, "Checking"), strict=True))
     training = [case for role, members in roles.items() if role in TRAINING_ROLES for case in members]
-    summaries = require_sound(findings, training, layout, inherited.label_ids if inherited else ())
-    return Fingerprint.from_summaries(training, summaries)
+    return require_sound(findings, training, layout, inherited.label_ids if inherited else ())
 
 
 def _pairs(settings: VolumeSettings) -> dict[str, tuple[str, str]]:

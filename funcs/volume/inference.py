@@ -45,9 +45,9 @@ def write_segmentation(
     for index, plane in enumerate(result.classes.T):  # by plane, which spares two int64 copies of the whole
         labels.T[index] = ids[plane]
         counts += np.bincount(plane.ravel(), minlength=len(ids))
-    if label_format == "seg.nrrd":
+    if label_format.startswith("seg."):
         names = dict(zip(plan.label_ids, plan.class_names, strict=True))
-        write_segments(outputs.path("labels", SEGMENTS_SUFFIX), labels, grid, names)
+        write_segments(outputs.path("labels", f".{label_format}"), labels, grid, names)
     else:
         write_volume(outputs.path("labels", suffix), labels, grid)
     if result.probabilities is not None:

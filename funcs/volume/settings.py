@@ -40,9 +40,11 @@ class PredictSettings:
     mask_opening: Fraction = 0.0  # cut off what joins the mask by a bridge thinner than this share of its thickest part
     single_component_labels: list[int] = field(default_factory=list)  # ids that keep only their largest piece
     outputs: list[Literal["probabilities", "mask", "masked_image"]] = field(default_factory=list)  # besides labels
-    label_format: Literal["input", "nifti", "seg.nrrd"] = "input"  # "input": the scan's own, or NIfTI for DICOM and MGZ
+    # "input" is the scan's own, or NIfTI for DICOM and MGZ; "seg.dcm" is a DICOM SEG.
+    label_format: Literal["input", "nifti", "seg.nrrd", "seg.dcm"] = "input"
     clip_spikes: bool | None = None  # unset, these two follow the plan that the model was trained under
     straighten_above: Degrees | None = None
+    allow_unlike_scans: bool = False  # infer, with a warning, on scans that are grossly unlike the training scans
     ensemble: list[str] = field(default_factory=list)  # further checkpoints or run folders to average with
     memory_gb: Annotated[float, Gt(0)] = 2.0  # for logits; a larger scan is done block by block
 

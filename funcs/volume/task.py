@@ -20,13 +20,17 @@ from data.formats.scans import VOLUME_SUFFIXES, Volume, find_scans
 from data.volume.augmentation import Augmenter
 from data.volume.cases import LabelRules
 from data.volume.datasets import TrainingWindows, WholeScans
+from data.volume.fingerprint import Fingerprint
+from data.volume.likeness import TrainingRecord
 from data.volume.plan import Plan, read_scan
 from data.volume.store import Store
+from data.volume.thumbnails import Thumbnail
 from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError
 from funcs.volume import case_sets, planning, prediction
 from funcs.volume.case_sets import FIT_SET, TRAINING_ROLES
 from funcs.volume.evaluation import ImageScores, LabelScores
 from funcs.volume.inference import ScanInput, scan_inputs, write_regression, write_segmentation
+from funcs.volume.input_checks import require_usable
 from funcs.volume.losses import image_terms, label_terms, supervise
 from funcs.volume.prediction import Segmentation
 from funcs.volume.settings import VolumeSettings
@@ -39,7 +43,10 @@ _PLAN_OVERRIDES = ("clip_spikes", "straighten_above")  # keys of task.inference
 
 
 class VolumeTask(Task[VolumeSettings]):
-    """A 3D U-Net on labelled templates, a dataset of subjects, or both. Its facts are a plan and an architecture."""
+    """A 3D U-Net on labelled templates, a dataset of subjects, or both.
+
+    Its facts are a plan, an architecture, and a record of what the training scans look like.
+    """
 
     Settings = VolumeSettings
     eval_func_maps = {"labels": LabelScores, "image": ImageScores}
@@ -76,14 +83,17 @@ class VolumeTask(Task[VolumeSettings]):
         stated = case_sets.described(settings, self.layout, roles)
         segment_ids = old.plan.segment_ids if old else planning.segment_ids(stated)
         rules = LabelRules(settings.label_placement, segment_ids, stated.ignore_id)
-        data = case_sets.checked_fingerprint(settings, self.layout, roles, rules, self.store, old.plan if old else None)
+        found = case_sets.checked_summaries(settings, self.layout, roles, rules, self.store, old.plan if old else None)
+        data = Fingerprint.of(found)
         if old:
             plan, facts = planning.inherited_plan(old.plan, data, stated, str(start)), old.facts
         else:
             plan, architecture = planning.plan_for(settings, data, stated)
             facts = {"architecture": architecture}
         planning.require_paired_sides(plan, settings.augment)
-        return facts | {"plan": asdict(plan)}
+        scans, labels = ([Thumbnail.from_json(one.thumbnails[kind]) for one in found.values()] for kind in (0, 1))
+        record = TrainingRecord.of(scans, labels, [AXES.index(axis) for axis in settings.augment.mirror_axes])
+        return facts | {"plan": asdict(plan), "training_record": asdict(record)}
 
     def training_sets(self) -> dict[str, TrainingWindows]:
         settings, plan = self.settings, self.plan
@@ -185,6 +195,7 @@ class VolumeTask(Task[VolumeSettings]):
         return read_scan(paths, len(self.plan.channels))
 
     def infer(self, model: UNet, loaded: Volume, outputs: Outputs) -> Mapping[str, Any]:
+        require_usable(loaded, self.settings, self.plan, self.facts.get("training_record"))
         if not self.plan.label_ids:
             return write_regression(self.regress(model, loaded), loaded, outputs)
         wanted, label_format = self.settings.inference.outputs, self.settings.inference.label_format

@@ -3,6 +3,7 @@
 from engines.saving.upgrade import Stored
 
 RENAMED_KEYS = {"predict": "inference"}
+FORMER_DEFAULTS = {"label_placement": "header"}
 
 
 def upgrade(stored: Stored) -> None:

@@ -29,7 +29,7 @@ def write_case(folder, name, image, labels, affine=None):
 
 
 def derive_plan(settings, cases, channel_names, class_names):
-    data = Fingerprint.from_summaries(cases, [CaseSummary.of(case, False, LabelRules()) for case in cases])
+    data = Fingerprint.of({case: CaseSummary.of(case, False, LabelRules()) for case in cases})
     return plan_for(settings, data, Description(channel_names, class_names))
 
 

@@ -10,7 +10,6 @@ from data.formats.scans import Grid, Volume
 from data.volume.intensity import Normalisation, spike_limits
 from data.volume.plan import Plan
 from engines import UserError
-from engines.errors import input_warnings
 from funcs.volume import postprocessing, prediction, tiles
 from funcs.volume.settings import PredictSettings
 from funcs.volume.tiles import Member
@@ -116,19 +115,14 @@ def test_leaving_out_hopeless_classes_changes_no_label(monkeypatch):
 
 
 @pytest.mark.parametrize("factor", [100, -100])
-def test_a_spike_is_clipped_and_a_plan_that_keeps_it_warns(factor):
+def test_a_spike_is_clipped(factor):
     image, ids = phantom()
     image[1, 1, 1] = factor * image.max()
     plan = replace(PLAN, channels=[Normalisation("min_max")])
     clipped = segment(image, Member(by_brightness, plan)).classes
     assert (np.take(PLAN.label_ids, clipped) != ids).sum() <= 1
     unclipped = replace(plan, clip_spikes=False)
-    input_warnings.set(said := [])
-    try:
-        assert (np.take(PLAN.label_ids, segment(image, Member(by_brightness, unclipped)).classes) != ids).sum() > 500
-    finally:
-        input_warnings.set(None)
-    assert "task.inference.clip_spikes=true" in said[0]
+    assert (np.take(PLAN.label_ids, segment(image, Member(by_brightness, unclipped)).classes) != ids).sum() > 500
 
 
 def test_a_bright_lesion_is_no_spike():

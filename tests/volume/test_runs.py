@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK
 import torch
+from nibabel.affines import from_matvec
 
 import engines
 from data.formats.scans import Reorientation, read_image
@@ -17,6 +18,8 @@ from funcs.volume.export_nz import export_nz
 from funcs.volume.preview import preview
 from tests.volume.dicoms import write_series
 from tests.volume.scans import TINY, load, phantom, save, train, write_dataset
+
+ANY_SCAN = ["task.inference.allow_unlike_scans=true", "task.inference.overlap=0"]
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +65,42 @@ def test_outputs_lie_on_the_scan_with_its_label_ids(run, tmp_path):
     assert lines["a.nii.gz"]["volumes_ml"]["core"] == pytest.approx((labels == 300).sum() * 0.008, rel=1e-4)
 
 
+def test_a_scan_unlike_the_training_scans_fails_unless_it_is_allowed(run, tmp_path):
+    path = save(tmp_path / "in/wide.nii", phantom(20)[0], np.diag([20.0, 20, 20, 1]))
+    save(tmp_path / "in/fine.nii", phantom(20)[0])
+    lines, _ = infer(run, tmp_path / "in")
+    assert "no training scan more than 44 x 36 x 32 mm" in lines["wide.nii"]["error"]
+    assert not lines["fine.nii"].keys() & {"error", "warnings"}
+    allowed = engines.load(run, [*ANY_SCAN, "task.inference.window=[64, 64, 64]"]).predict(path)
+    assert "Check the voxel size" in allowed["warnings"][0] and allowed["volumes_ml"]
+
+
+def test_a_model_without_a_record_says_so_and_refuses_what_its_plan_cannot_handle(run, tmp_path):
+    predictor, image = engines.load(run), phantom(20)[0]
+    del predictor.task.facts["training_record"]
+    predictor.task.facts["plan"] |= {"clip_spikes": False, "straighten_above": None}
+    assert "no record" in predictor.predict(save(tmp_path / "a.nii", image))["warnings"][0]
+    with pytest.raises(InputError, match="straighten_above=15"):
+        predictor.predict(save(tmp_path / "b.nii", image, from_matvec(2 * nibabel.eulerangles.euler2mat(0.7))))
+    image[1, 1, 1] = 1e5
+    with pytest.raises(InputError, match="clip_spikes=true"):
+        predictor.predict(save(tmp_path / "c.nii", image))
+
+
+def test_a_seg_that_inference_wrote_trains_the_next_model(run, tmp_path):
+    for number in range(3):
+        write_series(tmp_path / f"data/imagesTr/p{number}", phantom(30 + number)[0], np.diag([2.0, 2, 2, 1]))
+    lines, out = infer(run, tmp_path / "data/imagesTr", "task.inference.label_format=seg.dcm")
+    shutil.copytree(out, tmp_path / "data/labelsTr", ignore=shutil.ignore_patterns(".*", "*.png", "*.json*"))
+    settings = f"task.root={tmp_path}/data", "task.fold=all", "task.class_names=[Core]", "train.max_steps=1"
+    task = train(tmp_path / "next", *settings).task
+    assert task.plan.class_names == ["background", "Core"]
+    millilitres = [0.008 * int(task.training_sets()["train"].prepared(n)[1].classes.sum()) for n in range(3)]
+    assert (
+        millilitres == pytest.approx([line["volumes_ml"]["core"] for line in lines.values()]) and min(millilitres) > 1
+    )
+
+
 def test_restart_from_weights_keeps_the_plan_and_joins_an_ensemble(run, root, tmp_path):
     settings = [
         f"task.root={root}",
@@ -71,7 +110,7 @@ def test_restart_from_weights_keeps_the_plan_and_joins_an_ensemble(run, root, tm
         "optimizer.lr=0",
     ]
     restarted, first = train(tmp_path / "again", *settings), engines.load(run)
-    assert restarted.task.facts == first.task.facts
+    assert all(restarted.task.facts[key] == first.task.facts[key] for key in ("plan", "architecture"))
     assert torch.equal(next(restarted.model.parameters()), next(first.model.parameters()))
 
     train(tmp_path / "other", f"task.root={root}", "task.plan.spacing=[3, 3, 3]")
@@ -147,7 +186,7 @@ def test_encodings_of_one_scan_give_one_prediction(run, shared_data, tmp_path):
     scan = read_image(original)
     turn = Reorientation(scan.grid, "LIA")
     save(inputs / "turned.nii", turn.apply(scan.array[0]), turn.grid.affine)
-    predictor = engines.load(run, ["task.inference.window=[64, 64, 64]", "task.inference.overlap=0"])
+    predictor = engines.load(run, [*ANY_SCAN, "task.inference.window=[64, 64, 64]"])
 
     def labels(path):
         return load(tmp_path / predictor.predict(path, tmp_path)["outputs"]["labels"])
@@ -160,7 +199,7 @@ def test_encodings_of_one_scan_give_one_prediction(run, shared_data, tmp_path):
 
 
 def test_awkward_files_work_or_are_named(run, shared_data, tmp_path):
-    predictor = engines.load(run, ["task.inference.window=[32, 32, 32]", "task.inference.overlap=0"])
+    predictor = engines.load(run, [*ANY_SCAN, "task.inference.window=[32, 32, 32]"])
     for path in (shared_data / "volume/awkward").glob("[!I]*"):
         source = nibabel.load(path)
         if source.ndim == 4:
