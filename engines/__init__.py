@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from engines.configuration.task_lookup import import_task_class
     from engines.engine import Engine
     from engines.errors import Interrupted, UserError, run_command, warn
-    from engines.eval_func import Confusion, EvalFunc, Metrics, Table, Totals
+    from engines.eval_func import Confusion, EvalFunc, Metrics, PerSample, Table, Totals
     from engines.hooks import Run, Scheduled
     from engines.infer.predictor import Predictor, load
     from engines.infer_io import InferInput, Outputs
@@ -24,7 +24,7 @@ _HOMES = {
     "configuration.launch": ["load_config"],
     "engine": ["Engine"],
     "errors": ["Interrupted", "UserError", "run_command", "warn"],
-    "eval_func": ["Confusion", "EvalFunc", "Metrics", "Table", "Totals"],
+    "eval_func": ["Confusion", "EvalFunc", "Metrics", "PerSample", "Table", "Totals"],
     "hooks": ["Run", "Scheduled"],
     "infer_io": ["InferInput", "Outputs"],
     "main": ["Parser"],
@@ -38,8 +38,9 @@ _HOMES = {
 
 __all__ = [
     "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Logged", "Losses", "Metrics",
-    "Mix", "Objective", "Outputs", "Parser", "Predictor", "Run", "Scheduled", "Step", "Stream", "Summed", "Table",
-    "Task", "Totals", "UserError", "import_task_class", "load", "load_config", "run_command", "save_weights", "warn",
+    "Mix", "Objective", "Outputs", "Parser", "PerSample", "Predictor", "Run", "Scheduled", "Step", "Stream", "Summed",
+    "Table", "Task", "Totals", "UserError", "import_task_class", "load", "load_config", "run_command", "save_weights",
+    "warn",
 ]  # fmt: skip
 
 

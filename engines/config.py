@@ -116,10 +116,13 @@ class CheckpointConfig:
     every_minutes: Amount | None = 15  # whatever the cadence above
     keep: Count = 3  # the newest; the best is kept as well
     share_frozen: bool = False  # write frozen weights once for the run, not in every checkpoint
+    mirror: str | None = None  # an fsspec address that gets a copy of each checkpoint, and can give the run back
     best_metric: str | None = None  # "set/metric", or "metric" of the first evaluation set
     best_mode: Literal["max", "min"] | None = None  # unset: by the metric's name
 
     def __post_init__(self) -> None:
+        if re.search(r"://[^/@]*:[^/@]+@", self.mirror or ""):
+            raise UserError("checkpoint.mirror holds a password, which would be stored. Give it in fsspec's config.")
         if self.best_metric and not (self.best_mode or usual_mode(self.best_metric)):
             raise UserError(
                 f"checkpoint.best_metric is '{self.best_metric}', whose name does not say whether more is better. "

@@ -37,6 +37,7 @@ from engines.saving.locating import (
     read_checkpoint,
     require_utf8,
 )
+from engines.saving.mirror import Mirror
 from engines.saving.run_folder import RunFolder, is_run
 from engines.task import Task
 from engines.train.loop import Training, TrainResult
@@ -100,12 +101,19 @@ class Engine:
         ranks, task = self._start_training()
         folder = RunFolder(self.run_dir, self._overwrite)
         with ExitStack() as stack:
+            address = self.config.checkpoint.mirror
+            if address and self._restart:
+                ranks.on_main(lambda: Mirror(address, self.run_dir).require_empty())
             ranks.on_main(partial(folder.hold, stack, self._restart))
+            mirror = ranks.everywhere(lambda: Mirror(address, self.run_dir) if address and ranks.is_main else None)
+            if ranks.on_main(lambda: mirror and mirror.restore()):  # its stored config lies under this launch's
+                self.config = config_to_resume(self._launch, self.run_dir)
+                task = bind_task(self.config, task, self.run_dir, ranks.device)
             checkpoint = ranks.on_main(folder.checkpoint_to_resume)
             self._restart, self._checkpoint = False, None
             setup = set_up(task, ranks, checkpoint, self._accept_changes)
             self.model = setup.prepared.model
-            return Training(task, setup, folder, ranks, stack, self._started).run()
+            return Training(task, setup, folder, mirror, ranks, stack, self._started).run()
 
     def dry_run(self) -> str:
         """Rehearse two steps, an evaluation batch, a save and a reload, and report the run's sizes and costs."""

@@ -17,6 +17,13 @@ Metrics = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class PerSample:
+    """Among the totals: a tensor with a row for each sample. `summarise` gets all rows, in the set's order."""
+
+    rows: Any
+
+
+@dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -32,7 +39,9 @@ class EvalFunc(Generic[TaskT]):
     """Scores one evaluation set. Built anew on every rank for each evaluation.
 
     `output_dir` starts empty and is shared by the ranks. Pictures saved as `output_dir/pictures/*.png` also go to
-    TensorBoard and the report. Where no files are written and every metric is a mean over samples, a plain function
+    TensorBoard and the report. torchmetrics objects that `score` updates hold the whole set in `summarise`.
+
+    Where no files are written and every metric is a mean over samples, a plain function
     `(model, batch) -> totals` serves as an eval func.
     """
 

@@ -1,5 +1,6 @@
 """What a Task's hooks are given, and how it hands over its own learning-rate schedulers."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,6 +19,7 @@ class Run:
     total_steps: int
     optimizers: Mapping[str, Optimizer]
     is_main: bool  # hooks run on every rank; write files on this one
+    epoch_ends: tuple[int, ...] = ()  # in steps; only where a batch sampler's epochs differ in length
     # What the hooks have asked for, until the engine collects it.
     logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
     stop_reason: str | None = None
@@ -25,7 +27,7 @@ class Run:
     @property
     def epoch(self) -> int:
         """Finished epochs."""
-        return self.step // self.steps_per_epoch
+        return bisect_right(self.epoch_ends, self.step) if self.epoch_ends else self.step // self.steps_per_epoch
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number as `logged/<name>`: the main rank's mean since the last log point."""

@@ -7,10 +7,11 @@ the global Python, NumPy and torch generators are seeded from (seed, stream, pos
 Optional methods improve a dataset's safety and messages:
     fingerprint() -> str        changes when the data does, but not when its folder moves
     files() -> Iterable[Path]   what its samples read; the engine digests their content
+    set_epoch(epoch)            is called wherever samples are read, before that epoch's first
     sample_name(index) -> str   names a sample in errors and logs
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,25 @@ class Stream:
     # Read each micro-batch with one seeded call of the dataset's `__getitems__`. Its random draws then depend on
     # train.micro_batch_size. Tensors and plain tables draw nothing, and are read in one call without being asked.
     batched: bool = False
+
+
+def datasets_in(dataset: Any) -> Iterator[Any]:
+    """It, and those that it wraps, as a Subset or a ConcatDataset does. Outer ones come first."""
+    yield dataset
+    held = getattr(dataset, "__dict__", {})
+    for inner in held["datasets"] if isinstance(held.get("datasets"), list | tuple) else [held.get("dataset")]:
+        if hasattr(inner, "__getitem__") and not isinstance(inner, str):
+            yield from datasets_in(inner)
+
+
+def epoch_setters(*owners: Any) -> list[Callable[[int], object]]:
+    """The outermost `set_epoch` of each dataset, transform or collate function, through wrappers that have none."""
+    found, passed_on = {}, set[int]()
+    for dataset in (inner for owner in owners for inner in datasets_in(owner)):
+        if id(dataset) not in passed_on and callable(getattr(dataset, "set_epoch", None)):
+            found[id(dataset)] = dataset.set_epoch
+            passed_on.update(map(id, datasets_in(dataset)))
+    return list(found.values())
 
 
 def sample_name(dataset: Any, index: int) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 from typing_extensions import TypeVar
 
 from engines.config import Config
@@ -136,14 +136,14 @@ class Task(Generic[SettingsT]):
         Runs on every rank at each training launch, once `facts` are known. All wait for each other afterwards.
         """
 
-    def streams(self) -> Mapping[str, Stream]:
+    def streams(self) -> Mapping[str, Stream | DataLoader[Any]]:
         raise UserError(f"{type(self).__name__} cannot train: give it a streams() method.")
 
     def describe_data(self) -> str:
         """What was understood of the data: splits, classes, counts, and what was left out. Logged before training."""
         return ""
 
-    def eval_sets(self) -> Mapping[str, EvalSet]:
+    def eval_sets(self) -> Mapping[str, EvalSet | DataLoader[Any]]:
         return {}
 
     # Model

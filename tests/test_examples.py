@@ -1,5 +1,6 @@
 """Each example runs as its page says, and learns."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import engines
 from engines.main import main
 from engines.runtime.storage import read_json_lines
+from examples.k_folds import cross_validate
 from examples.lora import Lora
+from examples.sweep import sweep
+from tests.support.processes import run
 
 ROOT = Path(__file__).parent.parent
 
@@ -93,3 +97,31 @@ def test_lora_follows_trainers_loss_curve_in_small_checkpoints_and_exports(tmp_p
     trainer.train()
     theirs = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     assert [line["loss"] for line in read_json_lines(tmp_path / "run/metrics.jsonl")] == pytest.approx(theirs, abs=1e-4)
+
+
+def test_bucketed_text_scores_alike_on_two_ranks(tmp_path):
+    sizes = "train.micro_batch_size=8", f"task.root={ROOT / 'LICENSE'}"
+    metrics, _ = train("text_buckets", tmp_path / "one", *sizes)
+    run(
+        "--mode",
+        "train",
+        "--config",
+        ROOT / "examples/text_buckets.yaml",
+        "--run_dir",
+        tmp_path / "two",
+        *sizes,
+        ranks=2,
+    )
+    together = read_json_lines(tmp_path / "two/metrics.jsonl")[-1]["val/auroc"]
+    assert together == pytest.approx(metrics["val/auroc"], abs=1e-3) and together > 0.6
+
+
+def test_the_sweep_prunes_and_the_folds_differ(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    study = sweep(tmp_path, trials=6)
+    assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
+    best = engines.Engine("examples/moons.yaml", "eval", checkpoint=study.best_trial.user_attrs["checkpoint"])
+    assert best.eval()["val"]["accuracy"] == study.best_value > 0.95
+    assert min(cross_validate(tmp_path, folds=2)) > 0.9
+    halves = [json.loads(next(tmp_path.glob(f"fold_{n}/ckpts/*/manifest.json")).read_text()) for n in range(2)]
+    assert halves[0]["data"]["train"] == halves[1]["eval_data"]["val"] != halves[1]["data"]["train"]

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from engines.configuration.launch import Launch
 from engines.engine import Engine
 from engines.errors import UserError
-from engines.feeding.feeds import SampleReader
 from engines.feeding.plan import Slot
+from engines.feeding.reading import SampleReader
 from engines.main import Parser
 from engines.objective import Objective, Step
 from engines.runtime.batches import Loaded, to_device

@@ -48,6 +48,7 @@ class Launch:
     def __init__(self, source: ConfigSource | None, overrides: Sequence[str] = (), task: "Task | None" = None) -> None:
         self.source, self.task = source, task
         self._overrides, self._launcher = dict(map(_split, overrides)), _launcher_settings()
+        layers: list[dict[str, Any]]
         if isinstance(source, Config):
             layers = [Preset(as_text({key: value for key, value in to_values(source).items() if value is not None}))]
         else:

@@ -24,15 +24,20 @@ class Request(NamedTuple):
 class Rounds:
     """A batch sampler that gives each rank one request per round. Batches are the same on any process count."""
 
-    size: int
+    indices: Sequence[int]  # of the set's samples
     scored: int  # samples, spread evenly over the set, so that a limit on a sorted set still sees every class
     per_batch: int  # not `batch_size`, which Accelerate would take for the length of each request list
     ranks: int
     working_ranks: int
     lockstep: bool  # forwards are collective, so a rank with nothing left repeats the first batch, uncounted
+    listed: Sequence[list[int]] | None = None  # a batch sampler's own batches
+
+    @property
+    def count(self) -> int:
+        return len(self.listed) if self.listed else math.ceil(self.scored / self.per_batch)
 
     def __len__(self) -> int:
-        return math.ceil(self.scored / self.per_batch / self.working_ranks) * self.ranks
+        return math.ceil(self.count / self.working_ranks) * self.ranks
 
     def __iter__(self) -> Iterator[list[Request]]:
         for place in range(len(self)):
@@ -42,8 +47,10 @@ class Rounds:
             yield [Request(number, indices or (self.batch(0) if self.lockstep else []), bool(indices))]
 
     def batch(self, number: int) -> list[int]:
+        if self.listed:
+            return self.listed[number] if number < len(self.listed) else []
         turns = range(number * self.per_batch, min((number + 1) * self.per_batch, self.scored))
-        return [turn * self.size // self.scored for turn in turns]
+        return [self.indices[turn * len(self.indices) // self.scored] for turn in turns]
 
 
 class SetReader:

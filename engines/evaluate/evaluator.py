@@ -15,6 +15,8 @@ from engines.errors import Interrupted, RunFailed, UserError, did_you_mean, is_o
 from engines.eval_func import EvalFunc, Totals
 from engines.evaluate import sum_check, totals
 from engines.evaluate.batches import Request, Rounds, SetReader
+from engines.evaluate.metric_objects import MetricObjects
+from engines.feeding.data_loaders import ListedSet, as_eval_set
 from engines.files import Written, remove, staging_path
 from engines.files.written import files_in
 from engines.runtime.batches import Loaded, to_device
@@ -22,6 +24,7 @@ from engines.runtime.forward import Forward
 from engines.runtime.loaders import Loader
 from engines.runtime.progress import Progress
 from engines.runtime.ranks import Ranks, shared
+from engines.runtime.reads import recording_reads, state_of
 from engines.runtime.seeding import derive_seed, host_generator_states, seed_all, seed_host
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import jsonable, write_text, writing
@@ -50,7 +53,7 @@ def chosen_sets(task: Task, ranks: Ranks, in_training: bool) -> dict[str, EvalSe
 
     def eval_sets() -> Mapping[str, EvalSet]:
         seed_host(derive_seed(task.config.seed, "data"))  # as for streams(), so that a random split agrees
-        return task.eval_sets()
+        return {name: as_eval_set(name, given, task.config.seed) for name, given in task.eval_sets().items()}
 
     wanted = task.config.eval.sets
     offered = ranks.main_first(eval_sets) if wanted != [] else {}
@@ -86,17 +89,20 @@ class Evaluator:
         self._rounds, self._readers = {}, {}
         self._loaders: dict[str, Loader] = {}
         self._checked: dict[str, set[str]] = {name: set() for name in self.sets}  # totals found to be sums
+        self._shaped: set[str] = set()  # sets whose totals have been tried on another batch size
         self._noisy: set[str] = set()  # sets whose func draws from Python's or NumPy's generator
         self._workers = task.config.train.num_workers if config.num_workers is None else config.num_workers
         for name, eval_set in self.sets.items():
-            size = len(eval_set.dataset)
+            own = eval_set if isinstance(eval_set, ListedSet) else ListedSet(None)
+            indices, limit = own.indices or range(len(eval_set.dataset)), max_samples or config.max_samples
             self._rounds[name] = Rounds(
-                size=size,
-                scored=min(size, max_samples or config.max_samples or size),
-                per_batch=config.batch_size or default_batch_size,
+                indices=indices,
+                scored=min(len(indices), limit or len(indices)),
+                per_batch=config.batch_size or own.batch_size or default_batch_size,
                 ranks=ranks.count,
                 working_ranks=ranks.count if config.distributed else 1,
                 lockstep=prepared is not None and prepared.sharded,
+                listed=None if config.batch_size or limit else own.batches,
             )
             self._readers[name] = SetReader(name, eval_set, task.config.seed)
 
@@ -117,8 +123,14 @@ class Evaluator:
         for name in self.sets:
             folder = output_dir / name
             func = self._funcs[name](self._task, name, staging_path(folder))
-            parts, telling = zip(*self._ranks.gather(self._score(name, func, forward, stop)), strict=True)
-            results[name], averaged = self._ranks.on_main(partial(self._summarise, func, parts))
+            with self._metric_objects(func, forward) as metrics:
+                before = self._kept_by(func)
+                parts, telling = zip(*self._ranks.gather(self._score(name, func, forward, metrics, stop)), strict=True)
+                split = {key for key, state in self._kept_by(func).items() if before.get(key) not in (None, state)}
+                states, split_up = zip(*self._ranks.gather((metrics.states(), split)), strict=True)
+                self._require_fixed_shapes(name, forward, parts[0])
+                summarise = partial(self._summarise, func, parts, metrics.joined(states), set().union(*split_up))
+                results[name], averaged = self._ranks.on_main(summarise)
             firsts = {key: min(found) for key in averaged if (found := [own[key] for own in telling if key in own])}
             self._require_sums(name, forward, firsts)
             self._ranks.on_main(partial(self._publish, results[name], folder))
@@ -162,11 +174,15 @@ class Evaluator:
             if len(indices) > 1 and getattr(func, "summarise", EvalFunc.summarise) is EvalFunc.summarise:
                 found = self._probe(name, forward, indices)
                 if name in self._noisy:  # the probe cannot tell, but over one sample a mean is the sum
-                    self._rounds[name] = replace(self._rounds[name], per_batch=1)
+                    self._rounds[name] = replace(self._rounds[name], per_batch=1, listed=None)
                 self._require_sums(name, forward, dict.fromkeys(found, 0))
             prefetch = self._task.config.train.prefetch
             self._loaders[name] = Loader.prepared(
-                self._ranks, self._readers[name], self._rounds[name], self._workers, prefetch
+                self._ranks,
+                self._readers[name],
+                self._rounds[name],
+                max(self._workers, getattr(self.sets[name], "num_workers", 0)),
+                prefetch,
             )
 
     def close(self) -> None:
@@ -174,7 +190,7 @@ class Evaluator:
             loader.close()
 
     def _score(
-        self, name: str, func: EvalFunc[Task], forward: Forward, stop: StopRequest
+        self, name: str, func: EvalFunc[Task], forward: Forward, metrics: MetricObjects, stop: StopRequest
     ) -> tuple[dict[str, Any], dict[str, int]]:
         """This rank's totals, and for each the number of the first batch that could show it to be a mean."""
         ranks, rounds = self._ranks, self._rounds[name]
@@ -197,6 +213,7 @@ class Evaluator:
                         untold = {key: value for key, value in scored.items() if key not in telling}
                         telling |= dict.fromkeys(sum_check.sizes(untold), item.request.number)
                     own = totals.merge(own, scored)
+                    metrics.end_batch(item.request.number)
                 elif item.request.indices:
                     self._seed(name, item)
                     self._uncounted(name, forward, item)
@@ -218,16 +235,61 @@ class Evaluator:
                 f"Ran out of memory while scoring {len(indices)} sample(s) of the evaluation set '{func.set_name}'. "
                 "Lower eval.batch_size or free some memory, and run again."
             ) from error
-        return totals.from_batch(scored, item.request.number)
+        return totals.from_batch(scored, item.request.number, indices)
 
     def _uncounted(self, name: str, forward: Forward, item: Loaded) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as discarded:
-            return self._forward(self._funcs[name](self._task, name, Path(discarded)), forward, item)
+            func = self._funcs[name](self._task, name, Path(discarded))
+            with self._metric_objects(func, forward):
+                return self._forward(func, forward, item)
 
-    def _summarise(self, func: EvalFunc[Task], parts: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
-        """The metrics, and the totals that they take for sums over samples."""
+    def _metric_objects(self, func: EvalFunc[Task], forward: Forward) -> MetricObjects:
+        near = {"class": dict(vars(type(func))), "globals": getattr(func.score, "__globals__", {})}
+        return MetricObjects({"func": vars(func), "task": vars(self._task), "model": forward.model, **near})
+
+    def _kept_by(self, func: EvalFunc[Task]) -> dict[str, Any]:
+        """The state of its attributes, if other ranks have their own. Modules are metrics, or do not change."""
+        owners = {"self": func, "self.task": self._task} if self._rounds[func.set_name].working_ranks > 1 else {}
+        return {
+            f"{prefix}.{name}": state_of(value, [func, self._task])
+            for prefix, owner in owners.items()
+            for name, value in vars(owner).items()
+        }
+
+    def _require_fixed_shapes(self, name: str, forward: Forward, own: Mapping[str, Any]) -> None:
+        """Rows of samples would be added up across batches. A total that may be such is tried on another batch size."""
+        first = self._rounds[name].batch(0)
+        size, shapes = len(first), dict(totals.shapes(own))
+        fits = [
+            key
+            for key, shape in shapes.items()
+            if shape[0] == size or (size > 1 and (size in shape or shape[0] % size == 0))
+        ]
+        if fits and self._rounds[name].count > 1 and name not in self._shaped:
+            self._shaped.add(name)
+            other = dict(totals.shapes(self._tried(name, forward, first[:1] if size > 1 else first * 2)))
+            for key in (
+                key
+                for key in self._ranks.gather([key for key in fits if other.get(key, shapes[key]) != shapes[key]])[0]
+            ):
+                message = (
+                    f"The eval total '{key}' of the set '{name}' has rows for each sample. {totals.PER_SAMPLE_ADVICE}"
+                )
+                raise shared(UserError(message))
+
+    def _summarise(
+        self, func: EvalFunc[Task], parts: Sequence[dict[str, Any]], whole_metrics: Any, split: set[str]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The metrics, and the totals that they take for sums over samples. `split` attributes hold one rank's part."""
         count, merged = self._rounds[func.set_name].scored, totals.finished(reduce(totals.merge, parts))
-        metrics = jsonable({"num_samples": count, **func.summarise(merged, count)})
+        with whole_metrics, recording_reads(func) as own, recording_reads(self._task) as tasks:
+            summary = func.summarise(merged, count)
+        if partial_state := split & {*(f"self.{name}" for name in own), *(f"self.task.{name}" for name in tasks)}:
+            raise UserError(
+                f"score() changes {min(partial_state)} and summarise() reads it, but there it holds only one rank's "
+                "samples. Return those values from score(), as sums, lists or PerSample."
+            )
+        metrics = jsonable({"num_samples": count, **summary})
         return metrics, sum_check.averaged(merged, metrics, count)
 
     def _require_sums(self, name: str, forward: Forward, batch_numbers: Mapping[str, int]) -> None:
@@ -247,17 +309,21 @@ class Evaluator:
                     )
                 )
 
-    def _probe(self, name: str, forward: Forward, indices: Sequence[int]) -> dict[str, float]:
-        """Every rank runs it, as a sharded model needs, and the main one's answer holds."""
-        found, drew = {}, False
+    def _tried(self, name: str, forward: Forward, indices: Sequence[int]) -> dict[str, Any]:
+        """Uncounted totals. Every rank runs it, as a sharded model needs."""
         with suppress(Exception):  # a func may reject a sample that comes twice; any other fault shows when it counts
             item = self._readers[name](Request(0, indices, False))
             if item.failure is None:
                 seed_all(derive_seed(self._task.config.seed, "eval probe"), self._ranks.device)
-                before = host_generator_states()
                 with sum_check.ConstantNoise():
-                    found = sum_check.sizes(self._uncounted(name, forward, item))
-                drew = host_generator_states() != before
+                    return self._uncounted(name, forward, item)
+        return {}
+
+    def _probe(self, name: str, forward: Forward, indices: Sequence[int]) -> dict[str, float]:
+        """The sizes of the main rank's totals, unless they hold noise."""
+        found, after = sum_check.sizes(self._tried(name, forward, indices)), host_generator_states()
+        seed_host(derive_seed(self._task.config.seed, "eval probe"))
+        drew = bool(found) and host_generator_states() != after
         found, drew = self._ranks.gather((found, drew))[0]
         self._noisy |= {name} if drew else set()
         return {} if drew else found

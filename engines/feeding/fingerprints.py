@@ -5,6 +5,7 @@ A fingerprint has some of these parts, and two are compared on those that both h
     digest    the dataset's own `fingerprint()`
     files     a digest of the content of its `files()`
     indices   a digest of a Subset's, whose dataset's digest is then `whole`
+    order     a digest of a sampler's first epoch
     values    `_summary` of tensors and arrays, whole
     probe     `_summary` of a few seeded samples, for a dataset that has nothing better
 """
@@ -25,6 +26,7 @@ from engines.files import content_digests, digest
 from engines.runtime.batches import map_leaves, tensors_digest
 from engines.runtime.loaders import in_worker
 from engines.runtime.seeding import derive_seed, seed_host
+from engines.streams import epoch_setters
 
 Fingerprint = dict[str, Any]
 Summary = list[Any]  # a digest of the shapes and text, then [projection, norm] of each array
@@ -77,6 +79,9 @@ class _Probe:
         self._dataset = dataset
 
     def __call__(self, request: object = None) -> list[Summary | None]:
+        for set_epoch in epoch_setters(self._dataset):
+            seed_host(derive_seed("probe"))
+            set_epoch(0)
         size, count = len(self._dataset), min(len(self._dataset), _PROBED)
         spans = [range(place * size // count, (place + 1) * size // count) for place in range(count)]
         indices = [span[derive_seed("probe", span.start) % len(span)] for span in spans]

@@ -91,6 +91,9 @@ class Order:
                 column += more
         return columns
 
+    def seeds(self, start: int, stop: int) -> list[int]:
+        return _hash(self._sample_key, np.arange(start, stop, dtype=np.uint64)).tolist()
+
     def _map_block(self, number: int) -> list[list[int]]:
         sources, indices, times = [], [], []
         for source, (size, per_pass, quota) in enumerate(zip(self._sizes, self._per_pass, self._quotas, strict=True)):
@@ -101,5 +104,5 @@ class Order:
             jitter = (_hash(derive_seed(self._key, source, "jitter"), turns) >> np.uint64(32)) / 2**32
             times.append((np.arange(quota) + jitter) / quota)
         order = np.concatenate(times).argsort(kind="stable")
-        seeds = _hash(self._sample_key, np.arange(number * BLOCK, (number + 1) * BLOCK, dtype=np.uint64))
-        return [np.concatenate(sources)[order].tolist(), np.concatenate(indices)[order].tolist(), seeds.tolist()]
+        seeds = self.seeds(number * BLOCK, (number + 1) * BLOCK)
+        return [np.concatenate(sources)[order].tolist(), np.concatenate(indices)[order].tolist(), seeds]

@@ -1,9 +1,10 @@
 """The arithmetic of a run: steps, epochs, and the stream positions of each micro-batch."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Slot(NamedTuple):
@@ -13,6 +14,8 @@ class Slot(NamedTuple):
     start: int
     stop: int
     share: float  # of the step's samples; 0 for padding
+    epoch: int = 0  # for the dataset's set_epoch
+    listed: tuple[int, list[Any]] | None = None  # from a sampler: the global batch's first position, and its indices
 
 
 @dataclass(frozen=True)
@@ -59,30 +62,42 @@ class Batching:
 class SlotSampler:
     """A batch sampler over all ranks' slots, from any step to the run's end. `Accelerator.prepare` deals them out."""
 
-    batching: Batching
+    batching: Any  # a Batching, or one that a sampler lists
     steps: range
     ranks: int
     lockstep: bool
+    timeline: "Timeline | None" = None  # if the dataset is to be told the run's epoch
 
     def __iter__(self) -> Iterator[list[Slot]]:
         for step in self.steps:
             for slot in self.batching.slots(step, self.ranks, self.lockstep):
-                yield [slot]
+                yield [slot._replace(epoch=self.timeline.epochs_done(step)) if self.timeline else slot]
 
 
 @dataclass(frozen=True)
 class Timeline:
     steps_per_epoch: int
     total_steps: int
+    epoch_ends: tuple[int, ...] = ()  # in steps, where a batch sampler's epochs differ in length
+
+    def epochs_done(self, finished_steps: int) -> int:
+        return (
+            bisect_right(self.epoch_ends, finished_steps) if self.epoch_ends else finished_steps // self.steps_per_epoch
+        )
+
+    def steps_in(self, epochs: int) -> int:
+        return self.epoch_ends[epochs - 1] if 0 < epochs <= len(self.epoch_ends) else epochs * self.steps_per_epoch
 
     def last_epoch(self, finished_steps: int) -> int:
         """The 0-based epoch of the last finished step."""
-        return max(finished_steps - 1, 0) // self.steps_per_epoch
+        return self.epochs_done(max(finished_steps - 1, 0))
 
     def is_due(self, finished_steps: int, every_steps: int | None, every_epochs: int | None) -> bool:
         """A cadence in steps replaces the one in epochs."""
-        period = every_steps or (every_epochs or 0) * self.steps_per_epoch
-        return period > 0 and finished_steps % period == 0
+        if every_steps or not every_epochs:
+            return bool(every_steps) and finished_steps % (every_steps or 1) == 0
+        epochs = self.epochs_done(finished_steps)
+        return epochs % every_epochs == 0 and finished_steps == self.steps_in(epochs)
 
     def checkpoint_name(self, finished_steps: int) -> str:
         return f"epoch_{self.last_epoch(finished_steps)}_step_{finished_steps}"

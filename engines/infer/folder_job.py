@@ -183,7 +183,8 @@ class FolderInference:
 
     def _keep_corrections(self, jobs: Sequence[_Job], written: Written) -> None:
         """An output that has been changed stays if its input needs no redoing. Otherwise the job is refused."""
-        kept, in_the_way = [], []
+        kept: list[str] = []
+        in_the_way: list[str] = []
         for item, earlier in jobs:
             if earlier and (changed := [name for name in earlier["files"] if not written.is_free(name)]):
                 (kept if journal.is_reusable(earlier, self._stamper(item), self._output_dir) else in_the_way).extend(

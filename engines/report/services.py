@@ -1,9 +1,12 @@
 """What each tracker needs beyond Accelerate's wrapper, above all to show a resumed run as one run."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from accelerate.utils import patch_environment
 
 from engines.runtime.run_log import log
 
@@ -21,7 +24,11 @@ class Service:
         return None
 
     def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        """On a thread of its own."""
         tracker.log(dict(values), step=step)
+
+    def finish(self, tracker: Any) -> None:
+        tracker.finish()
 
 
 class _WeightsAndBiases(Service):
@@ -29,7 +36,16 @@ class _WeightsAndBiases(Service):
     step is sent as a value, and is every chart's axis."""
 
     def options(self, run_id: str | None) -> dict[str, Any]:
-        return {"id": run_id, "resume": "allow"} if run_id and "WANDB_RUN_ID" not in os.environ else {}
+        # Left alone, it uploads the command line, the working folder and the console, with their paths.
+        private = {
+            "x_disable_meta": True,
+            "console": "off",
+            "disable_git": True,
+            "save_code": False,
+            "program": "stepkeel",
+        }
+        is_resumed = run_id and "WANDB_RUN_ID" not in os.environ
+        return {"settings": private} | ({"id": run_id, "resume": "allow"} if is_resumed else {})
 
     def start(self, tracker: Any, settings: Mapping[str, Any]) -> str | None:
         super().start(tracker, settings)
@@ -44,8 +60,10 @@ class _MLflow(Service):
     def options(self, run_id: str | None) -> dict[str, Any]:
         if run_id and not self._holds(run_id):
             log.warning(f"MLflow's store has no run {run_id} any more, so a new one is opened.")
-            return {}
-        return {"run_id": run_id}
+            run_id = None
+        # In place of the program's path, and of what git says of its folder.
+        tags = dict.fromkeys(("mlflow.source.name", "mlflow.source.git.repoURL"), "stepkeel")
+        return {"run_id": run_id, "tags": json.loads(os.environ.get("MLFLOW_TAGS", "{}")) | tags}
 
     def start(self, tracker: Any, settings: Mapping[str, Any]) -> str | None:
         """A parameter cannot be rewritten, so a setting that has changed on resume becomes a tag."""
@@ -60,9 +78,16 @@ class _MLflow(Service):
         return run.info.run_id
 
     def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        import mlflow
+
         # A store on disk keeps each name as a path, so it cannot hold `loss/boxes` beside `loss`.
         names = {name: name.replace("/", ".") if name.partition("/")[0] in values else name for name in values}
-        super().send(tracker, step, {self._name(names[name]): value for name, value in values.items()})
+        metrics = {self._name(names[name]): value for name, value in values.items()}
+        mlflow.log_metrics(metrics, step, run_id=tracker.active_run.info.run_id)  # the active run is the main thread's
+
+    def finish(self, tracker: Any) -> None:
+        with patch_environment(MLFLOW_HTTP_REQUEST_MAX_RETRIES=0, MLFLOW_HTTP_REQUEST_TIMEOUT=5):  # or four minutes
+            tracker.finish()
 
     @staticmethod
     def _holds(run_id: str) -> bool:

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -35,20 +36,22 @@ class _Answers(Dataset[Loaded]):
         return self.read(request)
 
 
-def _start_worker(worker_id: int) -> None:
+def _start_worker(then: Callable[[int], object] | None, worker_id: int) -> None:
     leave_signals_to_parent()
     exit_with_parent()
     # PyTorch limits only its own threads. NumPy's spin after each matrix product, on the cores that the model needs.
     threadpool_limits(1, user_api="blas")
+    if then:
+        then(worker_id)
 
 
-def loader_options(device: torch.device, num_workers: int, prefetch: int) -> dict[str, Any]:
+def loader_options(device: torch.device, num_workers: int, prefetch: int, start_worker: Any = None) -> dict[str, Any]:
     return {
         "num_workers": num_workers,
         "prefetch_factor": prefetch if num_workers else None,
         "persistent_workers": num_workers > 0,
         "pin_memory": device.type == "cuda",
-        "worker_init_fn": _start_worker,
+        "worker_init_fn": partial(_start_worker, start_worker),
         "multiprocessing_context": worker_start_method() if num_workers else None,
         "generator": torch.Generator(),  # or starting the loader would draw from the global one
     }
@@ -74,9 +77,15 @@ class Loader:
 
     @classmethod
     def prepared(
-        cls, ranks: Ranks, read: Callable[[Any], Loaded], requests: Iterable[list[Any]], num_workers: int, prefetch: int
+        cls,
+        ranks: Ranks,
+        read: Callable[[Any], Loaded],
+        requests: Iterable[list[Any]],
+        num_workers: int,
+        prefetch: int,
+        start_worker: Any = None,
     ) -> "Loader":
-        options = loader_options(ranks.device, num_workers, prefetch)
+        options = loader_options(ranks.device, num_workers, prefetch, start_worker)
         dataloader = DataLoader(_Answers(read), batch_sampler=requests, collate_fn=itemgetter(0), **options)
         return cls(ranks.prepare(dataloader, device_placement=[False]))
 

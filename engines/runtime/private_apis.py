@@ -50,6 +50,16 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def metric_parts(metric: Any) -> tuple[int, dict[str, Any], dict[str, Any]]:
+    """A torchmetrics object's number of updates, and for each state its empty value and how ranks' are reduced."""
+    return metric.update_count, metric._defaults, metric._reductions
+
+
+def set_metric_state(metric: Any, updates: int, state: dict[str, Any]) -> None:
+    for name, value in {"_update_count": updates, "_computed": None, **state}.items():
+        setattr(metric, name, value)
+
+
 def has_shuffle_buffer(source: Any) -> bool:
     """Whether any link of a `datasets` pipeline holds rows back."""
     if isinstance(source, list | tuple):

@@ -1,7 +1,8 @@
 """Recording which attributes of an object some code reads, and telling which it has changed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from numbers import Number
 from typing import Any
 
@@ -11,44 +12,51 @@ import torch
 from engines.runtime.private_apis import write_count
 
 _DEEPEST, _LONGEST = 5, 32  # of what `state_of` follows; a longer container counts by its length and ends
+_read: dict[int, set[str]] = {}
 
 
 @contextmanager
 def recording_reads(owner: Any) -> Iterator[set[str]]:
     """Collects the names that are read in the block. Reading `__dict__` counts as reading them all."""
-    names: set[str] = set()
-    kind = type(owner)
-
-    def get(self: Any, name: str) -> Any:
-        value = kind.__getattribute__(self, name)
-        names.update(value if name == "__dict__" else [name])
-        return kind if name == "__class__" else value
-
-    owner.__class__ = type(kind.__name__, (kind,), {"__getattribute__": get, "__module__": kind.__module__})
+    kind: Any = type(owner)
+    names = _read.setdefault(id(owner), set())
+    owner.__class__ = _recording(kind)
     try:
         yield names
     finally:
         owner.__class__ = kind
+        del _read[id(owner)]
 
 
-def state_of(value: Any, depth: int = 0) -> Any:
-    """Equal before and after unless `value`, or something that it holds, was changed. Cheap, so not thorough."""
+@cache
+def _recording(kind: type) -> type:
+    def get(self: Any, name: str) -> Any:
+        value = kind.__getattribute__(self, name)  # type: ignore[call-arg]
+        _read.get(id(self), set()).update(value if name == "__dict__" else [name])
+        return kind if name == "__class__" else value
+
+    return type(kind)(kind.__name__, (kind,), {"__getattribute__": get, "__module__": kind.__module__})
+
+
+def state_of(value: Any, aside: Collection[object] = (), depth: int = 0) -> Any:
+    """Equal before and after unless `value` or what it holds, `aside` from those, was changed. Cheap, not thorough."""
     if value is None or isinstance(value, Number | str | bytes):
         return value if value == value else "nan"
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else write_count(value)
     if isinstance(value, np.ndarray):
         return id(value), value.shape, value.flat[:: value.size // _LONGEST + 1].tobytes()
-    if depth == _DEEPEST:
+    is_metric = hasattr(type(value), "metric_state")  # torchmetrics' objects, which the engine joins
+    if depth == _DEEPEST or is_metric or any(value is each for each in aside):
         return id(value)
-    if isinstance(value, Mapping) and len(value) <= _LONGEST:
-        return {key: state_of(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, Mapping) and len(value) <= 4 * _LONGEST:
+        return {key: state_of(item, aside, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = value if len(value) <= _LONGEST else (value[0], value[-1])
-        return len(value), [state_of(item, depth + 1) for item in items]
+        return len(value), [state_of(item, aside, depth + 1) for item in items]
     if isinstance(value, Mapping | set):
         return id(value), len(value)
-    return state_of(vars(value), depth + 1) if _is_plain_object(value) else id(value)
+    return state_of(vars(value), aside, depth) if _is_plain_object(value) else id(value)
 
 
 def _is_plain_object(value: Any) -> bool:

@@ -1,12 +1,15 @@
 """From `latest`, `best`, a path or a Hub name to a verified checkpoint."""
 
+import json
 import os
+import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
 from engines.config import CheckpointConfig
 from engines.errors import UserError
+from engines.files import cache_folder, digest, remove
 from engines.hub import download, is_hub_name
 from engines.runtime.run_log import log
 from engines.saving.changes import stored_config
@@ -20,7 +23,8 @@ from engines.saving.checkpoints import (
     by_step,
     verify,
 )
-from engines.saving.scoreboard import Scoreboard
+from engines.saving.remote import Remote, is_address
+from engines.saving.scoreboard import HISTORY, SCORES, Scoreboard
 
 T = TypeVar("T")
 
@@ -32,6 +36,8 @@ def find_checkpoint(choice: str | Path | None, run_dir: Path | None) -> Checkpoi
     if run_dir is not None and choice in (None, "best", "latest"):
         require_utf8(run_dir)
         return _in_run(run_dir, choice)
+    if is_address(choice):
+        return _at_address(str(choice))
     path = Path(str(choice)).expanduser()
     require_utf8(path)
     if path.is_file() and (path.parent / MANIFEST).is_file():
@@ -73,6 +79,31 @@ def pruned_too_fast(run_dir: Path) -> UserError:
         f"The run in {run_dir} removes its checkpoints before they can be read. Raise its checkpoint.keep, or wait "
         "until it ends."
     )
+
+
+def _at_address(address: str) -> Checkpoint:
+    """A mirror's best checkpoint, or else its latest; or the one checkpoint or export at the address. It is cached."""
+    remote = Remote(address, "--checkpoint")
+    with remote.reaching(), tempfile.TemporaryDirectory() as scratch:
+        names = remote.names()
+        stored = remote.checkpoints(names)
+        scores = [f"{HISTORY}/{Path(name).name}/{SCORES}" for name in stored.values()]
+        for name in {CONFIG, *scores}.intersection(names):
+            remote.fetch(name, Path(scratch, name))
+        ranked = _scoreboard(Path(scratch), stored).ranking()
+        for name in (
+            [""] if MANIFEST in names else [stored[step] for step in dict.fromkeys([*ranked, *reversed(stored)])]
+        ):
+            version = digest(json.dumps(remote.read_json(f"{name}/{MANIFEST}".lstrip("/"))))[:16]
+            folder = cache_folder() / "checkpoints" / version / Path(name or remote.address).name
+            if not folder.exists():
+                remote.fetch_checkpoint(name, folder, FILES_FOR_USE)
+            try:
+                return verify(folder, FILES_FOR_USE)
+            except Damaged as damage:
+                remove(folder.parent)
+                log.warning(f"{damage} It came from {remote.address}/{name}.")
+    raise UserError(f"There is no sound checkpoint at {address}. Name a run's checkpoint.mirror, or a folder in it.")
 
 
 def _in_run(run_dir: Path, choice: str | Path | None) -> Checkpoint:

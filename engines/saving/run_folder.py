@@ -29,7 +29,7 @@ from engines.saving.scoreboard import HISTORY, METRICS
 
 METRICS_LOG, EVENTS, STATUS = "metrics.jsonl", "logs/events.jsonl", "status.json"
 REPORT, TRACKER_RUNS, _TEXT_LOG = "report.html", "logs/tracker_runs.json", "logs/train.log"
-_LOGS = (METRICS_LOG, EVENTS, STATUS, TRACKER_RUNS, _TEXT_LOG)
+LOGS = (METRICS_LOG, EVENTS, STATUS, TRACKER_RUNS, _TEXT_LOG)
 # What --restart moves, beside the listed files. Checkpoints and results hold lists of their own.
 _RUNS_OWN = (
     f"{CHECKPOINTS}/epoch_*_step_*",
@@ -70,7 +70,7 @@ def written_in(run_dir: Path, writer: str = "files", overwrite: bool = False) ->
     if not (run_dir / LISTS).is_dir() and is_run(run_dir):
         written.adopt()
         found = {name: file_digest(run_dir / name) for name in (CONFIG, REPORT) if (run_dir / name).is_file()}
-        written.add(found | dict.fromkeys(_LOGS, LOG))
+        written.add(found | dict.fromkeys(LOGS, LOG))
     return written
 
 
@@ -95,11 +95,11 @@ class RunFolder:
             if restart:
                 self._move_aside()
             written = written_in(self.path, "results", self._overwrite)
-            unlisted = [name for name in (CONFIG, REPORT, *_LOGS) if not written.names(name)]
+            unlisted = [name for name in (CONFIG, REPORT, *LOGS) if not written.names(name)]
             written.require_free(unlisted, "name another --run_dir, ")
             for name in unlisted:
                 written.clear(name)
-            written.add(dict.fromkeys(_LOGS, LOG))
+            written.add(dict.fromkeys(LOGS, LOG))
             for name in ("logs", CHECKPOINTS):
                 (self.path / name).mkdir(exist_ok=True)
             stack.enter_context(logging_to(self.path / _TEXT_LOG))

@@ -18,7 +18,7 @@ from engines.saving.checkpoints import by_step
 
 METRICS = "metrics.json"
 HISTORY = "eval_history"
-_SCORES = ".scores.json"  # an evaluation's numbers without its tables, which may run to megabytes
+SCORES = ".scores.json"  # an evaluation's numbers without its tables, which may run to megabytes
 
 
 def scalars(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float | None]:
@@ -41,12 +41,12 @@ def read_results(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def write_scores(folder: Path, scores: Mapping[str, float | None]) -> None:
-    write_text(folder / _SCORES, json.dumps(scores))
+    write_text(folder / SCORES, json.dumps(scores))
 
 
 def _read_scores(folder: Path) -> dict[str, float | None]:
     with suppress(OSError, ValueError):
-        return json.loads((folder / _SCORES).read_bytes())
+        return json.loads((folder / SCORES).read_bytes())
     return scalars(read_results(folder))
 
 

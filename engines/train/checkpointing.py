@@ -1,7 +1,7 @@
 """The loop's side of saving: what goes into a step's checkpoint, and telling the task once it is whole."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from engines.train.state import capture
 class Checkpointing:
     """Every method is collective."""
 
-    def __init__(self, task: Task, setup: Setup, ranks: Ranks) -> None:
+    def __init__(self, task: Task, setup: Setup, ranks: Ranks, on_published: Callable[[], None]) -> None:
+        self._on_published = on_published
         self._task, self._setup, self._ranks = task, setup, ranks
         self.saver = setup.saver
         self.saved_step, self.saved_at = setup.step, time.monotonic()
@@ -33,6 +34,7 @@ class Checkpointing:
             **setup.inputs,
         }
         self.finish()
+        setup.feeds.require_same_samplers()
         contents = capture(setup.prepared, loop_state, manifest)
         if added := contents.tensor_files[WEIGHTS].keys() - self._weight_names:
             raise UserError(
@@ -47,5 +49,6 @@ class Checkpointing:
         self.saver.wait()
         if self._ranks.sum([self.saver.published is not None])[0]:
             folder, self.saver.published = self.saver.published, None
+            self._on_published()
             if "after_save" in self._setup.updater.hooks:
                 self._ranks.on_main(partial(self._task.after_save, folder))  # type: ignore[arg-type]

@@ -102,7 +102,7 @@ def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, 
         )
     setup.prepared.rates.require_evaluations(bool(results))
     setup.prepared.rates.end_evaluation(scalars(results))  # to show a misspelt metric
-    sizes = {name: len(eval_set.dataset) for name, eval_set in evaluator.sets.items()}
+    sizes = {name: len(getattr(eval_set, "indices", eval_set.dataset)) for name, eval_set in evaluator.sets.items()}
     scored = sum(min(size, settings.max_samples or size) for size in sizes.values())
     return sizes, seconds * scored / max(sum(min(size, tried) for size in sizes.values()), 1)
 

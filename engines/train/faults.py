@@ -7,7 +7,8 @@ from typing import Any
 
 from engines.config import TrainConfig
 from engines.errors import RunFailed, UserError
-from engines.feeding.feeds import Feeds, unreadable_message
+from engines.feeding.feeds import Feeds
+from engines.feeding.reading import unreadable_message
 from engines.runtime.batches import Loaded, read_values
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log

@@ -19,6 +19,7 @@ from engines.runtime.signals import StopRequest
 from engines.runtime.storage import writing
 from engines.saving import checkpoints
 from engines.saving.checkpoints import CHECKPOINTS
+from engines.saving.mirror import Mirror
 from engines.saving.run_folder import RunFolder
 from engines.saving.scoreboard import HISTORY, Scoreboard, scalars
 from engines.task import Task
@@ -43,7 +44,14 @@ class Training:
     """One launch of a run. Every method is collective."""
 
     def __init__(
-        self, task: Task, setup: Setup, folder: RunFolder, ranks: Ranks, stack: ExitStack, started: float
+        self,
+        task: Task,
+        setup: Setup,
+        folder: RunFolder,
+        mirror: Mirror | None,
+        ranks: Ranks,
+        stack: ExitStack,
+        started: float,
     ) -> None:
         self.task, self.setup, self.folder, self.ranks = task, setup, folder, ranks
         self.config, self.timeline = task.config, setup.feeds.timeline
@@ -61,7 +69,11 @@ class Training:
         self.scoreboard = ranks.on_main(partial(Scoreboard, folder.path, self.config.checkpoint))
         self.faults = Faults(self.config.train, setup.feeds, folder, ranks, setup.loop_state.get("faults", {}))
         self.logbook = stack.enter_context(closing(Logbook(task, setup, folder, self.faults, ranks)))
-        self.checkpointing = Checkpointing(task, setup, ranks)
+        self.mirror = mirror  # on the main rank
+        if mirror:
+            stack.callback(mirror.close)
+            mirror.start()
+        self.checkpointing = Checkpointing(task, setup, ranks, self._copy_to_mirror)
         stack.callback(setup.saver.join)
         self.stop = StopRequest()
         self._stop_reason: str | None = setup.loop_state.get("stop_reason")  # the task's own
@@ -105,6 +117,7 @@ class Training:
             with self.setup.prepared.evaluating() as forward:
                 self.evaluator.check_funcs(forward)
         self._announce()
+        self._copy_to_mirror()
         try:
             with self.stop:
                 try:
@@ -190,7 +203,18 @@ class Training:
         with writing(folder):  # from here on the evaluation counts as made
             self.ranks.on_main(partial(staging_path(folder).rename, folder))
         self.ranks.on_main(partial(self.logbook.refresh_report, at_once=False))
+        self._copy_to_mirror()
         self._act_on(scalars(results))
+
+    def _copy_to_mirror(self, and_wait: bool = False) -> None:
+        def copy() -> None:
+            if self.mirror:
+                self.mirror.request(self._best_step())
+            if self.mirror and and_wait:
+                self.mirror.wait()
+
+        if self.config.checkpoint.mirror:
+            self.ranks.on_main(copy)
 
     def _act_on(self, scores: Mapping[str, float | None]) -> None:
         self.setup.updater.end_evaluation(scores)
@@ -224,6 +248,7 @@ class Training:
             return checkpoints.by_step(parent)
 
         folders, scores, best = self.ranks.on_main(tidy), self.scoreboard.scores, self._best_step()
+        self._copy_to_mirror(and_wait=True)
         last = scores[max(scores)] if scores else {}
         return TrainResult(
             state,
@@ -239,7 +264,7 @@ class Training:
         log.info(
             f"{f'Resuming at step {self.step} of' if self.step else 'Training for'} {self.timeline.total_steps} steps "
             f"({self.timeline.steps_per_epoch} per epoch) in {self.folder.path}: {parameters:,} parameters, batch "
-            f"{self.config.train.batch_size} in micro-batches of {self.setup.feeds.micro_batch_size}, "
+            f"{self.setup.feeds.batch_size} in micro-batches of {self.setup.feeds.micro_batch_size}, "
             f"{self.ranks.count} process(es) on {self.ranks.device.type}."
         )
         if understood := self.ranks.on_main(self.task.describe_data):

@@ -20,7 +20,7 @@ def noting_frozen_norms() -> Iterator[set[nn.Module]]:
         frozen.add(norm)
         return norm.train(False)
 
-    _NORMS.eval = freeze  # type: ignore[method-assign]
+    _NORMS.eval = freeze  # type: ignore[method-assign, assignment]
     try:
         yield frozen
     finally:

@@ -56,7 +56,9 @@ class Prepared:
         self.parameters = Parameters(model, self.optimizers, ranks)
         if self.sharded and self.parameters.outside:
             raise UserError("With train.sharded, every parameter that an optimizer holds must be part of the model.")
-        self.run = Run(step, timeline.steps_per_epoch, timeline.total_steps, self.optimizers, ranks.is_main)
+        self.run = Run(
+            step, timeline.steps_per_epoch, timeline.total_steps, self.optimizers, ranks.is_main, timeline.epoch_ends
+        )
         self.rates = Rates(task, self.run, timeline)
         self.scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
         self.average = self._start_average(config)

@@ -31,7 +31,7 @@ def build_schedule(config: ScheduleConfig, timeline: Timeline) -> Schedule:
     name, floor, rest = config.name, config.min_factor, max(total - warmup, 1)
     power = config.power if name == "polynomial" else 1
     gamma, epochs = (config.gamma, config.milestones) if name == "multistep" else (1.0, [])
-    milestones = sorted(epoch * timeline.steps_per_epoch for epoch in epochs)
+    milestones = sorted(map(timeline.steps_in, epochs))
     divisors = (config.start_divisor, config.end_divisor) if name == "one_cycle" else None
 
     def shape(step: int) -> float:

@@ -9,9 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch.utils.data import Subset
+
 from engines.config import Config
 from engines.errors import UserError
 from engines.evaluate.evaluator import chosen_sets
+from engines.feeding.data_loaders import ListedSet
 from engines.feeding.feeds import Feeds
 from engines.feeding.fingerprints import changed_data, fingerprint
 from engines.files import content_digests
@@ -62,10 +65,10 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     with _noting_reads(config, read):
         _prepare_data(task, ranks, stored)
 
-    streams = ranks.main_first(partial(_seeded, task, "data", task.streams))
     places = loop_state.get("streams", {})
-    places = {name: place | {"checksum": None} for name, place in places.items()} if accept_changes else places
-    feeds = ranks.everywhere(partial(Feeds, streams, config, resume_states=places))
+    feeds = _feeds(
+        task, ranks, {name: place | {"checksum": None} for name, place in places.items()} if accept_changes else places
+    )
     eval_sets = chosen_sets(task, ranks, in_training=True)
     inputs = ranks.on_main(partial(_inputs, task, feeds, eval_sets, stored.manifest))
     total_steps, rescored = feeds.timeline.total_steps, any(change.startswith("eval.") for change in changes)
@@ -134,6 +137,31 @@ def _prepare_data(task: Task, ranks: Ranks, stored: Stored) -> None:
         ranks.everywhere(partial(_seeded, task, "data", partial(task.fill_caches, ranks.index, ranks.count)))
 
 
+def _feeds(task: Task, ranks: Ranks, resume_states: Mapping[str, Any]) -> Feeds:
+    config = task.config
+
+    def make() -> tuple[Feeds, set[str]]:
+        with recording_reads(config.train) as read:
+            streams = _seeded(task, "data", task.streams)
+        return Feeds(streams, config, resume_states=resume_states), read
+
+    feeds, read = ranks.main_first(make)
+    if feeds.batch_size != config.train.batch_size and (
+        config.optimizer.lr_per_sample or ("train.batch_size" in config.record.chosen and "batch_size" not in read)
+    ):
+        message = (
+            f"train.batch_size is {config.train.batch_size}, but the DataLoader's batches of {feeds.batch_size} are "
+            "the global ones. Leave the key out, or make the loader with batch_size=self.config.train.batch_size."
+        )
+        raise shared(UserError(message))
+    # A generator that took its seed from the system shows only beside another, made in the same way.
+    last = ranks.main_first(make)[0] if any(each.has_generator for each in feeds.epochs.values()) else feeds
+    for name, epochs in feeds.epochs.items():
+        if len({*ranks.gather(epochs.order), *ranks.gather(last.epochs[name].order)}) > 1:
+            epochs.refuse_unseeded()
+    return last
+
+
 def _inputs(task: Task, feeds: Feeds, eval_sets: Mapping[str, EvalSet], manifest: Mapping[str, Any]) -> dict[str, Any]:
     """The manifest's record of what the run is made from."""
     train, workers = task.config.train, task.config.eval.num_workers
@@ -142,7 +170,13 @@ def _inputs(task: Task, feeds: Feeds, eval_sets: Mapping[str, EvalSet], manifest
     return {
         "batch_size": feeds.batch_size,
         "data": feeds.fingerprints(),
-        "eval_data": {name: fingerprint(each.dataset, has_workers) for name, each in eval_sets.items()},
+        "eval_data": {
+            name: fingerprint(
+                Subset(each.dataset, each.indices) if isinstance(each, ListedSet) else each.dataset,
+                has_workers or bool(getattr(each, "num_workers", 0)),
+            )
+            for name, each in eval_sets.items()
+        },
         "started_from": content_digests([start])[0] if start.is_file() else manifest.get("started_from"),
     }
 

@@ -23,7 +23,7 @@ class Updater:
     """`wait_for_snapshot` returns once a save in flight has copied the optimizers' state, which may then change."""
 
     def __init__(self, prepared: Prepared, feeds: Feeds, ranks: Ranks, wait_for_snapshot: Callable[[], None]) -> None:
-        self._prepared, self._timeline, self._ranks = prepared, feeds.timeline, ranks
+        self._prepared, self._feeds, self._timeline, self._ranks = prepared, feeds, feeds.timeline, ranks
         self._config, self._wait_for_snapshot = prepared.task.config, wait_for_snapshot
         self._routes = routes(prepared.task.objectives(), list(feeds.readers), prepared.optimizers)
         self._gradients = [Gradients(route.objective, prepared, ranks) for route in self._routes]
@@ -95,13 +95,13 @@ class Updater:
             prepared = self._prepared
             self._wait_for_snapshot()
             seed_all(derive_seed(self._config.seed, name, prepared.run.step), self._ranks.device)
-            with prepared.modes.following_thaws():
+            with prepared.modes.following_thaws(), self._feeds.unchanged_by(name, prepared.task, prepared.model):
                 getattr(prepared.task, name)(prepared.model, prepared.run, *arguments)
             prepared.groups.require_only_grown(prepared.optimizers)
             prepared.rates.take_in_edits()
 
     def _work(self, route: Route, number: int, loaded: Mapping[str, list[Loaded]], notes: "_Notes") -> Work:
-        epoch, total = number // self._timeline.steps_per_epoch, self._timeline.total_steps
+        epoch, total = self._timeline.epochs_done(number), self._timeline.total_steps
         return [
             (item, Step(number, epoch, total, notes.of(place, is_padding=not item.request.share)))
             for place, item in enumerate(micro_batches(route.objective, route.streams, loaded))

@@ -12,7 +12,8 @@ from engines import Engine
 from engines.saving import checkpoints
 from engines.saving.weights import read_model_state
 from engines.train.step import Updater
-from tests.support.habits import CONFIG, HABITS, STEPS
+from tests.support.habits import CONFIG, STEPS
+from tests.support.loader_habits import HABITS
 from tests.support.processes import Job, die_in_step, last_checkpoint, run, saved_steps
 
 

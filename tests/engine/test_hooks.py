@@ -4,8 +4,10 @@ import os
 import signal
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import prune
@@ -13,7 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 from transformers import get_cosine_schedule_with_warmup
 
-from engines import Engine, Logged, Objective, Stream, Summed, UserError, errors
+from engines import Engine, EvalFunc, Logged, Objective, Stream, Summed, UserError, errors
 from engines.runtime.storage import read_json_lines
 from engines.saving import checkpoints
 from tests.support import habits
@@ -201,7 +203,7 @@ def two_streams(self):
     ("members", "message"),
     [
         ({"loss": lambda self, model, batch, step: error(model, batch).detach()}, "does not require grad"),
-        ({"streams": lambda self: {"train": Stream(DataLoader(table(21, seed=0)))}}, "Pass its dataset"),
+        ({"streams": lambda self: {"train": Stream(DataLoader(table(21, seed=0)))}}, "are the global ones"),
         (
             {"before_step": lambda self, model, run: run.optimizers.update(main=habits.sgd(model.parameters()))},
             "replaced",
@@ -278,3 +280,39 @@ def test_the_parts_of_a_module_dict_are_compiled(train, monkeypatch, part):
     )
     train(task, "train.compile=true", "train.max_steps=1")
     assert graphs
+
+
+def test_the_result_has_the_best_and_patience_wants_a_least_gain(train):
+    values = iter([5.0, 3.0, 2.95, 2.9, 1.0])
+    members = {"score": lambda *_: {}, "summarise": lambda *_: {"mse": next(values)}}
+    task = task_with(habits.FrozenBatchNorm, eval_func_maps={"val": type("Given", (EvalFunc,), members)})
+    watching = "checkpoint.best_metric=mse", "eval.patience=2", "eval.min_improvement=0.5", "eval.every_steps=1"
+    result, _ = train(task, *watching)
+    assert (result.step, result.best_metrics) == (4, {"val/mse": 2.9})
+    values = iter([7.0])
+    result, _ = train(task, "eval.patience=3")
+    assert (result.metrics, result.best_metrics) == ({"val/mse": 7.0}, {"val/mse": 2.9})
+    assert result.best_checkpoint.name.endswith("step_4") and result.checkpoint.name.endswith("step_5")
+
+
+def test_a_folder_from_save_state_starts_a_run_and_is_no_run_folder(tmp_path):
+    accelerator, old = Accelerator(cpu=True), tmp_path / "old/ckpts/mine/epoch_3_step_40"
+    model = accelerator.prepare(habits.Net())
+    accelerator.save_state(old)
+    with pytest.raises(UserError, match=f"train.init_from={old}"):
+        Engine(CONFIG, run_dir=tmp_path / "old").train()
+    (engine := Engine(CONFIG, run_dir=tmp_path / "new", overrides=[f"train.init_from={old}", "optimizer.lr=0"])).train()
+    torch.testing.assert_close(engine.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_launchers_dynamo_backend_compiles_the_model_and_not_our_seeding(tmp_path, monkeypatch):
+    def draws(name):
+        seen = []
+        task = task_with(loss=lambda self, model, batch, step: seen.append(np.random.rand()) or error(model, batch))
+        (engine := Engine(CONFIG, task=task, run_dir=tmp_path / name, overrides=["train.max_steps=3"])).train()
+        return seen, engine.config.train
+
+    plain, _ = draws("plain")
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "EAGER")
+    compiled, settings = draws("compiled")
+    assert compiled == plain and settings.compile and settings.compile_options == {"backend": "eager"}

@@ -15,8 +15,8 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 from engines import Config, Engine, Stream, UserError
 from engines.errors import RunFailed
 from engines.feeding.bulk_reading import bulk_reader
-from engines.feeding.feeds import SampleReader
 from engines.feeding.plan import Slot
+from engines.feeding.reading import SampleReader
 from engines.saving.checkpoints import verify
 from tests.support import habits
 from tests.support.habits import CONFIG

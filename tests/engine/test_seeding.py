@@ -8,9 +8,9 @@ import torch
 
 from engines import Stream
 from engines.config import Config
-from engines.feeding.feeds import SampleReader
 from engines.feeding.ordering import Order
 from engines.feeding.plan import Slot
+from engines.feeding.reading import SampleReader
 from engines.runtime.seeding import seed_host
 
 SIZE, MICRO_BATCH = 60, 4

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import threading
 from functools import partial
 from importlib.util import find_spec
 
@@ -91,3 +92,13 @@ def test_a_failing_tensorboard_write_is_one_message(tmp_path):
     output = run(*command, before=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (30000, 30000)), code=1).output
     assert output.count("Cannot write to") == 1 and "/engines/" not in output  # TensorBoard's thread shows its own
     assert max(path.stat().st_size for path in tmp_path.glob("logs/*/events.out.*")) == 30000
+
+
+def test_a_tracker_that_hangs_holds_up_no_step(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr("engines.report.trackers._PATIENCE_SECONDS", 0.1)
+    answer = threading.Event()
+    monkeypatch.setattr("engines.report.services._WeightsAndBiases.send", lambda *_: answer.wait())
+    printed = command(*toy.train(tmp_path, "log.trackers=[wandb]"))
+    answer.set()
+    assert "Finished (12 steps)" in printed and "wandb is missing values (its server does not answer)" in printed

@@ -144,6 +144,8 @@ def die_in_step(number):
         for thread in threading.enumerate():
             if thread.name == "checkpoint-writer":
                 thread.join()
+            elif thread.name.startswith("tracker "):
+                thread.queue.join()
         take_step(self, finished, loaded)
         return os.killpg(0, signal.SIGKILL)
 
