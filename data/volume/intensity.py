@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Method = Literal["zscore", "zscore_nonzero", "ct", "otsu", "otsu_zscore_nonzero", "max", "min_max", "rgb", "as_is"]
+Range = tuple[float, float]
 
 _SPIKE_JUMP = 3  # the largest jump among the brightest voxels of 232 hippocampus scans is 1.7
 _SPIKE_SHARE = 5e-4  # of the voxels: more than that are a structure
@@ -59,7 +60,7 @@ class Normalisation:
             unit = (channel - low) / (max(channel.max() - low, 0) or 1)
         return np.clip(unit, 0, 1, out=unit)
 
-    def moments(self, unit: NDArray[np.float32], extremes: tuple[float, float] = (0, 1)) -> tuple[float, float]:
+    def moments(self, unit: NDArray[np.float32], extremes: Range) -> tuple[float, float]:
         """The mean and deviation to standardise a channel by, once it is in 0..1. `extremes` are from before."""
         if self.method == "as_is":
             span = extremes[1] - extremes[0] or 1
@@ -82,13 +83,8 @@ class Standardisation:
     keep_zeros: Tensor
 
     @classmethod
-    def of(
-        cls,
-        normalisations: list[Normalisation],
-        unit: NDArray[np.float32],
-        extremes: Sequence[tuple[float, float]] = (),
-    ) -> "Standardisation":
-        channels = zip(normalisations, unit, extremes or [(0, 1)] * len(unit), strict=True)
+    def of(cls, rules: list[Normalisation], unit: NDArray[np.float32], extremes: Sequence[Range]) -> "Standardisation":
+        channels = zip(rules, unit, extremes, strict=True)
         rows = [(*rule.moments(channel, ends), rule.method.endswith("nonzero")) for rule, channel, ends in channels]
         mean, std, keep_zeros = torch.tensor(rows, dtype=torch.float32).T[..., None, None, None]
         return cls(mean, std, keep_zeros.bool())

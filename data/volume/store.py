@@ -26,8 +26,8 @@ from data.volume.augmentation import Source
 from data.volume.case_summary import CaseSummary
 from data.volume.intensity import Standardisation
 from data.volume.plan import Placed
-from engines.errors import InputError, RunFailed
-from engines.files import digest, file_digest, staged
+from engines.errors import RunFailed
+from engines.files import content_digests, digest, staged
 
 _VERSION = 2  # raise it when preparation gives other values, or entries change their form
 _ABANDONED_SECONDS = 3600
@@ -68,7 +68,14 @@ class Store:
     def summary(self, case: Case, settings: Any, make: Callable[[], CaseSummary]) -> CaseSummary:
         """What `make` returns. `settings` are JSON values: all but the case's files that it depends on."""
         path = self.folder / "checks" / f"{self._key(case, settings)}.json"
-        return CaseSummary(**self._remembered(path, lambda: asdict(make())))
+        with _WRITING[path]:
+            with suppress(OSError, ValueError):  # not there yet, or cut short
+                return CaseSummary(**json.loads(path.read_bytes()))
+            summary = make()
+            with self._writing(path) as partial:
+                path.unlink(missing_ok=True)
+                partial.write_text(json.dumps(asdict(summary)))
+        return summary
 
     def entry(self, case: Case, settings: Any, stamped: bool) -> Path:
         """Where the prepared case belongs. A `stamped` one keeps `Source.surroundings` too."""
@@ -95,34 +102,9 @@ class Store:
                     shutil.rmtree(path)
 
     def _key(self, case: Case, settings: Any) -> str:
-        content = [scan and self._digest(scan) for scan in (*case.images, case.label)]
-        return _hashed([_VERSION, content, [channel_number(scan) for scan in case.images], settings])
-
-    def _digest(self, scan: Path) -> str:
-        """Of the scan's bytes, which are read again only when a file has been touched."""
-        files = [path for path in scan_files(scan) if path.exists()]  # the readers name what is missing
-
-        def read() -> str:
-            try:
-                return _hashed(sorted(map(file_digest, files)))
-            except OSError as error:
-                raise InputError(f"{scan} cannot be read ({error.strerror}). Check its permissions.") from error
-
-        stamps = [(str(path.absolute()), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in files]
-        return str(self._remembered(self.folder / "digests" / f"{_hashed(stamps)}.json", read))
-
-    def _remembered(self, path: Path, make: Callable[[], Any]) -> Any:
-        with _WRITING[path]:
-            try:
-                return json.loads(path.read_bytes())
-            except (FileNotFoundError, NotADirectoryError):
-                pass
-            except ValueError:
-                path.unlink(missing_ok=True)
-            value = make()
-            with self._writing(path) as partial:
-                partial.write_text(json.dumps(value))
-            return value
+        content = [scan and sorted(content_digests(scan_files(scan))) for scan in (*case.images, case.label)]
+        numbers = [channel_number(scan) for scan in case.images]
+        return digest(json.dumps([_VERSION, content, numbers, settings], sort_keys=True))[:32]
 
     @contextmanager
     def _writing(self, target: Path) -> Iterator[Path]:
@@ -174,7 +156,3 @@ def _load(folder: Path) -> Prepared:
 
 def _mapped(path: Path) -> Tensor:
     return torch.from_numpy(np.load(path, mmap_mode="c"))  # copy-on-write, because torch has no read-only tensors
-
-
-def _hashed(values: Any) -> str:
-    return digest(json.dumps(values, sort_keys=True))[:32]

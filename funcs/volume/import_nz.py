@@ -17,8 +17,8 @@ from data.volume.intensity import Normalisation
 from data.volume.nz_files import Records, read_records, text_of
 from data.volume.plan import Placement, Plan, axes_after
 from engines import UserError, load_config, save_weights
+from engines.errors import InputError
 from funcs.volume.planning import require_multiple, unique_class_names
-from models.volume.architecture import ArchitectureError
 from models.volume.unet import UNet
 
 MASK_STEPS = "softmax+create_mask+argmax"
@@ -74,7 +74,7 @@ def _model_of(records: Records, architecture: str, plan: Plan, path: Path) -> UN
     try:
         with torch.device("meta"):  # no memory is spent before the sizes are known to agree
             sizes = [parameter.numel() for parameter in UNet(architecture, len(plan.channels)).parameters()]
-    except ArchitectureError as error:
+    except InputError as error:
         raise UserError(f"{path}: {error}") from None
     names = itertools.takewhile(records.__contains__, (f"tensor{index}" for index in itertools.count()))
     tensors = [records[name] for name in names]

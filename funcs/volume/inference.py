@@ -22,18 +22,17 @@ class ScanInput(InferInput):
 
     channels: tuple[Path, ...] = ()  # one scan for each, or one for all
 
-    @classmethod
-    def of(cls, found: Sequence[FoundScan]) -> "ScanInput":
-        first, *others = (file for scan in found for file in scan.files)
-        values = {"series": found[0].description} if found[0].description else {}
-        return cls(found[0].name, first, tuple(others), values, channels=tuple(scan.path for scan in found))
-
 
 def scan_inputs(found: Sequence[FoundScan], has_channels: bool) -> list[InferInput]:
     """A segmentation is no scan, so it is passed over."""
     found = [scan for scan in found if not scan.name.lower().endswith(SEGMENTS_SUFFIX)]
     cases = group_channels(found).values() if has_channels else [(scan,) for scan in found]
-    return [ScanInput.of(case) for case in cases]
+    inputs: list[InferInput] = []
+    for case in cases:
+        first, *others = (file for scan in case for file in scan.files)
+        values = {"series": case[0].description} if case[0].description else {}
+        inputs.append(ScanInput(case[0].name, first, tuple(others), values, channels=tuple(s.path for s in case)))
+    return inputs
 
 
 def write_segmentation(

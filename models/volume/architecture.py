@@ -5,11 +5,12 @@ layers and `,` their options. `keep_x`, `keep_y` and `keep_z` are our addition: 
 resolution leaves those axes alone.
 """
 
-import difflib
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from engines.errors import InputError, did_you_mean
 
 AXES = "zyx"  # the order of a tensor's spatial axes
 ACTIVATIONS = ("relu", "leaky_relu", "elu")
@@ -26,10 +27,6 @@ _OPTIONS_OF_KIND = {
 _NUMBERED = ("conv", "conv_trans", "ks", "stride")
 _KERNELS_AND_STRIDES = {"conv": ((3, 1), (3, 2), (1, 1)), "conv_trans": ((2, 2),)}  # the first is the default
 _MAX_CHANNELS = 4096
-
-
-class ArchitectureError(ValueError):
-    exit_code = 2
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ def parse_architecture(text: str) -> Architecture:
     """Lines end in a newline or `/`; spaces and blank lines are ignored."""
     rows = [row for line in re.split(r"[\n\r/]", text) if (row := "".join(line.split()))]
     if len(rows) < 3 or len(rows) % 2 == 0:
-        raise ArchitectureError(
+        raise InputError(
             f"The architecture has {len(rows)} lines. L levels take 2L-1 lines (3, 5, 7 ...): L for the encoder, then "
             "L-1 for the decoder."
         )
@@ -75,7 +72,7 @@ def parse_architecture(text: str) -> Architecture:
     levels = (len(lines) + 1) // 2
     architecture = Architecture(lines[:levels], lines[levels:])
     if architecture.head.kind != "conv":
-        raise ArchitectureError(
+        raise InputError(
             f"The architecture ends in '{architecture.head.text}'. End it with the convolution that gives one channel "
             "per class, such as conv4,ks1,stride1."
         )
@@ -110,8 +107,8 @@ def default_architecture(
 
 
 def _parse_layer(text: str, line: int) -> Layer:
-    def refuse(problem: str) -> ArchitectureError:
-        return ArchitectureError(f"Architecture line {line}, layer '{text}': {problem}")
+    def refuse(problem: str) -> InputError:
+        return InputError(f"Architecture line {line}, layer '{text}': {problem}")
 
     options: dict[str, int] = {}
     known = {*_OPTIONS_OF_KIND, *_NUMBERED, *_KEEPS, *ACTIVATIONS}
@@ -123,9 +120,7 @@ def _parse_layer(text: str, line: int) -> Layer:
         if name == "avg_pool" or name.endswith("_xy"):
             raise refuse(f"{name} is one of UNet Studio's inference-only layers, which are not supported.")
         if name not in known:
-            close = difflib.get_close_matches(name.lower(), known, n=1)
-            advice = f"Did you mean '{close[0]}'?" if close else f"Choose from {', '.join(sorted(known))}."
-            raise refuse(f"'{name}' is unknown. {advice}")
+            raise refuse(f"'{name}' is unknown. {did_you_mean(name.lower(), known)}")
         if name in options:
             raise refuse(f"{name} appears twice. Put + between layers.")
         if bool(number) != (name in _NUMBERED):
@@ -168,13 +163,13 @@ def _check_resolutions(architecture: Architecture) -> None:
     scale = scales.pop()
     for number, line in enumerate(architecture.decoder, len(architecture.encoder) + 1):
         if scale != scales[-1]:
-            raise ArchitectureError(
+            raise InputError(
                 f"Architecture line {number} receives the resolution {words(scale)}, but its skip from line "
                 f"{len(scales) - 1} has {words(scales[-1])}. Each encoder line after the first should halve it "
                 f"(stride2 or max_pool), and line {number - 1} should end by doubling it (conv_trans or upsample)."
             )
         scale = after(scales.pop(), line)
     if scale != [1, 1, 1]:
-        raise ArchitectureError(
+        raise InputError(
             f"The architecture's output has the resolution {words(scale)}. Its last line must return to the input's."
         )

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from engines.errors import InputError
 from funcs.volume.losses import LossSettings, label_terms, supervise
-from models.volume.architecture import ArchitectureError, default_architecture, parse_architecture
+from models.volume.architecture import default_architecture, parse_architecture
 from models.volume.unet import UNet
 from models.volume.windows import averaged_over_flips, blend_windows, window_starts
 
@@ -55,7 +56,7 @@ def test_a_short_axis_is_pooled_last():
     ],
 )
 def test_architecture_mistakes_are_explained(text, cause):
-    with pytest.raises(ArchitectureError, match=cause):
+    with pytest.raises(InputError, match=cause):
         parse_architecture(text)
 
 

@@ -35,7 +35,7 @@ def derive_plan(settings, cases, channel_names, class_names):
 
 def normalised(rule, values):
     unit = rule.to_unit_range(values)[None]
-    return Standardisation.of([rule], unit)(torch.from_numpy(unit))[0].numpy()
+    return Standardisation.of([rule], unit, [(values.min(), values.max())])(torch.from_numpy(unit))[0].numpy()
 
 
 def test_normalisations_equal_their_definitions():

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from data.formats.scans.damage import reading
 from data.formats.scans.itk import open_header, read_voxels
-from engines.errors import InputError, RunFailed, is_out_of_memory
+from engines.errors import InputError, RunFailed
 from engines.files import digest
 
 SAME_PLACE_MM = 0.01
@@ -72,22 +73,15 @@ def read_header(path: Path) -> Header | LabelHeader | None:
 def read_tags(path: Path, pixels: bool = True) -> Any:
     import pydicom
 
-    with reading(path):
+    with parsing(path):
         # Old files lack the "DICM" mark, and only their ending says what they are.
         return pydicom.dcmread(path, stop_before_pixels=not pixels, force=path.suffix.lower() in (".dcm", ".ima"))
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """pydicom parses a value when it is first used, and raises a dozen kinds of error."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about values, such as dates, that are not used here
-            yield
-    except Exception as error:
-        if isinstance(error, InputError | RunFailed) or is_out_of_memory(error):
-            raise
-        cause = " ".join(str(error).split())
-        raise InputError(f"{path} is cut short or damaged ({cause}). Copy or export it again.") from error
+def parsing(path: Path) -> Iterator[None]:
+    with reading(path), warnings.catch_warnings(action="ignore"):  # about values, such as dates, that are not used here
+        yield
 
 
 def per_frame(tags: Any, group: str, keyword: str, default: Any = None) -> NDArray[np.float64]:
@@ -102,7 +96,7 @@ def stored_pixels(tags: Any, path: Path) -> NDArray[Any]:
     """(frames, rows, columns). MONOCHROME1 only says how to show them, so it changes nothing."""
     import pydicom
 
-    with reading(path):
+    with parsing(path):
         syntax = tags.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian).value
         needs_codec = syntax.is_encapsulated and syntax != pydicom.uid.RLELossless
         pixels = _decompressed(tags, path) if needs_codec else tags.pixel_array
@@ -115,7 +109,7 @@ def read_slices(header: Header) -> NDArray[np.float32]:
 
     tags = read_tags(header.path)
     stored = stored_pixels(tags, header.path)[header.frames]
-    with reading(header.path):
+    with parsing(header.path):
         if tags.get("ModalityLUTSequence"):
             return apply_modality_lut(stored, tags).astype(np.float32)
         group, prefix = "PixelValueTransformationSequence", "Rescale"
@@ -186,7 +180,7 @@ def structures(tags: Any) -> dict[int, tuple[str | None, list[Any]]]:
 def _read_header(path: Path, size: int, modified: int) -> Header | LabelHeader | None:
     try:
         tags = read_tags(path, pixels=False)
-        with reading(path):
+        with parsing(path):
             if tags.get("Modality") in ("SEG", "RTSTRUCT"):
                 return _label_header(tags, path)
             return None if tags.get("Modality") == "RTDOSE" else image_header(tags, path)

@@ -15,9 +15,9 @@ from data.formats.scans.dicom_files import (
     Header,
     LabelHeader,
     image_header,
+    parsing,
     per_frame,
     read_tags,
-    reading,
     stored_pixels,
     structures,
 )
@@ -81,7 +81,7 @@ def _chosen(header: LabelHeader, wanted: Collection[str]) -> dict[int, str]:
 def _read_seg(
     tags: Any, header: LabelHeader, names: dict[int, str], scan: Grid | None, series: DicomSeries | None
 ) -> tuple[NDArray[Any], Grid]:
-    with reading(header.path):
+    with parsing(header.path):
         frames = image_header(tags, header.path)
         stated = float(per_frame(tags, "PixelMeasuresSequence", "SpacingBetweenSlices", frames.thickness)[0])
         numbers = per_frame(tags, "SegmentIdentificationSequence", "ReferencedSegmentNumber", 0).astype(int).tolist()
@@ -142,7 +142,7 @@ def _own_grid(frames: Header, stated: float, scan: Grid | None) -> tuple[Grid, N
 def _read_contours(
     tags: Any, header: LabelHeader, names: dict[int, str], scan: Grid, series: DicomSeries | None
 ) -> tuple[NDArray[Any], Grid]:
-    with reading(header.path):
+    with parsing(header.path):
         closed = structures(tags)
         contours = {n: [np.array(c.ContourData, np.float64).reshape(-1, 3) for c in closed[n][1]] for n in names}
     if series:

@@ -1,8 +1,7 @@
 """NRRD and MetaImage, through SimpleITK. It takes half a second to import, so NIfTI users never do."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from data.formats.scans.damage import cause_of, reading
 from data.formats.scans.grid import LPS_TO_RAS, Grid, checked_grid
 from engines.errors import InputError
 
@@ -54,7 +54,7 @@ class ItkFile:
 
 def data_file(path: Path) -> Path | None:
     """Where a detached header keeps its voxels."""
-    with _named_errors(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         found = _DATA_FILE.search(file.read(_HEADER_BYTES))
     return path.parent / found[1].decode(errors="replace") if found and found[1].upper() != b"LOCAL" else None
 
@@ -63,7 +63,7 @@ def open_header(path: Path, io: str) -> Any:
     import SimpleITK
 
     reader = SimpleITK.ImageFileReader()
-    with _named_errors(path):
+    with reading(path):
         reader.SetImageIO(io)
         reader.SetFileName(_name_for_itk(path))
         reader.ReadImageInformation()
@@ -74,7 +74,7 @@ def read_voxels(reader: Any, path: Path) -> NDArray[Any]:
     """In ITK's order: slowest axis first, components last."""
     import SimpleITK
 
-    with _named_errors(path):
+    with reading(path):
         return SimpleITK.GetArrayFromImage(reader.Execute())
 
 
@@ -106,7 +106,7 @@ def write_itk(path: Path, array: NDArray[Any], grid: Grid, fields: Mapping[str, 
     try:
         SimpleITK.WriteImage(image, _name_for_itk(path), useCompression=True, compressionLevel=1)
     except RuntimeError as error:
-        raise OSError(f"{path} cannot be written ({_cause(error)})") from error
+        raise OSError(f"{path} cannot be written ({cause_of(error)})") from error
 
 
 def _name_for_itk(path: Path) -> str:
@@ -114,16 +114,3 @@ def _name_for_itk(path: Path) -> str:
     if re.search("[\ud800-\udfff]", name):  # SimpleITK aborts the process on these
         raise InputError(f"The path {name!r} is not valid UTF-8, which ITK needs. Rename the file or its folder.")
     return name
-
-
-@contextmanager
-def _named_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, OSError) as error:
-        raise InputError(f"{path} is cut short or damaged ({_cause(error)}). Copy or export it again.") from error
-
-
-def _cause(error: Exception) -> str:
-    """ITK's messages begin with the place in its source."""
-    return re.sub(r"^.*\(0x\w+\): ", "", str(error).strip().splitlines()[-1].strip())

@@ -1,23 +1,20 @@
 """NIfTI and MGZ, through nibabel."""
 
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
-from nibabel.filebasedimages import ImageFileError
-from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
+from data.formats.scans.damage import reading
 from data.formats.scans.grid import Grid, checked_grid
 from engines.errors import InputError
 
 SUFFIXES = (".nii.gz", ".nii", ".mgz", ".mgh")
 
 _MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
-_UNREADABLE = (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError, KeyError, TypeError)
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
@@ -29,10 +26,8 @@ class NiftiFile:
 
     def __init__(self, path: Path, ndim: int | None) -> None:
         self.path = path
-        try:
+        with reading(path):
             image: Any = nibabel.load(path, mmap=False)
-        except _UNREADABLE as error:
-            raise InputError(f"{path} cannot be read as a volume ({error}). Copy or export it again.") from error
         if not hasattr(image, "affine"):
             raise InputError(f"{path} holds surface data (CIFTI), not a volume. Export the volume on its own.")
         affine = np.array(image.affine, dtype=np.float64)
@@ -46,11 +41,8 @@ class NiftiFile:
         """(frames, *grid.shape), scaled."""
         if self._image.get_data_dtype().kind not in "biuf":
             raise InputError(f"{self.path} holds complex or RGB voxels. Save its magnitude, or one frame per colour.")
-        try:
+        with reading(self.path):
             values = np.asanyarray(self._image.dataobj)
-        except _UNREADABLE as error:
-            cause = " ".join(str(error).split())
-            raise InputError(f"{self.path} is cut short or damaged ({cause}). Copy or export it again.") from error
         return np.moveaxis(values.reshape((*self.grid.shape, -1), order="F"), -1, 0)
 
 
