@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from data.formats.dataset_json import Description, read_description
 from data.formats.scans import VOLUME_SUFFIXES, find_scans, group_channels, scan_files, volume_stem
+from data.formats.scans.dicom_series import series_at
+from data.formats.scans.files import volume_suffix
 from data.formats.scans.finding import find_dicom_labels
 from data.formats.scans.segments import SEGMENTS_SUFFIX
 from data.formats.text import read_json
@@ -17,12 +19,17 @@ from data.split_names import SPLITS, split_named
 from engines.errors import InputError
 from engines.files import digest
 
+HoldOut = Callable[..., tuple[list[int], list[int]]]  # `Task.hold_out`
+
+_PATIENT = re.compile(r"(?<![a-z])(sub-[a-z0-9]+|(?:subj|subject|patient)[-_]?\d+)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Case:
     name: str
     images: tuple[Path, ...]  # one scan, which may be 4D, or one per channel
     label: Path | None
+    made_from: str = ""  # the settings that generated it, if its bytes may differ between processors
 
     @cached_property
     def files(self) -> tuple[Path, ...]:
@@ -88,12 +95,20 @@ def find_cases(images: Path, labels: Path | None = None) -> list[Case]:
     return cases
 
 
-def read_splits(layout: Layout, fold: int | Literal["all"] | None = None, folds: int = 5) -> Splits:
+def read_splits(
+    layout: Layout,
+    fold: int | Literal["all"] | None = None,
+    folds: int = 5,
+    hold_out: HoldOut | None = None,
+    group_by: str = "auto",
+) -> Splits:
     """The splits of `splits.json` (or nnU-Net's `splits_final.json`), else fold 0 of `folds`.
 
     The file is one object, or a list with one per fold. It maps train, val and test to case names or to the numbers
     that end them, and `<split>_pairs` to [fixed, moving] lists. Given a `fold` and no such list, the cases outside the
     test split are dealt into `folds` folds by a hash of their names. The fold "all" trains on all of those.
+
+    Give a task's `hold_out`, so that a dealt split is stored, and keeps copies and each of `patients` on one side.
     """
     path = next((p for name in ("splits.json", "splits_final.json") if (p := layout.root / name).exists()), None)
     stated = read_json(path) if path else {}
@@ -111,14 +126,48 @@ def read_splits(layout: Layout, fold: int | Literal["all"] | None = None, folds:
         cases["train"] = [case for case in layout.cases if case not in held_out]
         fold = 0 if fold is None and "val" not in cases else fold
     if fold is not None:
-        cases["train"], cases["val"] = _deal([*cases["train"], *cases.get("val", [])], fold, folds)
+        cases["train"], cases["val"] = _deal([*cases["train"], *cases.get("val", [])], fold, folds, hold_out, group_by)
     return Splits({name: cases[name] for name in SPLITS if cases.get(name) or name == "train"}, pairs)
 
 
-def _deal(cases: Sequence[Case], fold: int, folds: int) -> tuple[list[Case], list[Case]]:
-    shuffled = sorted(cases, key=lambda case: digest(case.name.encode(errors="replace")))
-    held_out = set(shuffled[fold::folds]) if len(cases) > 1 else set()
-    return [case for case in cases if case not in held_out], [case for case in cases if case in held_out]
+def patients(cases: Sequence[Case], group_by: str = "auto") -> list[str | None]:
+    """Whose each case is, where that is known.
+
+    "auto" takes a DICOM patient ID, else a part of the name such as `sub-01` or `patient12`. "none" takes nothing.
+    Anything else is a regular expression: its first group, or else its match, in the name.
+    """
+    if group_by == "none":
+        return [None] * len(cases)
+    matches = [re.search(_PATIENT if group_by == "auto" else group_by, case.name) for case in cases]
+    named = [found[min(found.re.groups, 1)] if found else None for found in matches]
+    if group_by != "auto":
+        if None in named:
+            raise InputError(f"task.group_by is '{group_by}', which finds nothing in {cases[named.index(None)].name}.")
+        return named
+    ids = [None if volume_suffix(case.images[0]) else series_at(case.images[0])[0].patient for case in cases]
+    is_placeholder = len(set(ids) - {None, ""}) < 2  # what an anonymiser wrote into every file
+    return [patient if patient and not is_placeholder else name for patient, name in zip(ids, named, strict=True)]
+
+
+def _deal(
+    cases: Sequence[Case], fold: int, folds: int, hold_out: HoldOut | None, group_by: str
+) -> tuple[list[Case], list[Case]]:
+    def draw(candidates: Sequence[int]) -> list[int]:
+        if len(candidates) == 1 < len(cases):
+            raise InputError(
+                f"No case can be held out: all {len(cases)} are copies, or of one patient. Add others, or set "
+                "task.fold=all or task.group_by=none."
+            )
+        shuffled = sorted(candidates, key=lambda index: digest(cases[index].name.encode(errors="replace")))
+        return shuffled[fold::folds] if len(cases) > 1 else []
+
+    if hold_out:
+        names, files = [case.name for case in cases], [scan_files(case.images[0])[-1] for case in cases]
+        train, val = hold_out(names, draw, groups=patients(cases, group_by), files=files)
+    else:
+        val = sorted(draw(range(len(cases))))
+        train = sorted({*range(len(cases))} - {*val})
+    return [cases[index] for index in train], [cases[index] for index in val]
 
 
 def _resolve_splits(

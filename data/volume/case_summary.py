@@ -12,6 +12,7 @@ from data.volume.plan import TENSOR_AXES, read_scan
 from data.volume.resampling import bounding_box, covered_by, obliquity
 from data.volume.thumbnails import Thumbnail
 from engines.errors import InputError
+from engines.files import digest
 
 MAX_CLASSES = 512
 _INTENSITIES_PER_CASE = 10_000
@@ -28,6 +29,7 @@ class CaseSummary:
     target_squares: list[float]  # the mean square of each channel of a continuous target
     share_beyond: float  # of the labelled voxels, outside the scan
     thumbnails: list[dict[str, Any]]  # of the scan, and of where it is labelled
+    digest: str  # `voxel_digest`
 
     @classmethod
     def of(cls, case: Case, continuous: bool, rules: LabelRules) -> "CaseSummary":
@@ -49,8 +51,16 @@ class CaseSummary:
             raise too_many_classes(case, len(ids))
         sizes = np.array([(1, 1, 1), turn.grid.shape, occupied]) * turn.grid.spacing
         thumbnails = [Thumbnail.of(array, scan.grid).to_json() for array in (scan.array, labelled[None])]
-        beyond = _share_beyond(stored, scan)
-        return cls(sizes.tolist(), obliquity(scan.grid), foreground, sorted(ids), squares, beyond, thumbnails)
+        found = _share_beyond(stored, scan), thumbnails, voxel_digest(scan)
+        return cls(sizes.tolist(), obliquity(scan.grid), foreground, sorted(ids), squares, *found)
+
+
+def voxel_digest(scan: Volume) -> str:
+    """The same for one scan in any format and orientation. Planes' maxima stand for the voxels between samples."""
+    turned = Reorientation(scan.grid, TENSOR_AXES).view(scan.array)
+    z, y, x = (1 + side // 64 for side in turned.shape[1:])
+    parts = turned[:, ::z, ::y, ::x], turned.max((2, 3)), turned.max((1, 2))
+    return digest(str(turned.shape), *((part + np.float32(0)).tobytes() for part in parts))[:16]  # -0 becomes 0
 
 
 def too_many_classes(case: Case, count: int) -> InputError:

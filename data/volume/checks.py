@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from data.formats.decathlon import Case, Layout
+from data.formats.decathlon import Case, Layout, patients
 from data.formats.scans import channel_number, find_scans, volume_stem
 from data.formats.scans.files import volume_suffix
 from data.volume.case_summary import CaseSummary
@@ -15,7 +15,7 @@ Findings = Mapping[Case, CaseSummary | InputError]
 
 
 def require_sound(
-    findings: Findings, training: Sequence[Case], layout: Layout | None, known_ids: Sequence[int] = ()
+    findings: Findings, training: Sequence[Case], layout: Layout | None, known_ids: Sequence[int], leaks: Sequence[str]
 ) -> dict[Case, CaseSummary]:
     """The summaries of the `training` cases, unless anything is wrong with any case. Doubts are only warned of.
 
@@ -24,7 +24,7 @@ def require_sound(
     summaries = {case: found for case, found in findings.items() if isinstance(found, CaseSummary)}
     faults = [*_layout_faults(layout)] if layout else []
     faults += [str(found) for found in findings.values() if not isinstance(found, CaseSummary)]
-    faults += [*_channel_faults(summaries, layout), *_label_faults(summaries, training, layout, known_ids)]
+    faults += [*_channel_faults(summaries, layout), *_label_faults(summaries, training, layout, known_ids), *leaks]
     if len(faults) > 1:
         raise InputError(f"The data has {len(faults)} faults:\n" + "\n".join(f"- {fault}" for fault in faults))
     if faults:
@@ -40,6 +40,26 @@ def require_sound(
     if absent := [f"{name} ({label})" for label, name in declared.items() if label not in present]:
         warn(f"No training case has the classes {', '.join(absent)}, so the model cannot learn them.")
     return {case: summaries[case] for case in training}
+
+
+def leak_faults(
+    findings: Findings, training: Sequence[Case], held_out: Sequence[Case], layout: Layout | None, group_by: str
+) -> Iterator[str]:
+    """Held-out cases that training would see too: the same voxels in any format, or the same patient."""
+    digests = {case: found.digest for case, found in findings.items() if isinstance(found, CaseSummary)}
+    # Two data sets may each have a sub-01, so names are compared only within one.
+    listed = {*layout.cases, *layout.test_cases} if layout else set()
+    known = [case for case in findings if case in listed or not volume_suffix(case.images[0])]
+    owners = dict(zip(known, patients(known, group_by), strict=True))
+    scans, people = ({table.get(case): case for case in training if table.get(case)} for table in (digests, owners))
+    for case in held_out:
+        if twin := scans.get(digests.get(case)):
+            yield f"{case.images[0]} is held out, but is the same scan as {twin.images[0]}, which trains. Remove one."
+        elif twin := people.get(owners.get(case)):
+            yield (
+                f"{case.images[0]} is held out, but is of the same patient as {twin.images[0]}, which trains. Put them "
+                "in one split; if they are two people, set task.group_by."
+            )
 
 
 def unread_files(folders: Iterable[Path], cases: Iterable[Case]) -> list[Path]:

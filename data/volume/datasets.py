@@ -1,5 +1,6 @@
 """Cases as datasets: augmented windows for training, and whole scans on their own grids for evaluation."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from data.file_lists import fingerprint_files
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, Volume
 from data.volume.augmentation import Augmenter, Source
+from data.volume.case_summary import voxel_digest
 from data.volume.cases import LabelPlacement, LabelRules, class_indices, header_fault, lay_truth, map_cases, open_truth
 from data.volume.plan import Placed, Plan, place, read_scan
 from data.volume.resampling import obliquity
@@ -38,8 +40,11 @@ class _Cases:
         return str(self.cases[index].images[0])
 
     def fingerprint(self) -> str:
-        files = [path for case in self.cases for path in case.files]
-        return digest(*(fingerprint_files(path.parent, [path]) for path in files))[:16]
+        parts = ([case.made_from] if case.made_from else map(_name_and_size, case.files) for case in self.cases)
+        return digest(*itertools.chain(*parts))[:16]
+
+    def files(self) -> list[Path]:
+        return [path for case in self.cases if not case.made_from for path in case.files]
 
     def _truth(self, case: Case, scan: Grid, grid: Grid) -> NDArray[Any]:
         """Class indices or a continuous target, on `grid`."""
@@ -130,7 +135,24 @@ class LabelledScan:
 
 
 class WholeScans(_Cases):
+    """None may be among `trained_on`, the `voxel_digest`s of the training scans."""
+
+    def __init__(
+        self, cases: Sequence[Case], plan: Plan, label_placement: LabelPlacement, trained_on: Sequence[str]
+    ) -> None:
+        super().__init__(cases, plan, label_placement)
+        self._trained_on = set(trained_on)
+
     def __getitem__(self, index: int) -> LabelledScan:
         case = self.cases[index]
         scan = read_scan(case.images, len(self.plan.channels))
+        if self._trained_on and voxel_digest(scan) in self._trained_on:
+            raise InputError(
+                f"{scan.source} is one of this model's training scans, so its score would flatter. Leave it out. To "
+                "measure fit, give it as task.image with task.root=null."
+            )
         return LabelledScan(case.name, scan, self._truth(case, scan.grid, scan.grid))
+
+
+def _name_and_size(path: Path) -> str:
+    return fingerprint_files(path.parent, [path])

@@ -12,7 +12,7 @@ from data.formats.scans import Grid, read_image, write_volume
 from data.volume.augment_settings import AugmentSettings
 from data.volume.augmentation import Augmenter, Source
 
-_SAMPLES = 3
+SAMPLES = [f"warped_{number}.nii.gz" for number in range(3)]
 _SAMPLE_SEED = 2009
 
 
@@ -36,9 +36,9 @@ def write_demo(template: Path, samples: Path, sample_labels: Path, millimetres: 
     settings = replace(AugmentSettings.none(), distortion=1, rotation=0.2, aspect=0.1, noise=1, noise_level=0.08)
     augment = Augmenter(replace(settings, diffuse=1, diffuse_level=0.25), grid.shape, 0, torch.arange(3))
     rng = np.random.default_rng(_SAMPLE_SEED)
-    for number in range(_SAMPLES):
+    for name in SAMPLES:
         image, labels = augment(Source(t1, classes, grid.spacing), rng)
-        write_volume(samples / f"warped_{number}.nii.gz", image[0].numpy(), grid)
-        write_volume(sample_labels / f"warped_{number}.nii.gz", labels.numpy(), grid)
+        write_volume(samples / name, image[0].numpy(), grid)
+        write_volume(sample_labels / name, labels.numpy(), grid)
     write_volume(template / "t1.nii.gz", t1[0].numpy(), grid)
     write_volume(template / "tissue.nii.gz", classes.numpy(), grid)

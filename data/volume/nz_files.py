@@ -64,13 +64,7 @@ def write_records(path: Path, records: Mapping[str, str | NDArray[Any]]) -> None
             chunks += [_record(f"{name}.slope", np.array([slope])), _record(f"{name}.inter", np.array([value.min()]))]
         else:
             chunks.append(_record(name, value))
-    try:
-        with path.open("xb") as file:
-            file.write(gzip.compress(b"".join(chunks), mtime=0))
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written ({error.strerror}). Choose a new file in a folder that exists."
-        ) from error
+    path.write_bytes(gzip.compress(b"".join(chunks), mtime=0))
 
 
 def text_of(records: Records, name: str, default: str = "") -> str:

@@ -29,7 +29,7 @@ from data.volume.plan import Placed
 from engines.errors import RunFailed
 from engines.files import content_digests, digest, staged
 
-_VERSION = 2  # raise it when preparation gives other values, or entries change their form
+_VERSION = 3  # raise it when preparation gives other values, or entries change their form
 _ABANDONED_SECONDS = 3600
 _ARRAYS = ("image", "classes", "target")
 _WRITING: dict[Path, threading.Lock] = defaultdict(threading.Lock)  # two cases with the same content share an entry

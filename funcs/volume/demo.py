@@ -1,13 +1,14 @@
 """The demo: the volume task on a template that needs no download."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from annotated_types import Interval
 
 from data.formats.decathlon import Case
-from data.volume.cases import paired_cases
-from data.volume.demo_data import write_demo
+from data.formats.scans import volume_stem
+from data.volume.demo_data import SAMPLES, write_demo
 from funcs.volume.case_sets import FIT_SET
 from funcs.volume.settings import VolumeSettings
 from funcs.volume.task import VolumeTask
@@ -34,12 +35,17 @@ class DemoTask(VolumeTask):
     settings: DemoSettings
 
     def prepare_data(self) -> None:
-        run = self.run_dir
-        write_demo(run / "template", run / "samples", run / "sample_labels", self.settings.millimetres)
+        with (
+            self.replacing("template") as template,
+            self.replacing("samples", shared=True) as samples,
+            self.replacing("sample_labels") as labels,
+        ):
+            write_demo(template, samples, labels, self.settings.millimetres)
 
     def cases(self) -> dict[str, list[Case]]:
-        run = self.run_dir
-        return super().cases() | {
-            _WARPED_SET: paired_cases(run / "samples", run / "sample_labels"),
-            FIT_SET: paired_cases(run / "template/t1.nii.gz", run / "template/tissue.nii.gz"),
-        }
+        run, made_from = self.run_dir, f"ICBM152 at {self.settings.millimetres} mm"
+        warped = [
+            Case(volume_stem(Path(n)), (run / "samples" / n,), run / "sample_labels" / n, made_from) for n in SAMPLES
+        ]
+        template = Case("t1", (run / "template/t1.nii.gz",), run / "template/tissue.nii.gz", made_from)
+        return super().cases() | {_WARPED_SET: warped, FIT_SET: [template]}

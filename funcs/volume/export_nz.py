@@ -14,12 +14,13 @@ from torch import nn
 
 from data.volume.nz_files import write_records
 from engines import UserError
+from engines.files import replacing
 from funcs.volume.import_nz import MASK_STEPS
 from funcs.volume.task import load_volume_model
 from models.volume.architecture import parse_architecture
 
 
-def export_nz(checkpoint: str, path: Path) -> list[str]:
+def export_nz(checkpoint: str, path: Path, overwrite: bool = False) -> list[str]:
     """Returns a warning for each part of the pipeline that the format cannot hold."""
     task, loaded = load_volume_model(checkpoint, "The checkpoint")
     plan, predict = task.plan, task.settings.inference
@@ -53,7 +54,8 @@ def export_nz(checkpoint: str, path: Path) -> list[str]:
     }
     for index, parameter in enumerate(_with_statistics_folded(loaded.model).parameters()):
         records[f"tensor{index}"] = parameter.detach().cpu().contiguous().numpy()
-    write_records(path, records)
+    with replacing(path, overwrite) as temporary:
+        write_records(temporary, records)
     losses = {
         f"the label ids {plan.label_ids} become 0 to {plan.outputs - 1}.": plan.label_ids[-1] != plan.outputs - 1,
         "UNet Studio does not even out shading; give it bias-corrected scans.": plan.shading_mm,
@@ -77,8 +79,9 @@ def _with_statistics_folded(model: nn.Module) -> nn.Module:
 def main(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stepkeel volume export_nz", description=__doc__)
     parser.add_argument("checkpoint", help="a checkpoint or run folder")
-    parser.add_argument("model", type=Path, help="a new .nz file")
+    parser.add_argument("model", type=Path, help="the .nz file to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace it even if Stepkeel did not write it")
     arguments = parser.parse_args(words)
-    for warning in export_nz(arguments.checkpoint, arguments.model):
+    for warning in export_nz(arguments.checkpoint, arguments.model, arguments.overwrite):
         print(f"warning: {warning}", file=sys.stderr)
     print(f"Wrote {arguments.model}")

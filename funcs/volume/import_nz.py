@@ -25,8 +25,11 @@ MASK_STEPS = "softmax+create_mask+argmax"
 _REQUIRED_SIZES = {"channels": 2, "dimension": 3, "voxel_size": 3}
 
 
-def import_nz(path: Path, folder: Path) -> list[str]:
-    """Write the checkpoint `folder`. Returns the model's processing steps that have no counterpart here."""
+def import_nz(path: Path, folder: Path, skip_steps: bool = False) -> list[str]:
+    """Write the checkpoint `folder`. Returns the model's processing steps that have no counterpart here.
+
+    One that comes before the network changes what it sees, so it is refused unless `skip_steps` is set.
+    """
     records = read_records(path)
     if "feature_string" in records:
         raise UserError(f"{path} is in UNet Studio's older .net.gz format, which is not supported. Use a .nz model.")
@@ -38,6 +41,12 @@ def import_nz(path: Path, folder: Path) -> list[str]:
     model = _model_of(records, architecture, plan, path)
     require_multiple(f"The dimension in {path}", plan.patch, model.multiple)
 
+    before = [step for step in re.findall(r"\w+", text_of(records, "preproc")) if step != "zscore_nonzero"]
+    if before and not skip_steps:
+        raise UserError(
+            f"{path} prepares scans by {', '.join(before)}, which is not supported. Pass --skip_steps if you will do "
+            "that to the scans yourself."
+        )
     steps = re.findall(r"\w+", text_of(records, "postproc", MASK_STEPS))
     postprocess = "mask" if "create_mask" in steps else "argmax"
     single = [label for label in _numbers(records, "single_component_label") if label in plan.label_ids[1:]]
@@ -45,8 +54,7 @@ def import_nz(path: Path, folder: Path) -> list[str]:
     facts = {"plan": asdict(plan), "architecture": architecture}
     facts["nz"] = {name: text_of(records, name) for name in ("orientation", "report")}
     save_weights(folder, load_config("volume/template_gpu", overrides), facts, model.state_dict())
-    steps += re.findall(r"\w+", text_of(records, "preproc"))
-    return [step for step in steps if step not in (*MASK_STEPS.split("+"), "zscore_nonzero")]
+    return [*before, *(step for step in steps if step not in MASK_STEPS.split("+"))]
 
 
 def _plan_of(records: Records) -> Plan:
@@ -106,7 +114,8 @@ def main(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stepkeel volume import_nz", description=__doc__)
     parser.add_argument("model", type=Path, help="the .nz file")
     parser.add_argument("checkpoint", type=Path, help="a new folder")
+    parser.add_argument("--skip_steps", action="store_true", help="leave out preprocessing that is not supported")
     arguments = parser.parse_args(words)
-    if ignored := import_nz(arguments.model, arguments.checkpoint):
+    if ignored := import_nz(arguments.model, arguments.checkpoint, arguments.skip_steps):
         print(f"warning: the processing steps {', '.join(ignored)} are not supported and left out.", file=sys.stderr)
     print(f"Wrote {arguments.checkpoint}")

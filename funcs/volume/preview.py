@@ -12,6 +12,7 @@ from torch import Tensor
 
 from data.formats.scans import Grid
 from engines import Config, UserError, import_task_class, load_config
+from engines.files import replacing
 from funcs.slice_pictures import captioned_sheet, three_planes
 from funcs.volume.task import VolumeTask
 
@@ -56,11 +57,13 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument("--output", type=Path, default=Path("preview.png"))
     parser.add_argument("--count", type=int, default=11, help=f"samples, up to {_MAX_SAMPLES}")
     parser.add_argument("--whole", action="store_true", help="show whole volumes, even if training uses patches")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output even if Stepkeel did not write it")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args(words)
     if not 1 <= arguments.count <= _MAX_SAMPLES:
         raise UserError(f"--count is {arguments.count}; set it between 1 and {_MAX_SAMPLES}.")
-    if arguments.output.suffix.lower() not in (".png", ".jpg") or not arguments.output.parent.is_dir():
-        raise UserError(f"--output is {arguments.output}; name a .png or .jpg file in a folder that exists.")
-    preview(load_config(arguments.config, arguments.overrides), arguments.count, arguments.whole).save(arguments.output)
+    if arguments.output.suffix.lower() not in (".png", ".jpg"):
+        raise UserError(f"--output is {arguments.output}; name a .png or .jpg file.")
+    with replacing(arguments.output, arguments.overwrite) as temporary:
+        preview(load_config(arguments.config, arguments.overrides), arguments.count, arguments.whole).save(temporary)
     print(f"Wrote {arguments.output}")

@@ -1,5 +1,6 @@
 """The `task:` section of the volume recipe. Sizes are (x, y, z): left-right, front-back, foot-head."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -54,6 +55,7 @@ class VolumeSettings:
     root: str | None = None  # subjects: a Decathlon or nnU-Net folder
     fold: int | str | None = None  # of `folds`, held out for validation; "all" holds out none
     folds: Annotated[int, Ge(2)] = 5
+    group_by: str = "auto"  # who a case is of: "auto", "none", or a regular expression that finds it in its name
     image: str | None = None  # templates: two files, or two folders with matching file names
     label: str | None = None
     template_share: Annotated[float, Interval(gt=0, lt=1)] | None = None  # of the samples, when there are subjects too
@@ -87,5 +89,9 @@ class VolumeSettings:
             self.fold = int(self.fold)
         if self.fold not in (None, "all", *range(self.folds)):
             raise ValueError(f"task.fold is {self.fold}; give a number from 0 to {self.folds - 1}, or 'all'.")
+        try:
+            re.compile(self.group_by)
+        except re.error as error:
+            raise ValueError(f"task.group_by is no regular expression ({error}). Give one, auto or none.") from None
         if len(set(self.class_names)) < len(self.class_names):
             raise ValueError("task.class_names has a name twice; give each class its own.")

@@ -27,7 +27,7 @@ from data.volume.store import Store
 from data.volume.thumbnails import Thumbnail
 from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError
 from funcs.volume import case_sets, planning, prediction
-from funcs.volume.case_sets import FIT_SET, TRAINING_ROLES
+from funcs.volume.case_sets import FIT_SET, HELD_OUT_ROLES, TRAINING_ROLES
 from funcs.volume.evaluation import ImageScores, LabelScores
 from funcs.volume.inference import ScanInput, scan_inputs, write_regression, write_segmentation
 from funcs.volume.input_checks import require_usable
@@ -74,10 +74,15 @@ class VolumeTask(Task[VolumeSettings]):
 
     def cases(self) -> dict[str, list[Case]]:
         """By role: the templates under "fit", then the subjects under "train", "val" and "test"."""
-        return case_sets.cases_by_role(self.settings, self.layout)
+        return dict(self._cases)
+
+    @cached_property
+    def _cases(self) -> dict[str, list[Case]]:
+        return case_sets.cases_by_role(self.settings, self.layout, self.hold_out)
 
     def derive_facts(self) -> dict[str, Any]:
         settings, roles, start = self.settings, self._cases_to_train(), self.config.train.init_from
+        case_sets.require_effect(settings)
         inherits = start and settings.plan.inherit and not Path(start).expanduser().is_file()  # bare weights: no plan
         old = load_volume_model(start, "train.init_from")[0] if start and inherits else None
         stated = case_sets.described(settings, self.layout, roles)
@@ -93,7 +98,8 @@ class VolumeTask(Task[VolumeSettings]):
         planning.require_paired_sides(plan, settings.augment)
         scans, labels = ([Thumbnail.from_json(one.thumbnails[kind]) for one in found.values()] for kind in (0, 1))
         record = TrainingRecord.of(scans, labels, [AXES.index(axis) for axis in settings.augment.mirror_axes])
-        return facts | {"plan": asdict(plan), "training_record": asdict(record)}
+        digests = sorted(summary.digest for summary in found.values())
+        return facts | {"plan": asdict(plan), "training_record": asdict(record), "training_scans": digests}
 
     def training_sets(self) -> dict[str, TrainingWindows]:
         settings, plan = self.settings, self.plan
@@ -132,7 +138,9 @@ class VolumeTask(Task[VolumeSettings]):
         case_sets.left_out_of(self.settings, self.layout, cases).warn()
         kind = "labels" if plan.label_ids else "image"
         roles = [role for role in sorted(cases, key=lambda role: role != "val") if role != "train"]  # validation leads
-        return {role: EvalSet(WholeScans(cases[role], plan, placement), list, kind, role != "test") for role in roles}
+        trained_on = dict.fromkeys(HELD_OUT_ROLES, self.facts.get("training_scans", ()))
+        sets = {role: WholeScans(cases[role], plan, placement, trained_on.get(role, ())) for role in roles}
+        return {role: EvalSet(dataset, list, kind, role != "test") for role, dataset in sets.items()}
 
     # Model and training
 

@@ -8,6 +8,7 @@ import numpy as np
 from data.formats.scans import read_grid
 from data.volume.cases import LabelRules, lay_truth, open_truth
 from engines import Engine, load_config
+from funcs.volume.task import VolumeTask
 
 SPARSE_IDS = (0, 7, 300)
 TINY = [
@@ -54,6 +55,14 @@ def write_dataset(root, count=5, channels=1):
     }
     (root / "dataset.json").write_text(json.dumps(description))
     return root
+
+
+def planned(root, *overrides, derive=True):
+    config = load_config("volume/decathlon", [*TINY, f"task.root={root}", *overrides])
+    task = VolumeTask(config.task)
+    task.config, task.run_dir = config, root.with_name("run")
+    task.facts = task.derive_facts() if derive else {}
+    return task
 
 
 def train(run_dir, *overrides, preset="volume/decathlon"):

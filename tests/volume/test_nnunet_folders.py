@@ -13,11 +13,10 @@ import engines
 from data.formats.decathlon import Case
 from data.formats.scans import Grid, read_grid, read_image, write_segments, write_volume
 from data.volume.sides import left_right_pairs
-from engines import Engine, UserError, load_config
+from engines import Engine, UserError
 from engines.errors import InputError
 from funcs.volume.losses import LossSettings, label_terms
-from funcs.volume.task import VolumeTask
-from tests.volume.scans import TINY, labels_on, load, phantom, save, train, write_dataset
+from tests.volume.scans import labels_on, load, phantom, planned, save, train, write_dataset
 
 AFFINE = np.diag([2.0, 2, 2, 1])
 
@@ -29,14 +28,6 @@ def root(tmp_path):
 
 def describe(root, **entries):
     (root / "dataset.json").write_text(json.dumps(json.loads((root / "dataset.json").read_text()) | entries))
-
-
-def planned(root, *overrides):
-    config = load_config("volume/decathlon", [*TINY, f"task.root={root}", *overrides])
-    task = VolumeTask(config.task)
-    task.config, task.run_dir = config, root.with_name("run")
-    task.facts = task.derive_facts()
-    return task
 
 
 def moved(millimetres):

@@ -57,6 +57,7 @@ def test_scipy_reads_an_export(exported):
         ({"feature_string": "8x8"}, r"older \.net\.gz"),
         ({"architecture": "conv4 / avg_pool+upsample / conv3"}, "inference-only"),
         ({"tensor3": np.ones(5, np.float32)}, "tensor3 has 5 values, but its architecture needs 4"),
+        ({"preproc": "gaussian_smoothing"}, "--skip_steps"),
         ({"voxel_size": ""}, "lacks 'voxel_size'"),
         ({"orientation": "turn_x"}, "turn_x"),
     ],
@@ -74,5 +75,8 @@ def test_a_cut_file_is_refused_and_an_existing_one_is_kept(exported, tmp_path):
         (tmp_path / "cut.nz").write_bytes(damaged)
         with pytest.raises(InputError, match=r"cut\.nz"):
             read_records(tmp_path / "cut.nz")
-    with pytest.raises(InputError, match="exists"):
+    with pytest.raises(engines.UserError, match="--overwrite"):
         export_nz(str(exported / "run"), tmp_path / "cut.nz")
+    assert (tmp_path / "cut.nz").read_bytes() == damaged
+    export_nz(str(exported / "run"), tmp_path / "cut.nz", overwrite=True)
+    assert (tmp_path / "cut.nz").read_bytes() == content

@@ -128,13 +128,13 @@ def test_templates_and_subjects_are_mixed_by_their_share(root, tmp_path, monkeyp
     )
     data = [
         f"task.root={root}",
-        f"task.image={root}/imagesTr/case_0_0000.nii.gz",
-        f"task.label={root}/labelsTr/case_0.nii.gz",
+        f"task.image={save(tmp_path / 't1.nii', phantom(9)[0])}",
+        f"task.label={save(tmp_path / 'ids.nii', phantom(9)[1])}",
     ]
     with pytest.raises(UserError, match=r"task\.template_share"):
         load_config("volume/template", data)
     engine = train(
-        tmp_path,
+        tmp_path / "run",
         *data,
         "task.template_share=0.25",
         "train.batch_size=8",
@@ -143,7 +143,7 @@ def test_templates_and_subjects_are_mixed_by_their_share(root, tmp_path, monkeyp
     )
     assert np.mean(roles[:16]) == 0.25
     assert engine.task.plan.patch == [16, 18, 22]
-    assert "fit" in Engine(None, "eval", run_dir=tmp_path).eval()["fit"]["scored_on"]
+    assert "fit" in Engine(None, "eval", run_dir=tmp_path / "run").eval()["fit"]["scored_on"]
 
 
 def test_two_channels_to_a_continuous_target(tmp_path):
