@@ -28,7 +28,7 @@ from engines.runtime.run_log import log
 from engines.runtime.seeding import use_deterministic_kernels
 from engines.runtime.signals import StopRequest
 from engines.runtime.storage import locked
-from engines.saving.changes import config_to_resume, config_to_use
+from engines.saving.changes import config_to_resume, config_to_use, launch_of
 from engines.saving.checkpoints import CHECKPOINTS, Checkpoint, by_step
 from engines.saving.locating import (
     ATTEMPTS,
@@ -84,7 +84,7 @@ class Engine:
                     "checkpoint.mirror to the address."
                 )
         self._overwrite, self._started = overwrite, time.monotonic()
-        self.mode, self._launch, self._overrides = mode, Launch(config, overrides, task), overrides
+        self.mode, self._launch, self._overrides = mode, launch_of(config, overrides, task), overrides
         self._choice, self._restart, self._accept_changes = checkpoint, restart, accept_changes
         self._input_dir, self._output_dir, self._single_process = _path(input_dir), _path(output_dir), single_process
         self._checkpoint: Checkpoint | None = None

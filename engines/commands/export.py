@@ -6,11 +6,10 @@ from pathlib import Path
 
 import torch
 
-from engines.configuration.launch import Launch
 from engines.infer.predictor import Predictor, bind_task, run_dir_of
 from engines.main import Parser
 from engines.report.model_card import model_card
-from engines.saving.changes import config_to_use
+from engines.saving.changes import config_to_use, launch_of
 from engines.saving.checkpoints import Checkpoint
 from engines.saving.hugging_face import add_pretrained_files
 from engines.saving.locating import read_checkpoint
@@ -42,6 +41,6 @@ def main(arguments: Sequence[str]) -> int:
 
 def _load(checkpoint: Checkpoint, source: str | None) -> tuple[Checkpoint, Predictor]:
     """`source` only vouches for the task's code: the export states what the weights were trained with."""
-    config = config_to_use(Launch(source), checkpoint, "export")
+    config = config_to_use(launch_of(source), checkpoint, "export")
     task = bind_task(config, None, run_dir_of(checkpoint, config), torch.device("cpu"))
     return checkpoint, Predictor(task, checkpoint)

@@ -15,7 +15,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engines.configuration.launch import Launch
 from engines.engine import Engine
 from engines.errors import UserError
 from engines.feeding.plan import Slot
@@ -26,7 +25,7 @@ from engines.runtime.batches import Loaded, to_device
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.storage import read_json_lines
 from engines.saving import checkpoints
-from engines.saving.changes import config_to_resume
+from engines.saving.changes import config_to_resume, launch_of
 from engines.saving.checkpoints import CHECKPOINTS
 from engines.saving.run_folder import EVENTS
 from engines.saving.scoreboard import Scoreboard
@@ -143,7 +142,7 @@ def main(arguments: Sequence[str]) -> int:
     if not (options.run_dir / CHECKPOINTS).is_dir():
         raise UserError(f"--run_dir: {options.run_dir} is not a run folder.")
 
-    config = config_to_resume(Launch(options.config, options.overrides), options.run_dir)
+    config = config_to_resume(launch_of(options.config, options.overrides), options.run_dir)
     saved = checkpoints.by_step(options.run_dir / CHECKPOINTS)
     earlier = [folder for step, folder in saved.items() if step < options.step]
     checkpoint = checkpoints.verify(earlier[-1]) if earlier else None

@@ -9,7 +9,7 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engines.config import DEFAULT_DECAY, Config, usual_mode
+from engines.config import DEFAULT_DECAY, Config, OptimizerConfig, usual_mode
 from engines.configuration import privacy
 from engines.configuration.presets import DEFAULT_PRESET, Preset, layers_of, merged, read_layers
 from engines.configuration.schema import build, checked, known_keys, leaves, overlaid, parsed
@@ -104,7 +104,10 @@ class Launch:
         config = build(values, settings_type)
         given = {key: self._said(key) for key in self._overrides if key != "task_class"}
         config.record.overridden = (record.get("overridden", {}) if isinstance(self.source, Config) else held) | given
-        config.record.chosen = sorted(self._own_keys.union(given) - {"name", "task_class"})
+        # A file may spell out every default, as a copy of a stored config does.
+        usual, now = to_values(Config(optimizer=OptimizerConfig(config.optimizer.name))), to_values(config)
+        own = {key for key in self._own_keys if value_at(now, key) != value_at(usual, key, ...)}
+        config.record.chosen = sorted(own.union(given) - {"name", "task_class"})
         earlier = (
             self.source.record.private if isinstance(self.source, Config) else value_at(stored, "record.private", {})
         )

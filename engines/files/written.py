@@ -57,6 +57,10 @@ class Written:
         """What is here and unlisted may be ours: where it is in the way, it is set aside instead of refused."""
         self.add({_UNLISTED_TOO: LOG})
 
+    @property
+    def is_adopted(self) -> bool:
+        return _UNLISTED_TOO in self._versions
+
     def names(self, below: str = "") -> list[str]:
         start = f"{below}/" if below else ""
         return [name for name in self._versions if f"{name}/".startswith(start) and name != _UNLISTED_TOO]
@@ -74,8 +78,9 @@ class Written:
 
     def require_free(self, names: Iterable[str], advice: str = "") -> None:
         """Refuse, before any work, if one of these is somebody else's or has been changed."""
-        is_adopted = _UNLISTED_TOO in self._versions
-        candidates = [] if self._overwrite else [name for name in names if name in self._versions or not is_adopted]
+        candidates = (
+            [] if self._overwrite else [name for name in names if name in self._versions or not self.is_adopted]
+        )
         if taken := [name for name in candidates if not self.is_free(name)]:
             why = "has been changed since Stepkeel wrote it" if taken[0] in self._versions else "is not Stepkeel's"
             more = f", like {len(taken) - 1} more in the way" if taken[1:] else ""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from engines.config import Config
-from engines.configuration.launch import ConfigSource, Launch, load_config
+from engines.configuration.launch import ConfigSource, load_config
 from engines.configuration.presets import find_presets
 from engines.configuration.privacy import naming_hidden_paths
 from engines.configuration.task_lookup import import_task_class
@@ -31,7 +31,7 @@ from engines.runtime.devices import default_device
 from engines.runtime.forward import Forward
 from engines.runtime.seeding import derive_seed, generators_kept, seed_host
 from engines.runtime.storage import jsonable
-from engines.saving.changes import config_to_use
+from engines.saving.changes import config_to_use, launch_of
 from engines.saving.checkpoints import MANIFEST, Checkpoint
 from engines.saving.locating import read_checkpoint
 from engines.saving.weights import load_into, read_model_state
@@ -213,7 +213,7 @@ def load(
             return Predictor(bound, None)
 
     def predictor_of(found: Checkpoint) -> Predictor:
-        stored = config_to_use(Launch(config, overrides, task), found, "infer", accept_changes)
+        stored = config_to_use(launch_of(config, overrides, task), found, "infer", accept_changes)
         return Predictor(bind_task(stored, task, run_dir_of(found, stored), place), found)
 
     return read_checkpoint(checkpoint, None, predictor_of)

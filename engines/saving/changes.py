@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engines.config import Config
-from engines.configuration.launch import Launch
+from engines.configuration.launch import ConfigSource, Launch
 from engines.configuration.presets import merged, read_yaml
 from engines.configuration.privacy import LOCAL_PATH, stored_values
 from engines.configuration.task_lookup import import_task_class, require_trusted
-from engines.configuration.values import assign, differences, is_within, value_at
+from engines.configuration.values import as_text, assign, differences, is_within, value_at
 from engines.errors import UserError
 from engines.runtime.run_log import log
 from engines.saving.checkpoints import CONFIG, Checkpoint
-from engines.saving.upgrade import Stored, upgrade
+from engines.saving.upgrade import Stored, is_outdated, upgrade
 
 if TYPE_CHECKING:
     from engines.task import Task
@@ -37,6 +37,15 @@ _FREE_IN_USE = ("task_class", "eval", "precision", "train.micro_batch_size")
 def stored_config(folder: Path, task_class: type | None = None) -> dict[str, Any]:
     """The values of a run folder's or checkpoint's config."""
     return upgrade(Stored(read_yaml(folder / CONFIG)), task_class).config
+
+
+def launch_of(source: ConfigSource | None, overrides: Sequence[str] = (), task: "Task | None" = None) -> Launch:
+    """A stored config may be passed as a file, whichever release wrote it."""
+    is_file = isinstance(source, str | Path) and (path := Path(source).expanduser()).is_file()
+    if is_file and is_outdated(values := read_yaml(path)):
+        task_class = type(task) if task else import_task_class(upgrade(Stored(values)).config["task_class"])
+        source = as_text(upgrade(Stored(values), task_class).config | {"record": {}})
+    return Launch(source, overrides, task)
 
 
 def _task_class(launch: Launch, folder: Path) -> "type[Task]":
@@ -71,7 +80,7 @@ def config_to_use(launch: Launch, checkpoint: Checkpoint, mode: str, accept_chan
     asked = launch.config(latest)
     changes = _changes(latest, asked, launch)
     advice = [
-        "leave out --config, or undo the change, to use the settings that these weights were trained with;",
+        f"undo the change, or pass --config {checkpoint.folder / CONFIG}, for the settings that it was trained with;",
         "--accept_changes, to use them with it all the same.",
     ]
     _refuse(

@@ -71,6 +71,11 @@ def upgrade(stored: Stored, task_class: type | None = None) -> Stored:
     return lifted
 
 
+def is_outdated(values: dict[str, Any]) -> bool:
+    """Whether a file that a user passes is a config that an earlier release stored, or a copy of one."""
+    return "overridden" in values and "task_class" in values and "base" not in values
+
+
 def _engine_settings(config: dict[str, Any], overridden: list[str]) -> None:
     saving = config.setdefault("checkpoint", {})
     if saving.get("best_metric") and not saving.get("best_mode") and not usual_mode(saving["best_metric"]):

@@ -93,7 +93,14 @@ def _time_evaluation(task: Task, setup: Setup, ranks: Ranks) -> tuple[dict[str, 
     results: Results = {}
     with (
         closing(
-            Evaluator(task, setup.eval_sets, ranks, setup.feeds.micro_batch_size, setup.prepared, max_samples=tried)
+            Evaluator(
+                task,
+                setup.eval_sets,
+                ranks,
+                setup.feeds.micro_batch_size,
+                lockstep=setup.prepared.sharded,
+                max_samples=tried,
+            )
         ) as evaluator,
         setup.prepared.evaluating() as forward,
     ):

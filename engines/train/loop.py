@@ -21,7 +21,7 @@ from engines.saving import checkpoints
 from engines.saving.checkpoints import CHECKPOINTS
 from engines.saving.mirror import Mirror
 from engines.saving.run_folder import RunFolder
-from engines.saving.scoreboard import HISTORY, Scoreboard, scalars
+from engines.saving.scoreboard import HISTORY, Scoreboard, scalars, write_scores
 from engines.task import Task
 from engines.train.checkpointing import Checkpointing
 from engines.train.faults import Faults
@@ -59,7 +59,9 @@ class Training:
 
         stack.enter_context(closing(setup.feeds))
         self.evaluator = stack.enter_context(
-            closing(Evaluator(task, setup.eval_sets, ranks, setup.feeds.micro_batch_size, setup.prepared))
+            closing(
+                Evaluator(task, setup.eval_sets, ranks, setup.feeds.micro_batch_size, lockstep=setup.prepared.sharded)
+            )
         )
         setup.prepared.rates.require_evaluations(bool(self.evaluator.sets))
         self._was_finished = ranks.on_main(folder.state) == "finished"
@@ -201,6 +203,7 @@ class Training:
         self.scoreboard.add(self.step, scalars(results))
         self.logbook.add_evaluation(self.step, results, staging_path(folder), is_best=self._best_step() == self.step)
         with writing(folder):  # from here on the evaluation counts as made
+            self.ranks.on_main(partial(write_scores, staging_path(folder), scalars(results)))
             self.ranks.on_main(partial(staging_path(folder).rename, folder))
         self.ranks.on_main(partial(self.logbook.refresh_report, at_once=False))
         self._copy_to_mirror()

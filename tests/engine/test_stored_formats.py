@@ -19,3 +19,12 @@ def test_a_stored_run_evaluates_and_resumes_to_todays_result(reference, tmp_path
     assert "Resuming at step 4" in command(*toy.train(run_dir, *OVERRIDES))
     for file in ("model.safetensors", "ema.safetensors"):  # other processors round differently
         assert_same_weights(run_dir, reference(*OVERRIDES), atol=1e-4, file=file)
+
+
+def test_a_stored_config_serves_as_a_file_for_its_run_and_for_a_new_one(tmp_path, command):
+    run_dir = shutil.copytree(STORED / "format_1", tmp_path / "run")
+    stored = next(run_dir.glob("ckpts/*/config.yaml"))
+    assert "num_samples 101" in command("--mode", "eval", "--config", stored, "--run_dir", run_dir)
+    command("--mode", "train", "--config", stored, "--run_dir", tmp_path / "new", "train.max_steps=1")
+    again = tmp_path / "new/config.yaml"
+    assert "Finished (1 steps)" in command("--mode", "train", "--config", again, "--run_dir", tmp_path / "newer")
