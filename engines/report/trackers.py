@@ -81,7 +81,10 @@ class Trackers:
 
     def add_scalars(self, step: int, values: Mapping[str, float | None]) -> None:
         if self._services:
-            charted = _without_crowds({name: v for name, v in values.items() if v is not None}, self._best_metric)
+            charted = _without_crowds(
+                {name: v for name, v in values.items() if v or (v == 0 and not name.startswith("seconds/"))},
+                self._best_metric,
+            )
             for tracker in self._accelerator.trackers:
                 send = partial(self._services[tracker.name].send, tracker, step, charted)
                 if tracker.name in self._senders:

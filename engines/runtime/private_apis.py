@@ -1,8 +1,12 @@
 """Every use of a library's private names that has no public equal. `tests/engine/test_private_apis.py` holds each."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
+from unittest import mock
 
+import accelerate
 import torch
 from torch import Tensor, nn
 
@@ -39,6 +43,11 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
 
 def can_skip_on_device(optimizer: Any) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def asking_once_for_lomo() -> AbstractContextManager[Any]:
+    """A prepared optimizer searches the import path for that package twice a step, a fifth of a tiny model's time."""
+    return mock.patch.object(accelerate.optimizer, "is_lomo_available", cache(accelerate.utils.is_lomo_available))
 
 
 def has_scheduler(optimizer: Any) -> bool:

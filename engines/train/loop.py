@@ -13,6 +13,7 @@ from engines.errors import Interrupted, RunFailed, UserError, describe
 from engines.evaluate.evaluator import Evaluator
 from engines.files import staging_path
 from engines.runtime.batches import Loaded
+from engines.runtime.private_apis import asking_once_for_lomo
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.run_log import log
 from engines.runtime.signals import StopRequest
@@ -121,7 +122,7 @@ class Training:
         self._announce()
         self._copy_to_mirror()
         try:
-            with self.stop:
+            with self.stop, asking_once_for_lomo():
                 try:
                     result = self._conclude(self._loop())
                 except Interrupted:

@@ -4,9 +4,11 @@ import multiprocessing
 
 import pytest
 import torch
+from accelerate import Accelerator
 from datasets import Dataset
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from engines.runtime import private_apis
 
@@ -57,3 +59,20 @@ def test_a_shuffle_buffer_is_found_behind_a_map():
     rows = Dataset.from_dict({"x": [1, 2]}).to_iterable_dataset()
     assert private_apis.has_shuffle_buffer(rows.shuffle(seed=0).map(dict))
     assert not private_apis.has_shuffle_buffer(rows.map(dict))
+
+
+def test_a_prepared_optimizer_searches_for_no_package_in_its_steps(monkeypatch):
+    optimizer = Accelerator(cpu=True).prepare(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    with private_apis.asking_once_for_lomo():
+        optimizer.step()
+        monkeypatch.setattr("importlib.util.find_spec", None)
+        optimizer.step()
+
+
+def test_a_metrics_state_can_be_read_and_set():
+    (metric := SumMetric()).update(2)
+    assert metric.compute() == 2
+    updates, defaults, reductions = private_apis.metric_parts(metric)
+    (name,) = defaults
+    private_apis.set_metric_state(metric, 2 * updates, {name: reductions[name](torch.tensor([2.0, 3.0]))})
+    assert (metric.update_count, metric.compute()) == (2, 5)
