@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from engines.saving.weights import save_weights
     from engines.streams import Mix, Stream
     from engines.task import EvalSet, Task
+    from engines.train.loop import TrainResult
 
 _HOMES = {
     "config": ["Config"],
@@ -32,6 +33,7 @@ _HOMES = {
     "infer.predictor": ["Predictor", "load"],
     "streams": ["Mix", "Stream"],
     "task": ["EvalSet", "Task"],
+    "train.loop": ["TrainResult"],
     "configuration.task_lookup": ["import_task_class"],
     "saving.weights": ["save_weights"],
 }
@@ -39,8 +41,8 @@ _HOMES = {
 __all__ = [
     "Config", "Confusion", "Engine", "EvalFunc", "EvalSet", "InferInput", "Interrupted", "Logged", "Losses", "Metrics",
     "Mix", "Objective", "Outputs", "Parser", "PerSample", "Predictor", "Run", "Scheduled", "Step", "Stream", "Summed",
-    "Table", "Task", "Totals", "UserError", "import_task_class", "load", "load_config", "run_command", "save_weights",
-    "warn",
+    "Table", "Task", "Totals", "TrainResult", "UserError", "import_task_class", "load", "load_config", "run_command",
+    "save_weights", "warn",
 ]  # fmt: skip
 
 

@@ -22,7 +22,7 @@ class MoonSettings:
     width: int = 32
 
 
-class Moons(Task):
+class Moons(Task[MoonSettings]):
     Settings = MoonSettings
 
     def build_model(self):
