@@ -30,9 +30,12 @@ class Stamper:
         relevant.append([private.check for private in config.record.private.values() if private.check])
         self._setting = digest(json.dumps(relevant, sort_keys=True))
         self._output_dir = output_dir.resolve()
+        self._last: dict[Path, str] = {}  # the pages of a file, or the rows of a table, may be many inputs
 
     def __call__(self, item: InferInput) -> str:
-        contents = [f" {role}={self._digest(path)}" for role, path in files_of(item).items()]
+        files = files_of(item)
+        self._last = {path: self._last.get(path) or self._digest(path) for path in files.values()}
+        contents = [f" {role}={self._last[path]}" for role, path in files.items()]
         extra = {name: value for name, value in vars(item).items() if name not in _FIELDS}  # a subclass's own
         return digest(self._setting, *contents, json_line(item.values) if item.values else "", repr(extra))
 

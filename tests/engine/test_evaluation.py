@@ -97,5 +97,7 @@ def test_totals_of_a_long_set_do_not_lose_precision():
 
     merged = {}
     for number in range(3):
-        merged = totals.merge(merged, totals.from_batch({"count": torch.tensor(2**31 - 1, dtype=torch.int32)}, number))
+        merged = totals.merge(
+            merged, totals.from_batch({"count": torch.tensor(2**31 - 1, dtype=torch.int32)}, number, [number])
+        )
     assert totals.finished(merged) == {"count": 3 * (2**31 - 1)}
