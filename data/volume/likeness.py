@@ -128,7 +128,8 @@ class TrainingRecord:
         if shown.min() < min(shown.max(), 1) / 2 or (scan.extent / self._cell).prod() > _MOST_CELLS:
             return None  # a slab shows too little to judge by, and a subject lost in empty space is too coarse
         values, found = self._best_flip(scan)
-        if found.score < self.usual_score:
+        is_odd_size = (scan.subject_size() > self.largest).all() or (scan.extent < self.smallest).all()
+        if found.score < (_SURE if is_odd_size else self.usual_score):
             figures = f"It matches their mean by {found.score:.2f}"
             readings = self._other_readings(scan, detail(values))
             score, cause = max((self._mean.match(other, scan.directions).score, cause) for other, cause in readings)

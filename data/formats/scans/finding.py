@@ -93,5 +93,6 @@ def _named_series(found: Sequence[Series], folder: Path, relative: PurePosixPath
         seen[stem] += 1
         name = relative / (stem if seen[stem] == 1 else f"{stem}.{seen[stem]}")
         name, path = (relative if relative.parts else name, folder) if len(found) == 1 else (name, files[0])
+        path = path if files[1:] else files[0]
         scans.append(FoundScan(str(name), str(name), path, files, series[0].description, series[0].series_uid))
     return scans
