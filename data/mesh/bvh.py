@@ -12,6 +12,7 @@ from engines.errors import InputError
 from models.mesh.body import BONE_NAMES, BONES, PARENTS
 
 CENTIMETRES = 100
+MAX_BYTES, MAX_JOINTS = 100_000_000, 500  # 15 minutes at 120 frames a second; a rig with face and fingers
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
 
 
@@ -43,6 +44,8 @@ def _hierarchy(text: str) -> list[_Joint]:
             name = " ".join(iter(words.__next__, "{"))
             joints.append(_Joint("" if keyword == "END" else name, stack[-1], np.zeros(3), []))
             stack.append(len(joints) - 1)
+            if len(joints) > MAX_JOINTS:
+                raise ValueError(f"it has more joints than the limit of {MAX_JOINTS}")
         elif keyword == "OFFSET":
             joints[stack[-1]].offset = np.array([float(next(words)) for _ in range(3)])
         elif keyword == "CHANNELS":
@@ -68,6 +71,8 @@ def _rows(text: str, width: int) -> tuple[np.ndarray, float]:
 
 def read_bvh(path: Path, frames_per_second: float | None = None) -> Motion:
     """Every frame, or every n-th so that about `frames_per_second` remain."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise InputError(f"{path} has {size / 1e6:,.0f} MB; the limit is {MAX_BYTES / 1e6:.0f} MB. Split it.")
     hierarchy, found, motion = read_text(path).rpartition("MOTION")
     try:
         if not found:
@@ -75,7 +80,7 @@ def read_bvh(path: Path, frames_per_second: float | None = None) -> Motion:
         joints = _hierarchy(hierarchy)
         rows, frame_time = _rows(motion, sum(len(joint.channels) for joint in joints))
     except (ValueError, IndexError, StopIteration) as error:
-        raise InputError(f"{path} is not a whole BVH file: {error}. Export it again, or remove it.") from error
+        raise InputError(f"{path} is not a BVH file that can be read: {error}. Export it again, or remove it.") from error
     rows = rows[:: max(1, round(1 / (frame_time * frames_per_second))) if frames_per_second else 1]
 
     # One spare entry at the end stands for the world, which is the root's parent, -1.

@@ -17,6 +17,8 @@ from engines.errors import InputError
 from engines.files import file_digest
 from models.mesh.keypoints import COCO_KEYPOINTS, LIMBS, NAMES, plain_name
 
+MAX_BYTES = 500_000_000  # twice COCO's own training file
+
 
 @dataclass
 class LabelledPhoto:
@@ -62,6 +64,8 @@ class CocoKeypoints:
     """The photos lie beside the file or in `images/`, or in COCO's own layout: `../val2017` for `*_val2017.json`."""
 
     def __init__(self, path: Path) -> None:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise InputError(f"{path} has {size / 1e6:,.0f} MB; the limit is {MAX_BYTES / 1e6:.0f} MB. Split it.")
         self.path, contents = path, read_json(path)
         self.people: dict[Any, list[dict[str, Any]]] = defaultdict(list)
         try:

@@ -13,11 +13,10 @@ from data.formats.images import as_rgb
 from data.mesh.augmentation import resize_image
 from data.mesh.exif import exif_focal_share
 from data.mesh.scenes import People
-from data.mesh.video import VIDEO_SUFFIXES, Video
 from engines import Outputs
 from funcs.mesh.detections import Detections
 from funcs.mesh.pictures import draw_overlay
-from funcs.mesh.settings import Inference, VideoSettings
+from funcs.mesh.settings import Inference
 from models.mesh.camera import focal_length
 from models.mesh.keypoints import KEYPOINTS, SURE_SCORE, joint_confidences
 
@@ -38,14 +37,6 @@ class Photo:
 def as_photo(original: Image.Image, input_size: int) -> Photo:
     pixels = np.asarray(as_rgb(original))
     return Photo(resize_image(pixels, input_size), original.width, original.height, exif_focal_share(original))
-
-
-def open_video(path: Path, settings: VideoSettings) -> Video:
-    return Video(path, settings.stride, settings.start, settings.end)
-
-
-def is_video(path: Path) -> bool:
-    return path.name.lower().endswith(VIDEO_SUFFIXES)
 
 
 def refocus(people: People, factor: float) -> People:

@@ -48,6 +48,7 @@ class Scoring:
 
 @dataclass
 class VideoSettings:
+    frame_rate: Annotated[float, Interval(gt=0, le=1000)] | None = None  # set: numbered pictures are clips
     stride: Annotated[int, Ge(1)] = 1  # every n-th frame is processed
     start: NonNegative = 0  # seconds
     end: NonNegative | None = None

@@ -19,16 +19,17 @@ from data.mesh.exif import exif_focal_share
 from data.mesh.own_sets import open_own_set
 from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
 from data.mesh.synthetic import SPLITS, PoseSampler, SyntheticScenes, looks_rendered
-from data.mesh.video import VIDEO_SUFFIXES, Video
+from data.mesh.video import VIDEO_SUFFIXES, Clip
 from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError, warn
 from funcs.mesh.detections import Detections, detect
 from funcs.mesh.evaluation import AgoraScores, AgoraSubmission, MeshScores, ThreeDpwScores
-from funcs.mesh.inference import Photo, as_photo, is_video, open_video, write_results
+from funcs.mesh.inference import Photo, as_photo, write_results
 from funcs.mesh.keypoint_scores import KeypointScores
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
 from funcs.mesh.settings import MeshSettings
 from funcs.mesh.video.inference import infer_video
+from funcs.mesh.video.inputs import open_clip, with_clips
 from funcs.mesh.video.one_pass import OnePassWatcher
 from models.devices import sent
 from models.mesh.architecture import CELL
@@ -182,12 +183,11 @@ class MeshTask(Task[MeshSettings]):
     # Inference
 
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        return [replace(item, alone=is_video(item.path)) for item in super().infer_inputs(folder)]
+        return with_clips(super().infer_inputs(folder), self.settings.inference.video)
 
-    def read_input(self, item: InferInput) -> Photo | Video:
-        if is_video(item.path):
-            return open_video(item.path, self.settings.inference.video)
-        return as_photo(open_image(item.path), self.settings.model.input_size)
+    def read_input(self, item: InferInput) -> Photo | Clip:
+        clip = open_clip(item, self.settings.inference.video)
+        return clip or as_photo(open_image(item.path), self.settings.model.input_size)
 
     def convert_input(self, value: Any) -> Photo:
         photo = as_photo(rgb_from(value), self.settings.model.input_size)
@@ -209,7 +209,7 @@ class MeshTask(Task[MeshSettings]):
         if self._knows_only_mannequins and NOT_RENDERED not in outputs.warnings and not looks_rendered(photo.image):
             outputs.warn(NOT_RENDERED)
 
-    def _infer_video(self, model: SatHmr, video: Video, outputs: Outputs) -> Mapping[str, Any]:
+    def _infer_video(self, model: SatHmr, video: Clip, outputs: Outputs) -> Mapping[str, Any]:
         def find(photo: Photo) -> Detections:
             self._check_familiar(photo, outputs)
             return self._detect(model, [photo])[0]
@@ -218,12 +218,12 @@ class MeshTask(Task[MeshSettings]):
         return infer_video(video, watcher, self.bodies["neutral"], self.settings.inference, outputs)
 
     def infer_batch(
-        self, model: SatHmr, loaded: Sequence[Photo | Video], outputs: Sequence[Outputs]
+        self, model: SatHmr, loaded: Sequence[Photo | Clip], outputs: Sequence[Outputs]
     ) -> list[Mapping[str, Any]]:
         photos = [item for item in loaded if isinstance(item, Photo)]
         found, lines = iter(self._detect(model, photos) if photos else ()), []
         for item, output in zip(loaded, outputs, strict=True):
-            if isinstance(item, Video):
+            if isinstance(item, Clip):
                 lines.append(self._infer_video(model, item, output))
             else:
                 self._check_familiar(item, output)

@@ -21,6 +21,7 @@ SIZE, CELLS, LANDMARKS = 256, 64, 39
 _RESULT_SHAPES = [(1, 5 * LANDMARKS), (1, 1), (1, SIZE, SIZE, 1), (1, CELLS, CELLS, LANDMARKS), (1, 3 * LANDMARKS)]
 _POINTS, _MASK, _HEATMAPS, _WORLD = 0, 2, 3, 4  # among its results
 _OURS, _CROP = [0, 2, 5, 7, 8, 11, 12, 13, 14, 15, 16, 23, 24, 25, 26, 27, 28, 31, 32, 29, 30, 19, 20], [33, 34]
+_VISIBILITY = 3  # the column of a landmark's log odds of being in frame and not hidden
 PEAK_REACH = 5.0  # cells, from the regressed point
 FOLLOW_MARGIN = 0.15  # of a person's size, around where they are expected
 
@@ -52,20 +53,25 @@ class BlazePose(nn.Module):
         except ValueError as error:
             raise UserError(f"{path} is not BlazePose: {error}. Replace it with `stepkeel mesh fetch`.") from error
 
-    def look(self, picture: Picture, box: np.ndarray, crop: np.ndarray, mirrored: bool, outline: bool) -> Look:
-        affine, order = to_image(crop, SIZE, mirrored), MIRRORED if mirrored else slice(None)
+    def _read(self, picture: Picture, box: np.ndarray, affine: np.ndarray, outline: bool) -> list[np.ndarray]:
+        """In the crop: refined pixels and their peaks, all landmarks (39, 5), their metres (39, 3), and the mask."""
         with torch.autocast("cpu", enabled=False):
             image = picture.cut(affine, SIZE, box).to(next(self.buffers()).device)
         results = self.graph(image, [_POINTS, _HEATMAPS, _WORLD, *[_MASK] * outline])
         points, heatmaps, world, *mask = (result[0].float().cpu().numpy() for result in results)
-        points = points.reshape(LANDMARKS, -1)[:, :2]
-        pixels, peaks = _refined(points[_OURS], heatmaps[_OURS])
+        points = points.reshape(LANDMARKS, -1)
+        return [*_refined(points[_OURS, :2], heatmaps[_OURS]), points, world.reshape(LANDMARKS, 3), *mask]
+
+    def look(self, picture: Picture, box: np.ndarray, crop: np.ndarray, mirrored: bool, outline: bool) -> Look:
+        affine, order = to_image(crop, SIZE, mirrored), MIRRORED if mirrored else slice(None)
+        pixels, peaks, points, world, *mask = self._read(picture, box, affine, outline)
         look = Look(
             pixels=apply(affine, pixels)[order],
             peaks=peaks[order],
-            depths=world.reshape(LANDMARKS, 3)[_OURS, 2][order][LIMBS],
-            crop=apply(affine, points[_CROP]),
+            depths=world[_OURS, 2][order][LIMBS],
+            crop=apply(affine, points[_CROP, :2]),
             silhouette=Silhouette(mask[0][0], inverse(affine)) if outline else None,
+            visibilities=expit(points[_OURS, _VISIBILITY])[order],
         )
         return judged(look, crop, box, picture)
 

@@ -1,13 +1,13 @@
 """Judging what BlazePose saw in one crop, and merging several such looks at a person."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import expit
 
 from funcs.mesh.photo.crops import Picture
-from models.mesh.keypoints import COCO_KEYPOINTS, FACE, HIPS, LIMBS, MIRRORED, SHOULDERS, Keypoints, Silhouette
+from models.mesh.keypoints import COCO_KEYPOINTS, FACE, HIPS, KEYPOINTS, LIMBS, MIRRORED, SHOULDERS, Keypoints, Silhouette
 
 BOX_SLACK, AGREEMENT = 0.06, 0.09  # of the box's long side: how far out a joint may lie; how close two looks agree
 TEMPERATURE = 0.4  # a look whose merit is lower by this weighs e times less
@@ -22,6 +22,7 @@ class Look:
     depths: np.ndarray  # (12,): the limb joints' metres beyond the hips
     crop: np.ndarray  # (2, 2): the one that the model asks for
     silhouette: Silhouette | None = None
+    visibilities: np.ndarray = field(default_factory=lambda: np.ones(KEYPOINTS))  # the chance of not being hidden
     drift: float = 0  # how far that is from the crop that it got
     merit: float = 0  # the log odds of a limb joint being right
     score: float = 0  # the chance of that for the joints in the box, which is fair to people who are cut off

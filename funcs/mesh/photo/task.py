@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,16 @@ from data.formats.images import IMAGE_SUFFIXES, as_rgb, open_image, rgb_from
 from data.mesh.body_files import read_anny
 from data.mesh.coco import CocoKeypoints, find_keypoint_files
 from data.mesh.exif import exif_focal_share
-from data.mesh.video import VIDEO_SUFFIXES, Video
+from data.mesh.video import VIDEO_SUFFIXES, Clip
 from engines import EvalSet, InferInput, Outputs, Stream, Task, UserError
 from funcs.mesh.detections import Detections
-from funcs.mesh.inference import Photo, camera_matrix, is_video, open_video, write_photo
+from funcs.mesh.inference import Photo, camera_matrix, write_photo
 from funcs.mesh.keypoint_scores import KeypointScores
 from funcs.mesh.photo.frame_to_frame import PhotoWatcher
 from funcs.mesh.photo.pipeline import PhotoPipeline
 from funcs.mesh.photo.settings import PhotoSettings
 from funcs.mesh.video.inference import infer_video
+from funcs.mesh.video.inputs import open_clip, with_clips
 from models.mesh.body import Body
 
 LONG_SIDE = 2048  # a larger photo is shrunk: a person a tenth of its height still fills the keypoint model's crop
@@ -72,18 +74,21 @@ class PhotoTask(Task[PhotoSettings]):
     def find_people(self, model: PhotoPipeline, images: Sequence[Image.Image]) -> list[tuple[Photo, Detections]]:
         return [(photo, self._find(model, photo)) for photo in map(self.convert_input, images)]
 
-    def read_input(self, item: InferInput) -> Photo | Video:
-        if is_video(item.path):
-            return open_video(item.path, self.settings.inference.video)
+    def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
+        return with_clips(super().infer_inputs(folder), self.settings.inference.video)
+
+    def read_input(self, item: InferInput) -> Photo | Clip:
+        if clip := open_clip(item, self.settings.inference.video):
+            return clip
         image = open_image(item.path)
         return _as_photo(image, exif_focal_share(image))
 
     def convert_input(self, value: Any) -> Photo:
         return _as_photo(rgb_from(value), exif_focal_share(value) if isinstance(value, Image.Image) else None)
 
-    def infer(self, model: PhotoPipeline, loaded: Photo | Video, outputs: Outputs) -> Mapping[str, Any]:
+    def infer(self, model: PhotoPipeline, loaded: Photo | Clip, outputs: Outputs) -> Mapping[str, Any]:
         settings = self.settings.inference
-        if isinstance(loaded, Video):
+        if isinstance(loaded, Clip):
             values = infer_video(loaded, PhotoWatcher(model, settings.video), self.body, settings, outputs)
             focal, source = settings.focal(*loaded.size)
         else:

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation, Slerp
 from data.mesh.bvh import write_bvh
 from data.mesh.gltf import Actor, write_animation
 from data.mesh.rasteriser import paint
-from data.mesh.video import Frame, Video, VideoWriter
+from data.mesh.video import Clip, Frame, VideoWriter
 from engines import Outputs
 from funcs.mesh.detections import posed
 from funcs.mesh.inference import camera_matrix, people_arrays
@@ -106,7 +106,7 @@ def _summary(number: int, person: Motion, scene: Scene) -> dict[str, Any]:
     }
 
 
-def infer_video(video: Video, watcher: Watcher, body: Body, settings: Inference, outputs: Outputs) -> dict[str, Any]:
+def infer_video(video: Clip, watcher: Watcher, body: Body, settings: Inference, outputs: Outputs) -> dict[str, Any]:
     """`body` is on the CPU. The file is decoded twice, since the overlay shows motion that later frames smooth."""
     focal = settings.focal(*video.size)[0]
 
