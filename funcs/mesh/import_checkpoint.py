@@ -5,21 +5,26 @@
 The sizes are read from the tensors. The SMPL data inside the file is left behind, as its licence requires.
 """
 
-import argparse
-import pickle
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from engines import UserError, load_config, save_weights
+from engines import UserError, load_config
+from funcs.released import Release, renamed
 from models.mesh.architecture import PATCH
 from models.mesh.network import SatHmr
 
+SAT_HMR = Release(
+    name="SAT-HMR",
+    credit='SAT-HMR is by Su, Ma, Su and Wang: "SAT-HMR: Real-Time Multi-Person 3D Mesh Estimation via Scale-Adaptive '
+    'Tokens", CVPR 2025, arXiv 2411.19824.',
+    url="https://huggingface.co/ChiSu001/SAT-HMR",
+    terms="The weights stay under their authors' terms, which are stated where they publish them. They predict SMPL "
+    "bodies, and were trained on AGORA, BEDLAM and Human3.6M among others; SMPL and those datasets are licensed for "
+    "non-commercial research only. This checkpoint holds no SMPL model: get yours from https://smpl.is.tue.mpg.de.",
+)
 HEAD_WIDTH = 64  # of every DINOv2 model
 
 # Aliases, constants that are recomputed, and the licensed body.
@@ -64,26 +69,9 @@ _RENAMES = (
 )
 
 
-def read_release(path: Path) -> Mapping[str, Tensor]:
-    try:
-        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except FileNotFoundError:
-        raise UserError(f"There is no file {path}. Download it from the Hub repository ChiSu001/SAT-HMR.") from None
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
-        raise UserError(f"{path} is damaged, or holds more than plain tensors. Download it again.") from error
-    if not isinstance(stored, Mapping) or not all(isinstance(value, Tensor) for value in stored.values()):
-        raise UserError(f"{path} is not a flat dict of tensors, as SAT-HMR's released checkpoints are.")
-    return stored
-
-
 def convert(release: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    weights = {}
-    for name, tensor in release.items():
-        if not _IGNORED.fullmatch(name):
-            for pattern, replacement in _RENAMES:
-                name = re.sub(pattern, replacement, name)
-            weights[name] = tensor.flatten(1) if name.endswith("_embedding.weight") else tensor
-    return weights
+    weights = {renamed(name, _RENAMES): tensor for name, tensor in release.items() if not _IGNORED.fullmatch(name)}
+    return {name: value.flatten(1) if name.endswith("_embedding.weight") else value for name, value in weights.items()}
 
 
 def read_sizes(weights: Mapping[str, Tensor]) -> dict[str, int]:
@@ -116,32 +104,22 @@ def read_sizes(weights: Mapping[str, Tensor]) -> dict[str, int]:
 
 def import_checkpoint(source: Path, folder: Path, overrides: Sequence[str] = ()) -> None:
     """`overrides` apply on top of the preset `mesh/paper`."""
-    weights = convert(read_release(source))
+    weights = convert(SAT_HMR.read(source))
     try:
         sizes = read_sizes(weights)
     except (KeyError, ValueError) as error:
-        raise UserError(f"{source} is not in SAT-HMR's layout: nothing in it gives {error}.") from error
+        raise SAT_HMR.refusal(source, f"nothing in it gives {error}") from error
     if "encoder_heads" not in sizes and not any(item.startswith("task.model.encoder_heads=") for item in overrides):
         raise UserError(f"The encoder in {source} is of no DINOv2 size. Add task.model.encoder_heads=N.")
     config = load_config({"base": "mesh/paper", "task": {"model": sizes, "pretrained": None}}, overrides)
     if config.task.smpl_dir:
         config.task.smpl_dir = str(Path(config.task.smpl_dir).expanduser().absolute())
-    with torch.device("meta"):
-        wanted = SatHmr(config.task.model).state_dict()
-    shapes, wanted_shapes = ({(name, value.shape) for name, value in side.items()} for side in (weights, wanted))
-    if misfits := sorted({name for name, _ in shapes ^ wanted_shapes}):
-        raise UserError(
-            f"{source} is not in SAT-HMR's layout: {len(misfits)} tensors are missing, unexpected or of another shape, "
-            f"such as {', '.join(misfits[:4])}. Nothing was written."
-        )
-    save_weights(folder, config, {}, weights)
+    weights = SAT_HMR.fitted(source, weights, lambda: SatHmr(config.task.model))
+    summary = f"SAT-HMR at {sizes['input_size']} px finds every person in a picture, and predicts their 3D bodies."
+    usage = f"--mode infer --input_dir PHOTOS{' task.smpl_dir=SMPL_FOLDER' * (not config.task.smpl_dir)}"
+    SAT_HMR.write(source, folder, config, {}, weights, summary, usage)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", type=Path, help="a .pth or .safetensors file")
-    parser.add_argument("folder", type=Path, help="the checkpoint folder to write")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings to store, such as task.smpl_dir")
-    options = parser.parse_args(arguments)
+    options = SAT_HMR.parse("mesh", __doc__, arguments)
     import_checkpoint(options.source, options.folder, options.overrides)
-    print(f"Wrote {options.folder}. Next: stepkeel --mode infer --checkpoint {options.folder} --input_dir PHOTOS")

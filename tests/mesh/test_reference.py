@@ -69,6 +69,7 @@ def test_import_of_a_dense_pth_leaves_smpl_behind(reference, tmp_path):
     torch.save(release | {"human_model.layer_n.v_template": torch.ones(6890, 3)}, tmp_path / "dense.pth")
     import_checkpoint(tmp_path / "dense.pth", tmp_path / "imported", TINY)
     assert not engines.load(tmp_path / "imported").model.sizes.scale_adaptive
+    assert "Su, Ma, Su and Wang" in (card := (tmp_path / "imported/README.md").read_text()) and "non-commercial" in card
     assert all(6890 not in tensor.shape for tensor in load_file(tmp_path / "imported/model.safetensors").values())
 
 
@@ -81,7 +82,7 @@ def test_import_is_strict(reference, tmp_path):
     with pytest.raises(UserError, match=r"camera_head\.layers\.1\.bias"):
         import_checkpoint(tmp_path / "partial.pth", tmp_path / "imported", TINY)
     (tmp_path / "cut.pth").write_bytes((tmp_path / "partial.pth").read_bytes()[:999])
-    with pytest.raises(UserError, match="damaged"):
+    with pytest.raises(UserError, match="cut short"):
         import_checkpoint(tmp_path / "cut.pth", tmp_path / "imported", TINY)
     assert not (tmp_path / "imported").exists()
 
