@@ -79,7 +79,8 @@ def warp_scene(scene: Scene, long_side: int, degrees: float, zoom: float, flip: 
     image = Image.fromarray(scene.image).transform(
         (int(canvas[0]), int(canvas[1])), Image.Transform.AFFINE, inverse, Image.Resampling.BILINEAR
     )
-    return replace(scene, image=np.asarray(image), people=_moved(scene.people, turn, warp, flip))
+    labelled = scene.labelled[:, list(MIRRORED_JOINTS)] if flip and scene.labelled is not None else scene.labelled
+    return replace(scene, image=np.asarray(image), people=_moved(scene.people, turn, warp, flip), labelled=labelled)
 
 
 def _occlude(image: np.ndarray, joint_pixels: np.ndarray, rng: np.random.Generator) -> None:

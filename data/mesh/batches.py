@@ -32,7 +32,7 @@ class Framing:
 @dataclass
 class Sample:
     scene: Scene  # at the network's size, without the people who are out of frame
-    in_frame: Tensor  # (P, 45) bool
+    in_frame: Tensor  # (P, 45) bool: the joints that are in frame, and whose pixels are known
     boxes: Tensor  # (P, 4): cx, cy, w, h over input_size
     scale_map: Tensor  # (rows, columns, 2); empty in evaluation
 
@@ -50,7 +50,7 @@ class Batch:
     people: People
     owners: Tensor  # (P,): each person's image
     has_3d: Tensor  # (P,) bool
-    in_frame: Tensor  # (P, 45) bool
+    in_frame: Tensor  # (P, 45) bool: the joints that are in frame, and whose pixels are known
     boxes: Tensor  # (P, 4)
 
 
@@ -105,13 +105,15 @@ class Samples(Dataset[Sample]):
         height, width = scene.image.shape[:2]
         in_frame = scene.people.joints_in_frame(height, width)
         kept = in_frame.sum(1) >= FEWEST_JOINTS_IN_FRAME
+        if scene.labelled is not None:
+            in_frame &= scene.labelled
         people = scene.people if kept.all() else scene.people[kept]
         boxes = person_boxes(people.joint_pixels(), height, width) / long_side
         scale_map = torch.zeros(0, 0, 2)
         if self.augmentation:
             scale_map = true_scale_map(people, boxes, self.faces, height, width, self.framing.cell)
             people = replace(people, vertices=torch.empty(len(people), 0, 3))  # only evaluation reads them
-        return Sample(replace(scene, people=people), in_frame[kept], boxes, scale_map)
+        return Sample(replace(scene, people=people, labelled=None), in_frame[kept], boxes, scale_map)
 
 
 class Concatenation(ConcatDataset[Sample]):

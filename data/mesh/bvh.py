@@ -45,7 +45,7 @@ def _hierarchy(text: str) -> list[_Joint]:
             joints.append(_Joint("" if keyword == "END" else name, stack[-1], np.zeros(3), []))
             stack.append(len(joints) - 1)
             if len(joints) > MAX_JOINTS:
-                raise ValueError(f"it has more joints than the limit of {MAX_JOINTS}")
+                raise ValueError(f"it goes on past the limit of {MAX_JOINTS} joints")
         elif keyword == "OFFSET":
             joints[stack[-1]].offset = np.array([float(next(words)) for _ in range(3)])
         elif keyword == "CHANNELS":
@@ -80,7 +80,9 @@ def read_bvh(path: Path, frames_per_second: float | None = None) -> Motion:
         joints = _hierarchy(hierarchy)
         rows, frame_time = _rows(motion, sum(len(joint.channels) for joint in joints))
     except (ValueError, IndexError, StopIteration) as error:
-        raise InputError(f"{path} is not a BVH file that can be read: {error}. Export it again, or remove it.") from error
+        raise InputError(
+            f"{path} is not a whole BVH file: {error}. Export it again, or remove it."
+        ) from error
     rows = rows[:: max(1, round(1 / (frame_time * frames_per_second))) if frames_per_second else 1]
 
     # One spare entry at the end stands for the world, which is the root's parent, -1.

@@ -1,6 +1,7 @@
-"""Moving bodies as one binary glTF 2.0 file: a skinned mesh and a skeleton for each, and one animation."""
+"""Moving bodies as one binary glTF 2.0 file: a skinned mesh and a skeleton for each, a camera, and one animation."""
 
 import json
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,9 +34,17 @@ class Actor:
     spans: Sequence[tuple[float, float]]  # from when, and until before when, they are shown
 
 
+@dataclass
+class Camera:
+    times: np.ndarray  # (F,)
+    poses: np.ndarray  # (F, 3, 4): from camera space, whose y is down and z forward, to the actors'
+    focal: float  # in pixels
+    size: tuple[int, int]  # the footage's width and height
+
+
 class _Document:
     def __init__(self) -> None:
-        kinds = ("accessors", "bufferViews", "nodes", "meshes", "materials", "skins")
+        kinds = ("accessors", "bufferViews", "nodes", "meshes", "materials", "skins", "cameras")
         self.lists: dict[str, list[Any]] = {kind: [] for kind in kinds}
         self.animation: dict[str, Any] = {"name": "motion", "channels": [], "samplers": []}
         self.contents = bytearray()
@@ -72,12 +81,34 @@ def _skin_attributes(document: _Document, weights: np.ndarray) -> dict[str, int]
     return attributes
 
 
+def _quaternions(matrices: np.ndarray) -> np.ndarray:
+    """(T, ..., 3, 3) -> (T, ..., 4). q and -q are one rotation, but a player that blends across the change spins."""
+    quaternions = Rotation.from_matrix(matrices.reshape(-1, 3, 3)).as_quat().reshape(*matrices.shape[:-2], 4)
+    quaternions[1:] *= np.where((quaternions[1:] * quaternions[:-1]).sum(-1, keepdims=True) < 0, -1, 1).cumprod(0)
+    return quaternions
+
+
+def _add_camera(document: _Document, camera: Camera) -> int:
+    (width, height), times, places = camera.size, document.array(camera.times), camera.poses[..., 3]
+    lens = {
+        "yfov": 2 * math.atan(height / 2 / camera.focal),
+        "aspectRatio": width / height,
+        "znear": 0.05,
+        "zfar": 1000,
+    }
+    turns = _quaternions(camera.poses[..., :3] * (1, -1, -1))  # glTF's cameras have y up, and look along -z
+    first = {"rotation": turns[0].tolist(), "translation": places[0].tolist()}
+    number = document.add("cameras", name="camera", type="perspective", perspective=lens)
+    node = document.add("nodes", name="camera", camera=number, **first)
+    document.animate(node, "rotation", times, turns)
+    document.animate(node, "translation", times, places, "STEP")  # it moves only at a cut
+    return node
+
+
 def _add_skeleton(document: _Document, actor: Actor) -> int:
     """Returns the root's node; the other bones follow it in order."""
     root, times = len(document.lists["nodes"]), document.array(actor.times)
-    quaternions = Rotation.from_matrix(actor.rotations.reshape(-1, 3, 3)).as_quat().reshape(-1, BONES, 4)
-    # q and -q are one rotation, but a player that blends across a change of sign spins the bone.
-    quaternions[1:] *= np.where((quaternions[1:] * quaternions[:-1]).sum(-1, keepdims=True) < 0, -1, 1).cumprod(0)
+    quaternions = _quaternions(actor.rotations)
     for bone, parent in enumerate(PARENTS):
         offset = actor.rest_joints[bone] - (actor.rest_joints[parent] if bone else 0)
         children = [root + child for child in range(BONES) if PARENTS[child] == bone]
@@ -95,7 +126,9 @@ def _add_skeleton(document: _Document, actor: Actor) -> int:
     return root
 
 
-def write_animation(path: Path, actors: Sequence[Actor], faces: np.ndarray, weights: np.ndarray) -> None:
+def write_animation(
+    path: Path, actors: Sequence[Actor], camera: Camera, faces: np.ndarray, weights: np.ndarray
+) -> None:
     """`weights` (V, 24) are the body's. Pose correctives, which SMPL has, are left out."""
     document, shown = _Document(), []
     skin, indices = _skin_attributes(document, weights), document.array(faces.ravel(), "uint16", _INDICES)
@@ -115,6 +148,7 @@ def write_animation(path: Path, actors: Sequence[Actor], faces: np.ndarray, weig
         }
         rig = document.add("nodes", name=f"{actor.name}_rig", children=[root])
         shown += [rig, document.add("nodes", name=actor.name, **parts)]
+    shown.append(_add_camera(document, camera))
 
     whole = {"asset": {"version": "2.0", "generator": "Stepkeel"}, "scene": 0, "scenes": [{"nodes": shown}]}
     whole |= {**document.lists, "animations": [document.animation], "buffers": [{"byteLength": len(document.contents)}]}

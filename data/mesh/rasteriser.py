@@ -67,6 +67,18 @@ def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     return sums / np.sqrt((sums**2).sum(1, keepdims=True) + 1e-30)
 
 
+def _blended(
+    values: np.ndarray, pixels: np.ndarray, faces: np.ndarray, drawn: np.ndarray, at: np.ndarray
+) -> np.ndarray:
+    """(N,): the vertices' `values` (M, V), interpolated at the points `at` (N, 2) of the faces `drawn`."""
+    corners = (faces + pixels.shape[1] * np.arange(len(pixels))[:, None, None]).reshape(-1, 3)
+    planes = np.concatenate([pixels, values[..., None]], -1).reshape(-1, 3).astype(np.float64).take(corners, 0)
+    normals = np.cross(planes[:, 1] - planes[:, 0], planes[:, 2] - planes[:, 0])
+    slopes = -normals[:, :2] / np.where(normals[:, 2:] == 0, 1, normals[:, 2:])
+    offsets = planes[:, 0, 2] - (slopes * planes[:, 0, :2]).sum(1)
+    return np.einsum("ni,ni->n", slopes.take(drawn, 0), at) + offsets.take(drawn)
+
+
 def paint(
     image: np.ndarray,
     vertices: np.ndarray,
@@ -75,17 +87,24 @@ def paint(
     colours: np.ndarray,
     light: tuple[float, float, float] = (0.0, -0.45, -0.9),
     ambient: float = 0.4,
+    flat: bool = False,
 ) -> np.ndarray:
-    """A copy of `image` with flat-shaded meshes (M, V, 3) on it; `light` points at the lamp.
+    """A copy of `image` with meshes (M, V, 3) on it, shaded smoothly (Gouraud, 1971) or `flat`.
 
-    `intrinsics` are (3, 3) or (M, 3, 3), and `colours` (0..255) are (M, 1, 3) or (M, F, 3).
+    `light` points at the lamp. `intrinsics` are (3, 3) or (M, 3, 3), and `colours` (0..255) are (M, 1, 3) or (M, F, 3).
     """
     pixels = (vertices @ intrinsics.mT)[..., :2] / np.maximum(vertices[..., 2:], NEAREST_DEPTH)
     nearest = rasterise(pixels, vertices[..., 2], faces, *image.shape[:2]).ravel()
     covered = np.flatnonzero(nearest >= 0)
     mesh, face = np.divmod(nearest[covered], len(faces))
-    normals = face_normals(vertices.reshape(-1, 3), faces.take(face, 0) + vertices.shape[1] * mesh[:, None])
-    shade = ambient + (1 - ambient) * (normals @ np.array(light, np.float32)).clip(0, 1)
+    if flat:
+        normals = face_normals(vertices.reshape(-1, 3), faces.take(face, 0) + vertices.shape[1] * mesh[:, None])
+        facing = normals @ np.array(light, np.float32)
+    else:
+        lamp = np.array([vertex_normals(one, faces) @ light for one in vertices]).reshape(vertices.shape[:2])
+        centres = np.stack(np.divmod(covered, image.shape[1])[::-1], 1) + 0.5
+        facing = _blended(lamp, pixels, faces, nearest[covered], centres)
+    shade = ambient + (1 - ambient) * facing.clip(0, 1)
     painted = image.copy()
     lit = np.broadcast_to(colours, (len(vertices), len(faces), 3))[mesh, face] * shade[:, None]
     painted.reshape(-1, 3)[covered] = lit.clip(0, 255)

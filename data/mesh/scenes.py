@@ -38,6 +38,10 @@ class People:
     def joint_pixels(self) -> Tensor:
         return project(self.joints, self.intrinsics)
 
+    def largest(self) -> int:
+        """The index of whoever takes up most of the picture."""
+        return int(self.joint_pixels().std(1).norm(dim=1).argmax())
+
     def joints_in_frame(self, height: int, width: int) -> Tensor:
         """(P, 45) bool."""
         pixels = self.joint_pixels()
@@ -52,6 +56,7 @@ class Scene:
     people: People
     all_labelled: bool = True  # off: the image may hold people beyond these
     has_3d: bool = True  # off: the meshes were fitted to 2D points, so only their projections are trusted
+    labelled: Tensor | None = None  # (P, 45) bool: the joints whose pixels are known, if not all are
 
 
 def pose_people(

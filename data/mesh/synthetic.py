@@ -136,7 +136,7 @@ class SyntheticScenes:
         image = np.asarray(Image.fromarray(backdrop.astype(np.uint8)).resize(size, Image.Resampling.BILINEAR))
         colours = self._colours * rng.uniform(0.85, 1, (count, 1, 3))
         light = (rng.uniform(-0.5, 0.5), rng.uniform(-0.6, 0), -0.85)
-        image = paint(image, people.vertices.numpy(), intrinsics, self._faces, colours, light, ambient=0.7)
+        image = paint(image, people.vertices.numpy(), intrinsics, self._faces, colours, light, ambient=0.7, flat=True)
         return Scene(self.sample_name(index), image, people)
 
 

@@ -12,13 +12,18 @@ from PIL import Image
 from data.formats.images import as_rgb
 from data.mesh.augmentation import resize_image
 from data.mesh.exif import exif_focal_share
+from data.mesh.rasteriser import vertex_normals
 from data.mesh.scenes import People
 from engines import Outputs
-from funcs.mesh.detections import Detections
+from funcs.mesh.detections import Detections, posed
 from funcs.mesh.pictures import draw_overlay
 from funcs.mesh.settings import Inference
+from models.mesh.body import Body
 from models.mesh.camera import focal_length
+from models.mesh.fit import Placed
 from models.mesh.keypoints import KEYPOINTS, SURE_SCORE, joint_confidences
+from models.mesh.rotations import axis_angle_to_matrix
+from models.mesh.stature import with_height
 
 
 @dataclass
@@ -52,15 +57,24 @@ def refocus(people: People, factor: float) -> People:
     )
 
 
+@torch.autocast("cpu", enabled=False)
+def _with_known_height(people: People, body: Body, metres: float) -> People:
+    main = people.largest()
+    one = people[main : main + 1]
+    placed = with_height(body, Placed(axis_angle_to_matrix(one.poses), one.shapes, one.translations), metres)
+    return People.join([people[:main], posed(body, placed, one.intrinsics[0].numpy()), people[main + 1 :]])
+
+
 def write_meshes(path: Path, vertices: np.ndarray, faces: np.ndarray) -> None:
     """One object a person. Viewers expect y up and a camera that looks along -z, so y and z are negated."""
     import trimesh
 
     scene = trimesh.Scene()
     for index, points in enumerate(vertices):
-        mesh = trimesh.Trimesh(points * (1, -1, -1), faces, process=False, metadata={"name": f"person_{index}"})
+        shown, name = points * (1, -1, -1), {"name": f"person_{index}"}
+        mesh = trimesh.Trimesh(shown, faces, vertex_normals=vertex_normals(shown, faces), process=False, metadata=name)
         scene.add_geometry(mesh, node_name=f"person_{index}", geom_name=f"person_{index}")
-    scene.export(path, include_normals=False if path.suffix == ".obj" else None)
+    scene.export(path, include_normals=True)
 
 
 def camera_matrix(focal: float, size: tuple[int, int], shown: tuple[int, int] | None = None) -> np.ndarray:
@@ -80,16 +94,16 @@ def people_arrays(people: People, stretch: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def write_results(
-    photo: Photo, found: Detections, faces: np.ndarray, settings: Inference, outputs: Outputs
-) -> dict[str, Any]:
-    """For SAT-HMR, whose people stand before the assumed camera."""
+def write_results(photo: Photo, found: Detections, body: Body, settings: Inference, outputs: Outputs) -> dict[str, Any]:
+    """For SAT-HMR, whose people stand before the assumed camera. `body` is on the CPU."""
     long_side, focal = max(photo.width, photo.height), settings.focal(photo.width, photo.height, photo.focal_share)[0]
     found = replace(found, people=refocus(found.people, focal / focal_length(long_side)))
+    if settings.height and len(found.people):
+        found = replace(found, people=_with_known_height(found.people, body, settings.height))
     # The short side was rounded down, so the two axes differ slightly in scale.
     intrinsics = camera_matrix(focal, (photo.width, photo.height))
     intrinsics[[0, 1], [0, 1]] = photo.stretch * focal * max(photo.image.shape[:2]) / long_side
-    return write_photo(photo, found, intrinsics, faces, settings, outputs)
+    return write_photo(photo, found, intrinsics, body.faces.numpy(), settings, outputs)
 
 
 def write_photo(

@@ -95,7 +95,7 @@ def _pair_errors(
         "poses": axis_angle_distance(matrix_to_axis_angle(rotations), truth.poses).mean(1),
         "betas": ((shapes - truth.shapes).abs() * constant(SHAPE_WEIGHTS, shapes.device, shapes.dtype)).mean(1),
         "j3ds": (joints - joints[:, :1] - truth.joints + truth.joints[:, :1]).abs().mean((1, 2)),
-        "j2ds": ((pixels - truth.joint_pixels()).abs().mean(2) * in_frame).sum(1) / in_frame.sum(1) / size,
+        "j2ds": ((pixels - truth.joint_pixels()).abs().mean(2) * in_frame).sum(1) / in_frame.sum(1).clamp(min=1) / size,
         "depths": (nearness - 1 / truth.joints[:, 0, 2].clamp(min=NEAREST_DEPTH)).abs(),
     }
     return errors | {name: errors[name] * batch.has_3d[pairs.people] for name in NEEDS_3D}

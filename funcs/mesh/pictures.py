@@ -18,6 +18,7 @@ PANEL_SIDES = (448, 720)  # a panel's long side is the image's, held within thes
 LEVEL_COLOURS = ((255, 70, 70), (255, 220, 60), (235, 235, 235))
 SMALL_COLOUR, LARGE_COLOUR = np.array([255, 60, 40]), np.array([40, 130, 255])
 UNSURE_COLOUR = (170, 170, 170)
+FRAMED_WITHIN = 3.0  # metres
 _STICKS = ((5, 6), (11, 12), (5, 11), (6, 12), (5, 7), (7, 9), (6, 8), (8, 10), (11, 13), (13, 15), (12, 14), (14, 16))
 
 
@@ -32,14 +33,19 @@ def _meshes(backdrop: Image.Image, people: People, faces: np.ndarray, zoom: floa
 
 
 def _side_view(size: tuple[int, int], people: People, faces: np.ndarray, colours: np.ndarray) -> Image.Image:
-    """From the camera's right and a little above, so that farther people stand further right."""
+    """From the camera's right and a little above, so that farther people stand further right.
+
+    It frames the largest person and those near them, since a far bystander would shrink them to specks.
+    """
     canvas = np.full((size[1], size[0], 3), 245, np.uint8)
     if not len(people):
         return Image.fromarray(canvas)
     vertices = people.vertices.numpy() @ Rotation.from_euler("yx", (90, 20), degrees=True).as_matrix().T
-    vertices -= (vertices.min((0, 1)) + vertices.max((0, 1))) / 2
-    focal = focal_length(max(size), fov=30)
-    vertices[..., 2] += (np.abs(vertices[..., :2]) * focal / (0.45 * np.array(size)) - vertices[..., 2:]).max() + 0.1
+    roots = people.joints[:, 0].numpy()
+    framed = np.linalg.norm(roots - roots[people.largest()], axis=1) <= FRAMED_WITHIN
+    vertices -= (vertices[framed].min((0, 1)) + vertices[framed].max((0, 1))) / 2
+    focal, near = focal_length(max(size), fov=30), vertices[framed]
+    vertices[..., 2] += (np.abs(near[..., :2]) * focal / (0.45 * np.array(size)) - near[..., 2:]).max() + 0.1
     intrinsics = np.array([[focal, 0, size[0] / 2], [0, focal, size[1] / 2], [0, 0, 1]])
     return Image.fromarray(paint(canvas, vertices, intrinsics, faces, colours))
 

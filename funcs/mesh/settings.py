@@ -66,6 +66,7 @@ class Inference:
     focal_length: Annotated[float, Gt(0)] | None = None  # in the photo's own pixels
     fov: Annotated[float, Interval(gt=0, lt=180)] | None = None  # degrees across the long side; with neither set, 60
     use_exif: bool = True  # with neither focal_length nor fov set, take the focal length that a photo records
+    height: Annotated[float, Interval(ge=0.5, le=2.5)] | None = None  # metres, of the largest person in the picture
     mesh_format: Literal["glb", "obj", "none"] = "glb"
     overlay: bool = True
     video: VideoSettings = field(default_factory=VideoSettings)

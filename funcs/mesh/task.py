@@ -24,6 +24,7 @@ from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Tas
 from funcs.mesh.detections import Detections, detect
 from funcs.mesh.evaluation import AgoraScores, AgoraSubmission, MeshScores, ThreeDpwScores
 from funcs.mesh.inference import Photo, as_photo, write_results
+from funcs.mesh.keypoint_scenes import KeypointScenes
 from funcs.mesh.keypoint_scores import KeypointScores
 from funcs.mesh.losses import denoising_queries, loss_counts, mesh_losses
 from funcs.mesh.pretrained import load_dinov2
@@ -92,10 +93,7 @@ class MeshTask(Task[MeshSettings]):
             return open_public_set(name, root, self.bodies)
         if not (root / f"{name}.jsonl").is_file():
             if path := find_keypoint_file(root, name):
-                raise UserError(
-                    f"{path} can only be evaluated on, since training needs meshes. To make some from the photos, see "
-                    "`stepkeel mesh labels --help`."
-                )
+                return KeypointScenes(CocoKeypoints(path), has_3d=self.settings.body == "anny")
             raise UserError(
                 f"There is no set '{name}': {root / name}.jsonl and .json do not exist, and the built-in sets are "
                 f"{', '.join((*SPLITS, *PUBLIC_SETS))}. Check task.train_sets and task.eval_sets."
@@ -128,7 +126,9 @@ class MeshTask(Task[MeshSettings]):
         for name in settings.train_sets:
             # The mannequins' left and right limbs differ in colour, so a mirror image would be mislabelled.
             augmentation = replace(settings.augment, flip=0) if name in SPLITS else settings.augment
-            sets[name] = Samples(self.scenes(name), self.framing, self.faces, augmentation)
+            scenes = self.scenes(name)
+            faces = scenes.fitter.body.faces.numpy() if isinstance(scenes, KeypointScenes) else self.faces
+            sets[name] = Samples(scenes, self.framing, faces, augmentation)
         self._set_sizes = {name: len(samples) for name, samples in sets.items()}
         dataset: Any = Concatenation(list(sets.values()))
         if settings.train_weights:
@@ -227,7 +227,7 @@ class MeshTask(Task[MeshSettings]):
                 lines.append(self._infer_video(model, item, output))
             else:
                 self._check_familiar(item, output)
-                lines.append(write_results(item, next(found), self.faces, self.settings.inference, output))
+                lines.append(write_results(item, next(found), self.bodies["neutral"], self.settings.inference, output))
         return lines
 
     def describe(self) -> str:

@@ -6,6 +6,7 @@ Each step turns every bone about its own axes, moves the body and changes its sh
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from models.mesh.body import BONES, PARENTS, SHAPES, Body
-from models.mesh.keypoints import BODY_JOINTS, COCO_KEYPOINTS, FACE, KEYPOINTS
+from models.mesh.keypoints import BODY_JOINTS, COCO_KEYPOINTS, FACE, KEYPOINTS, SOLES
+from models.mesh.rest_pose import elbow_hinges
 from models.mesh.rotations import axis_angle_to_matrix, matrix_to_axis_angle
 
 STEPS = 6
@@ -47,7 +49,17 @@ class Placed:
         return Placed(*(torch.cat([vars(part)[name] for part in (nobody, *parts)]) for name in vars(nobody)))
 
 
-def _standard_errors(confidences: Tensor) -> Tensor:
+class Linearised(NamedTuple):
+    """N people's costs around one state. The 85 unknowns are each bone's turn, the shape and a shift."""
+
+    cost: Tensor  # (N,)
+    matrix: Tensor  # (N, 85, 85): Gauss–Newton's
+    gradient: Tensor  # (N, 85)
+    points: Tensor  # (N, 23, 3): the keypoints in camera space
+    jacobian: Tensor  # (N, 23, 3, 85): theirs
+
+
+def standard_errors(confidences: Tensor) -> Tensor:
     errors = SURE_ERROR + (UNSURE_ERROR - SURE_ERROR) * (1 - confidences) ** 2
     errors[:, FACE] *= 1.5  # five points that err together
     errors[:, COCO_KEYPOINTS:] *= 2
@@ -67,7 +79,8 @@ def place(points: Tensor, rays: Tensor, weights: Tensor) -> Tensor:
 class Fitter:
     """Works on the CPU, where its small matrices are quickest."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, play: float = 1) -> None:
+        """`play` scales how far bones may stray from their start."""
         self.body = body
         ancestry = torch.eye(BONES)
         for bone in range(1, BONES):
@@ -79,12 +92,13 @@ class Fitter:
         self._carriers, self._riding = carriers, directions - body.joint_directions[:, carriers]
         self._growth = body.joint_directions - body.joint_directions[:, [0, *PARENTS[1:]]]  # of each bone's offset
 
-        rest = body.rest_joints
-        upper, fore = (functional.normalize(rest[[a + 2, a + 3]] - rest[[a, a + 1]], dim=-1) for a in (16, 18))
-        elbows = functional.normalize(torch.linalg.cross(upper, fore), dim=-1)
+        lowest = body.template[body.landmarks[torch.tensor(BODY_JOINTS)[SOLES[0]] - BONES], 1].min()
+        self.sole_height = float(lowest - body.template[:, 1].min())  # of toe and heel, when a foot is on the floor
+
+        elbows, bends = elbow_hinges(body.rest_joints)
         self._hinges = torch.cat([torch.tensor([[1.0, 0, 0]] * 2), elbows])
-        self._rest_bends = torch.cat([torch.zeros(2), (upper * fore).sum(-1).acos()])
-        stiffness = torch.eye(3) / torch.tensor(_PLAY)[:, None, None] ** 2
+        self._rest_bends = torch.cat([torch.zeros(2), bends])
+        stiffness = torch.eye(3) / (play * torch.tensor(_PLAY))[:, None, None] ** 2
         stiffness[HINGES] += (torch.eye(3) - self._hinges[:, :, None] * self._hinges[:, None]) / OFF_HINGE_PLAY**2
         self._stiffness = torch.block_diag(*stiffness, torch.diag(torch.tensor(SHAPE_PLAY) ** -2), torch.zeros(3, 3))
 
@@ -103,8 +117,7 @@ class Fitter:
         bends = (matrix_to_axis_angle(rotations[:, HINGES]) * self._hinges).sum(-1) + self._rest_bends
         return bends - bends.clamp(0, MOST_BEND)
 
-    def _linearise(self, state: Placed, start: Placed, rays: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
-        """Each person's cost, with its Gauss–Newton matrix and gradient."""
+    def linearise(self, state: Placed, start: Placed, rays: Tensor, errors: Tensor) -> Linearised:
         points = self.body.joints(state.rotations, state.shapes)[:, BODY_JOINTS]
         seen = points + state.translations[:, None]
         depths = seen[..., 2:].clamp(min=0.05)
@@ -126,29 +139,29 @@ class Fitter:
         cost = OUTLIER**2 * excess.log().sum(1) + (strayed * pull).sum(1) + over.square().sum(1)
         matrix = weighted @ slopes.flatten(1, 2) + self._stiffness + limits.mT @ limits
         gradient = (weighted @ misses.flatten(1)[..., None] + limits.mT @ over[..., None])[..., 0] + pull
-        return cost, matrix, gradient
+        return Linearised(cost, matrix, gradient, seen, moved)
 
     def __call__(self, rotations: Tensor, rays: Tensor, confidences: Tensor, shapes: Tensor | None = None) -> Placed:
         """From the lifter's `rotations` and its first two arguments. `shapes`, when given, are kept."""
-        errors, count = _standard_errors(confidences), len(rays)
+        errors, count = standard_errors(confidences), len(rays)
         first_shapes = torch.zeros(count, SHAPES) if shapes is None else shapes
         points = self.body.joints(rotations, first_shapes)[:, BODY_JOINTS]
         state = start = Placed(rotations, first_shapes, place(points, rays, 1 / errors))
         held = torch.zeros(3 * BONES + SHAPES + 3)
         held[3 * BONES : -3] = 0 if shapes is None else 1e12
-        damping, terms = torch.full((count, 1), 10.0), self._linearise(state, start, rays, errors)
+        damping, terms = torch.full((count, 1), 10.0), self.linearise(state, start, rays, errors)
         for _ in range(STEPS):
-            step = -torch.linalg.solve(terms[1] + torch.diag_embed(damping + held), terms[2])
+            step = -torch.linalg.solve(terms.matrix + torch.diag_embed(damping + held), terms.gradient)
             turns, growth, shift = step.split([3 * BONES, SHAPES, 3], 1)
             trial = Placed(
                 state.rotations @ axis_angle_to_matrix(turns.view(count, BONES, 3)),
                 state.shapes + growth if shapes is None else shapes,
                 state.translations + shift,
             )
-            trial_terms = self._linearise(trial, start, rays, errors)
-            better = (trial_terms[0] < terms[0]) & (trial.translations[:, 2] > NEAREST_ROOT)
+            trial_terms = self.linearise(trial, start, rays, errors)
+            better = (trial_terms.cost < terms.cost) & (trial.translations[:, 2] > NEAREST_ROOT)
             state = Placed(*(_choose(better, vars(trial)[name], old) for name, old in vars(state).items()))
-            terms = tuple(_choose(better, new, old) for new, old in zip(trial_terms, terms, strict=True))
+            terms = Linearised(*(_choose(better, new, old) for new, old in zip(trial_terms, terms, strict=True)))
             damping = damping * torch.where(better, 0.3, 10)[:, None]
         return state
 

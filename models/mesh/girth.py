@@ -28,7 +28,7 @@ def _crossings(silhouette: Silhouette, pixels: np.ndarray) -> np.ndarray:
 def fit_girth(
     body: Body, person: Placed, intrinsics: np.ndarray, silhouette: Silhouette, normals: np.ndarray
 ) -> Tensor:
-    """The shape (1, 10) that brings one person's outline to the silhouette's, while their joints stay in place.
+    """The shape (10,) that brings one person's outline to the silhouette's, while their joints stay in place.
 
     `normals` (V, 3) are those of the body at rest.
     """
@@ -58,4 +58,4 @@ def fit_girth(
         change = np.linalg.solve(
             swelling.T * trust @ swelling + held, swelling.T * trust @ gaps - start / SHAPE_PLAY**2
         )
-    return torch.tensor((start + change).clip(-MOST_SHAPE, MOST_SHAPE), dtype=torch.float32)[None]
+    return torch.tensor((start + change).clip(-MOST_SHAPE, MOST_SHAPE), dtype=torch.float32)

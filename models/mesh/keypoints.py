@@ -1,7 +1,7 @@
 """The 23 points that a keypoint model finds and the body is fitted to: COCO's 17, then toes, heels and knuckles."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,6 +12,8 @@ COCO_KEYPOINTS = 17
 BODY_JOINTS = [24, 26, 25, 28, 27, 16, 17, 18, 19, 20, 21, 1, 2, 4, 5, 7, 8, 29, 32, 31, 34, 22, 23]  # of the body's 45
 MIRRORED = [0, *(index + 1 if index % 2 else index - 1 for index in range(1, KEYPOINTS))]
 FACE, SHOULDERS, HIPS, LIMBS = slice(0, 5), slice(5, 7), slice(11, 13), slice(5, 17)
+KNEES, FEET = [13, 14], [[15, 17, 19], [16, 18, 20]]  # each side's ankle, toe and heel
+SOLES = [foot[1:] for foot in FEET]
 # For each of the body's 45 joints, the keypoints whose confidence it takes.
 _EVIDENCE = [
     *([11, 12], [11], [12], [11, 12], [13], [14], [5, 6, 11, 12], [15], [16], [5, 6], [17], [18], [5, 6], [5], [6]),
@@ -19,12 +21,26 @@ _EVIDENCE = [
     *([20], *[[21]] * 5, *[[22]] * 5),
 ]
 SURE_SCORE = 0.5  # a person below this score is reported as unsure
+SEEN_ANKLE, SEEN_KNEE = 0.42, 0.7  # the evidence that one ankle needs; and that a knee needs, if neither has it
 SAME_PERSON = 0.07  # of their size
 
 
 def joint_confidences(confidences: np.ndarray) -> np.ndarray:
     """The keypoints' (N, 23) as the body's joints' (N, 45)."""
     return np.stack([confidences[:, sources].mean(1) for sources in _EVIDENCE], 1).astype(np.float32)
+
+
+def to_rays(pixels: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
+    """(..., 2): x/z and y/z."""
+    return (pixels - intrinsics[:2, 2]) / intrinsics.diagonal()[:2]
+
+
+def hidden_legs(confidences: np.ndarray, visibilities: np.ndarray) -> np.ndarray:
+    """(..., 23) bool. A keypoint model folds legs that it cannot see into the person's box, with fair confidence."""
+    evidence, hidden = np.sqrt(confidences * visibilities), np.zeros(confidences.shape, bool)
+    no_feet = evidence[..., [foot[0] for foot in FEET]].max(-1, keepdims=True) < SEEN_ANKLE
+    hidden[..., np.ravel(FEET)], hidden[..., KNEES] = no_feet, no_feet & (evidence[..., KNEES] < SEEN_KNEE)
+    return hidden
 
 
 def plain_name(name: str) -> str:
@@ -51,6 +67,7 @@ class Keypoints:
     depths: np.ndarray | None = None  # (12,): the model's guess of the limb joints' metres beyond the hips
     silhouette: Silhouette | None = None
     crop: np.ndarray | None = None  # (2, 2): the model's own two points that frame the person, for a second look
+    visibilities: np.ndarray = field(default_factory=lambda: np.ones(KEYPOINTS))  # its belief that each is not hidden
 
     @property
     def depths_or_flat(self) -> np.ndarray:

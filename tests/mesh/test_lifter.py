@@ -13,7 +13,7 @@ from data.mesh.synthetic import PoseSampler
 from engines import Engine, load_config
 from engines.errors import InputError
 from funcs.mesh.metrics import align_similarity, mean_distance
-from funcs.mesh.photo.pipeline import load_lifter
+from funcs.mesh.lifter.lifting import load_lifter
 from models.mesh.camera import project
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth
@@ -77,7 +77,7 @@ def test_girth_follows_the_silhouette(body):
         mask = rasterise(
             project(vertices, CAMERA)[None].numpy(), vertices[None, :, 2].numpy(), body.faces.numpy(), 400, 400
         )
-        shape = fit_girth(body, person, CAMERA.numpy(), Silhouette(np.sign(mask + 0.5), np.eye(2, 3)), normals)
+        shape = fit_girth(body, person, CAMERA.numpy(), Silhouette(np.sign(mask + 0.5), np.eye(2, 3)), normals)[None]
         volumes.append(float(torch.linalg.det(body(pose, shape)[0][0][body.faces]).sum() / 6))
         assert (body.shaped_joints(shape) - body.rest_joints).norm(dim=-1).mean() < 0.02
     assert volumes[0] < volumes[1] < volumes[2] / 1.15

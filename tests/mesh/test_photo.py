@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import ExifTags, Image
 
 import engines
+from benchmarks.mesh_video import knee_angles, score_clip
 from data.mesh.coco import CocoKeypoints
 from data.mesh.own_sets import open_own_set
 from data.mesh.synthetic import Synthetic, SyntheticScenes, looks_rendered
@@ -22,7 +24,7 @@ from funcs.mesh.photo.crop_search import search
 from funcs.mesh.photo.crop_voting import Look, judged
 from funcs.mesh.photo.crops import Picture, apply, inverse, to_image
 from funcs.mesh.photo.pose_models import PoseModel
-from models.mesh.keypoints import BODY_JOINTS, NAMES, Keypoints
+from models.mesh.keypoints import BODY_JOINTS, LIMBS, NAMES, Keypoints
 from models.mesh.tflite_graph import Graph
 
 
@@ -47,6 +49,9 @@ def oracle(monkeypatch, truth):
     class Pose(torch.nn.Module):
         def find(self, picture, boxes, looks):
             return [truth] * len(boxes)
+
+        def follow(self, picture, expected, mirrored, outline):
+            return truth
 
     monkeypatch.setattr(pipeline, "Detector", lambda name: Detector())
     monkeypatch.setattr(pipeline, "BlazePose", lambda name, folder: Pose())
@@ -139,6 +144,32 @@ def test_the_focal_length_is_the_users_else_exifs_else_the_default(tmp_path, sce
     assert found == [(900, "setting"), (600, "exif"), (259.8, "default")]
 
 
+@pytest.mark.parametrize("metres", [0.8, 1.95])
+def test_a_known_height_sets_size_and_distance(tmp_path, scene, truth, oracle, anny, metres):
+    line = engines.load("mesh/photo", [f"task.inference.height={metres}"]).predict(scene.image, tmp_path)
+    saved = np.load(tmp_path / line["outputs"]["people"])
+    at_rest = anny["neutral"](torch.eye(3).expand(1, 24, 3, 3), torch.tensor(saved["shapes"]))[0]
+    assert np.ptp(at_rest[0, :, 1].numpy()) == pytest.approx(metres, abs=0.005)
+    assert np.abs(saved["joints_2d"][0, BODY_JOINTS[LIMBS]] - truth.pixels[LIMBS]).mean() < 3
+
+
+def test_numbered_frames_are_one_clip_once_their_rate_is_given(tmp_path, scene, oracle):
+    (tmp_path / "in").mkdir()
+    for name in ("shot_8.png", "shot_9.png", "shot_10.png", "shot_12.png", "cover.png"):
+        Image.fromarray(scene.image).save(tmp_path / "in" / name)
+    apart = engines.load("mesh/photo", ["task.inference.overlay=false"]).predict(tmp_path / "in")
+    assert [line["input"] for line in apart if "frame_rate" in str(line.get("warnings"))] == ["shot_8.png"]
+
+    predictor = engines.load("mesh/photo", ["task.inference.video.frame_rate=10"])
+    cover, clip = predictor.predict(tmp_path / "in", tmp_path / "out")
+    saved = np.load(tmp_path / "out" / clip["outputs"]["people"])
+    assert (cover["input"], clip["input"]) == ("cover.png", "shot_#.png") and "bvh_0" in clip["outputs"]
+    assert saved["frames"].tolist() == [8, 9, 10, 12] and saved["times"] == pytest.approx([0, 0.1, 0.2, 0.4])
+    Image.new("RGB", (30, 20)).save(tmp_path / "in/shot_11.png")
+    with pytest.raises(InputError, match=r"shot_11\.png is 30×20"):
+        predictor.predict(tmp_path / "in")
+
+
 def test_results_become_a_set_for_sat_hmr(tmp_path, scene, truth, oracle, anny, capsys):
     photos, results, target = tmp_path / "photos", tmp_path / "results", tmp_path / "sets/train.jsonl"
     photos.mkdir()
@@ -172,16 +203,18 @@ def test_missing_models_name_the_command(tmp_path):
         engines.load("mesh/photo", [f"task.keypoints.folder={tmp_path}"])
 
 
-def test_fetch_keeps_only_files_with_the_right_hash(tmp_path, monkeypatch):
+def test_fetch_keeps_only_files_with_the_right_hash(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(fetch.SHA256, fetch.FULL, hashlib.sha256(b"right").hexdigest())
     sources = (
         ("first", tuple(fetch.SHA256), lambda scratch: dict.fromkeys(fetch.SHA256, b"wrong")),
         ("second", (fetch.FULL,), lambda scratch: {fetch.FULL: b"right"}),
     )
     monkeypatch.setattr(fetch, "_SOURCES", sources)
-    with pytest.raises(UserError, match=r"mesh/photo is ready, but pose_landmark_heavy.*SHA-256"):
-        fetch.fetch(tmp_path)
+    assert main(["mesh", "fetch", str(tmp_path)]) == 0
+    assert re.search(r"mesh/photo is ready.*pose_landmark_heavy.*SHA-256", capsys.readouterr().out)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {fetch.FULL: b"right"}
+    monkeypatch.setattr(fetch, "_SOURCES", sources[:1])
+    assert main(["mesh", "fetch", str(tmp_path / "other")]) == 2
 
 
 def test_a_transformers_pose_model_is_read_from_a_folder(tmp_path, scene):
@@ -220,11 +253,17 @@ def test_real_photos(pretrained, shared_data, tmp_path):
     assert correct_joints(pixels, photos[30].people)[0].sum() >= 11
 
 
-def test_a_real_clip(pretrained, shared_data, tmp_path, monkeypatch):
-    from benchmarks.mesh_video import score_clip
+def test_real_people_who_are_cut_off_stand_and_a_baby_is_unsure(pretrained, shared_data, tmp_path):
+    for name, is_baby in (("000000368402.jpg", False), ("000000012448.jpg", True)):
+        line = pretrained.predict(shared_data / "people/coco/images" / name, tmp_path)
+        saved = np.load(tmp_path / line["outputs"]["people"])
+        assert saved["unsure"][0] == is_baby and not saved["joint_confidences"][0, [4, 5, 7, 8]].any()
+        assert knee_angles(saved["joints_3d"][:1, BODY_JOINTS[LIMBS]]).max() < 30
 
+
+def test_a_real_clip(pretrained, shared_data, tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained.task.settings.inference.video, "end", 0.2)
     line = pretrained.predict(shared_data / "people/video/one_cam1.mp4", tmp_path)
     truth = np.load(shared_data / "people/video/one_cam1.truth.npz")
-    scores = score_clip(np.load(tmp_path / line["outputs"]["people"]), truth["joints_3d"][0, :12], truth["intrinsics"])
-    assert scores["same_id"] == 1 and scores["pa_mpjpe"] < 100
+    scores = score_clip(np.load(tmp_path / line["outputs"]["people"]), truth)
+    assert scores["same_id"] == 1 and scores["pa_mpjpe"] < 100 and scores["tilt"] < 8 and scores["off_floor"] < 0.1

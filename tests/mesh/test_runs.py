@@ -1,6 +1,7 @@
 """The recipe through the engine."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,11 +9,15 @@ import trimesh
 from PIL import Image
 
 import engines
+from data.mesh.augmentation import Augmentation
+from data.mesh.batches import Framing, Samples
+from data.mesh.coco import CocoKeypoints
 from data.mesh.public_sets import LAYOUTS
 from data.mesh.scenes import pose_people
 from data.mesh.synthetic import Synthetic, SyntheticScenes
 from engines import Engine, UserError, load_config
-from models.mesh.keypoints import BODY_JOINTS, Keypoints
+from funcs.mesh.keypoint_scenes import KeypointScenes
+from models.mesh.keypoints import BODY_JOINTS, MIRRORED, NAMES, Keypoints
 from tests.mesh.test_photo import write_coco
 from tests.mesh.test_video import write_video
 
@@ -55,6 +60,14 @@ def test_outputs_agree_with_each_other_in_original_pixels(run_dir, photo, tmp_pa
     )
     assert len(scene.geometry) == 4
     np.testing.assert_allclose(scene.geometry["person_3"].vertices * (1, -1, -1), people.vertices[3], atol=1e-4)
+    assert re.search(rb"NORMAL|\nvn ", (tmp_path / line["outputs"]["meshes"]).read_bytes())
+
+
+def test_a_known_height_resizes_the_largest_person_along_their_ray(run_dir, photo, tmp_path):
+    _, assumed = predict(run_dir, photo, tmp_path)
+    _, known = predict(run_dir, photo, tmp_path, "task.inference.height=1.2")
+    ratios = known["joints_3d"][:, 0] / assumed["joints_3d"][:, 0]
+    np.testing.assert_allclose(np.sort(ratios, 0), [[1.2 / 1.74] * 3, *[[1] * 3] * 3], atol=0.02)
 
 
 def test_a_known_focal_length_changes_depth_and_keeps_the_root_pixel(run_dir, photo, tmp_path):
@@ -95,6 +108,33 @@ def test_a_coco_file_is_evaluated_by_name(run_dir, tmp_path, anny):
     overrides = [f"task.root={tmp_path}", "task.eval_sets=[studio]", "task.threshold=1"]
     scores = Engine(None, "eval", run_dir=run_dir, overrides=overrides).eval()["studio"]
     assert (scores["people"], scores["pck"], scores["oks_ap"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("flip", [0, 1])
+def test_a_coco_files_labels_are_the_2d_targets(tmp_path, anny, flip):
+    scene = SyntheticScenes(Synthetic(width=300, height=200, empty_share=0), "synthetic", anny)[0]
+    pixels = scene.people.joint_pixels()[0, BODY_JOINTS].numpy() + np.random.default_rng(0).normal(0, 3, (23, 2))
+    names = [name for name in NAMES[:17] if name != "left_wrist"]
+    scenes = KeypointScenes(CocoKeypoints(write_coco(tmp_path, scene, Keypoints(pixels, np.ones(23), 1), names)), True)
+    mirror = Augmentation(rotation=0, zoom=[1, 1], flip=flip, occlusion=0)
+    sample = Samples(scenes, Framing(300, 56, 28), anny["neutral"].faces.numpy(), mirror)[0]
+    labelled = [NAMES.index(name) for name in names]
+    joints = [BODY_JOINTS[MIRRORED[point] if flip else point] for point in labelled]
+    assert sample.in_frame[0].nonzero().flatten().tolist() == sorted(joints)
+    expected = (300, 0) + pixels[labelled] * (-1, 1) if flip else pixels[labelled]
+    np.testing.assert_allclose(sample.scene.people.joint_pixels()[0, joints], expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("body", ["anny", "smpl"])
+def test_a_coco_file_is_trained_on(tmp_path, anny, smpl_dir, body):
+    scene = SyntheticScenes(Synthetic(width=300, height=200, empty_share=0), "synthetic", anny)[0]
+    write_coco(tmp_path, scene, Keypoints(scene.people.joint_pixels()[0, BODY_JOINTS].numpy(), np.ones(23), 1))
+    sets = [f"task.root={tmp_path}", "task.train_sets=[studio]", "task.eval_sets=[]", "log.every_steps=1"]
+    bodies = ["task.body=smpl", f"task.smpl_dir={smpl_dir}"] * (body == "smpl")
+    Engine("mesh/smoke", run_dir=tmp_path / "run", overrides=[*sets, *bodies, "train.max_steps=1"]).train()
+    logged = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
+    terms = {key.rpartition("/")[2]: value for key, value in logged.items()}
+    assert terms["j2ds"] > 0 and bool(terms.get("poses")) == (body == "anny")
 
 
 @pytest.mark.parametrize("variant", ["task.model.scale_adaptive=false", "task.train_weights=[3,1,1,1,1,1,1,1]"])

@@ -12,15 +12,16 @@ from PIL import Image, ImageDraw
 from scipy.spatial.transform import Rotation
 
 from data.mesh.bvh import read_bvh
+from data.mesh.coco import CocoKeypoints
 from data.mesh.synthetic import PoseSampler
 from data.mesh.video import Frame, Video
 from engines import InferInput, Outputs
 from engines.errors import InputError
-from funcs.mesh.settings import Inference, VideoSettings
+from funcs.mesh.settings import Inference
 from funcs.mesh.video.inference import infer_video
-from funcs.mesh.video.motion import watch
-from funcs.mesh.video.smoothing import smooth, true_sides
+from funcs.mesh.video.smoothing import smooth
 from funcs.mesh.video.tracking import Sighting, Tracker
+from funcs.mesh.video.watching import watch
 from models.mesh.body import BONE_NAMES
 from models.mesh.camera import project
 from models.mesh.fit import Placed
@@ -71,6 +72,62 @@ def test_a_phone_video_is_turned_upright(tmp_path, rotation, corner):
     assert image.getpixel(corner)[0] > 230
 
 
+@pytest.mark.parametrize(
+    ("axes", "corner"),
+    [((-1, 0, 0, 1), (1, 0)), ((1, 0, 0, -1), (0, 1)), ((0, 1, 1, 0), (0, 0)), ((0, -1, -1, 0), (1, 1))],
+)
+def test_a_mirrored_video_is_shown_as_its_matrix_says(tmp_path, axes, corner):
+    contents = bytearray(write_video(tmp_path / "a.mp4", EVEN[:2]).read_bytes())
+    a, b, c, d = (value << 16 for value in axes)
+    struct.pack_into(">5i", contents, contents.index(b"tkhd") + 44, a, b, 0, c, d)
+    (tmp_path / "a.mp4").write_bytes(contents)
+    image = next(Video(tmp_path / "a.mp4").frames()).image
+    assert image.size == (SIZE if a else SIZE[::-1])
+    patch = np.asarray(image)[:: 1 - 2 * corner[1], :: 1 - 2 * corner[0]][:12, :12]
+    assert patch.min() > 230
+
+
+def hdr_signal(colour, transfer):
+    """An ordinary colour as BT.2408 maps it into HDR, with white at 203 cd/m²."""
+    to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
+    light = 203 * to_bt2020 @ (np.array(colour) / 255) ** 2.4
+    if transfer == "pq":
+        power = (light / 1e4) ** (2610 / 16384)
+        return ((3424 / 4096 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)
+    scene = light / 1000 * (light @ [0.2627, 0.678, 0.0593] / 1000) ** (-0.2 / 1.2)
+    return np.where(scene <= 1 / 12, np.sqrt(3 * scene), 0.17883277 * np.log(np.abs(12 * scene - 0.28466892)) + 0.55991)
+
+
+@pytest.mark.parametrize(("transfer", "number", "white"), [("pq", 16, 0.58), ("hlg", 18, 0.75)])
+def test_hdr_is_read_as_the_ordinary_picture_that_it_holds(tmp_path, transfer, number, white):
+    assert hdr_signal((255, 255, 255), transfer) == pytest.approx([white] * 3, abs=0.005)  # the standard's own levels
+    colours = [(200, 150, 120), (60, 110, 190), (40, 40, 40), (90, 160, 70)]
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 25, width=16, height=16, pix_fmt="yuv444p10le")
+        context = stream.codec_context
+        context.colorspace, context.color_primaries, context.color_trc, context.color_range = 9, 9, number, 1
+        for red, green, blue in (hdr_signal(colour, transfer) for colour in colours):
+            luma = 0.2627 * red + 0.678 * green + 0.0593 * blue
+            levels = (64 + 876 * luma, 512 + 896 * (blue - luma) / 1.8814, 512 + 896 * (red - luma) / 1.4746)
+            frame = av.VideoFrame(16, 16, "yuv444p10le")
+            for plane, level in zip(frame.planes, levels, strict=True):
+                plane.update(np.full(plane.buffer_size // 2, round(level), "<u2"))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    read = [frame.image.getpixel((8, 8)) for frame in Video(tmp_path / "a.mkv").frames()]
+    np.testing.assert_allclose(read, colours, atol=6)
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "read"),
+    [("video", "MAX_FRAME_PIXELS", Video), ("bvh", "MAX_BYTES", read_bvh), ("coco", "MAX_BYTES", CocoKeypoints)],
+)
+def test_a_file_past_its_limit_is_refused_unread(tmp_path, monkeypatch, module, limit, read):
+    monkeypatch.setattr(f"data.mesh.{module}.{limit}", 100)
+    with pytest.raises(InputError, match=r"a\.mp4 has .* the limit is"):
+        read(write_video(tmp_path / "a.mp4", EVEN[:1]))
+
+
 @pytest.mark.parametrize(("name", "options"), [("a.mkv", {}), ("a.mp4", {"movflags": "faststart"})])
 def test_a_cut_off_file_gives_what_it_has(tmp_path, anny, name, options):
     path = write_video(tmp_path / name, EVEN, options=options)
@@ -90,7 +147,7 @@ def test_what_is_no_video_is_named(tmp_path):
 class Walkers:
     """A route that knows the truth: two people cross, and the farther one is hidden while they do."""
 
-    long_side = 160
+    long_side, mixes_sides = 160, False
 
     def __init__(self, body, people=2):
         self.body, self.people = body, people
@@ -134,7 +191,8 @@ def test_people_keep_their_ids_through_a_crossing(crossing, anny):
     assert {len(column) for name, column in saved.items() if name != "intrinsics"} == {54}
     walkers, rows = Walkers(anny["neutral"]), zip(saved["track_ids"], saved["times"], strict=True)
     truth = Placed.join([walkers.truth(*row) for row in rows])
-    np.testing.assert_allclose(saved["translations"], truth.translations, atol=0.01)
+    true_joints = anny["neutral"].joints(truth.rotations, truth.shapes) + truth.translations[:, None]
+    assert np.abs(saved["joints_2d"] - project(true_joints, torch.tensor(CAMERA)).numpy()).mean() < 0.5
     hidden = (saved["track_ids"] == 1) & (abs(saved["times"] - 0.6) < 0.15)
     assert hidden.any() and (saved["unsure"] == hidden).all() and not saved["joint_confidences"][hidden].any()
     assert [frame.time for frame in Video(files["overlay"]).frames()] == pytest.approx(saved["times"][::2], abs=1e-3)
@@ -142,7 +200,7 @@ def test_people_keep_their_ids_through_a_crossing(crossing, anny):
 
 def test_someone_who_stays_away_gets_a_new_id(anny):
     frames = (Frame(number, time, Image.new("RGB", SIZE)) for number, time in enumerate(EVEN))
-    assert len(watch(frames, Walkers(anny["neutral"]), CAMERA, VideoSettings(patience=0.1)).people) == 3
+    assert len(watch(frames, Walkers(anny["neutral"]), CAMERA, 0.1).tracks) == 3
 
 
 @pytest.mark.parametrize("mishap", ["sides mixed up", "lights on"])
@@ -199,16 +257,27 @@ def test_the_animation_skins_to_the_bodys_vertices(crossing, anny):
     for row in (0, 25, 53):
         poses, shapes, translations = (torch.tensor(saved[key][[row]]) for key in ("poses", "shapes", "translations"))
         vertices = anny["neutral"](axis_angle_to_matrix(poses.view(1, 24, 3)), shapes)[0][0] + translations
-        np.testing.assert_allclose(skinned(gltf, nodes[row % 2], row // 2) * (1, -1, -1), vertices, atol=1e-4)
+        turn, place = saved["camera_to_world"][row, :3, :3], saved["camera_to_world"][row, :3, 3]
+        np.testing.assert_allclose(skinned(gltf, nodes[row % 2], row // 2), vertices.numpy() @ turn.T + place, atol=1e-4)
+
+
+def test_the_animations_camera_puts_the_joints_on_their_pixels(crossing):
+    _, saved, files = crossing
+    gltf = pygltflib.GLTF2().load(files["animation"])
+    (node,) = (node for node in gltf.nodes if node.camera is not None)
+    lens = gltf.cameras[node.camera].perspective
+    x, y, z = Rotation.from_quat(node.rotation).inv().apply(saved["joints_world"][0] - node.translation).T
+    device = np.stack([x / lens.aspectRatio, -y], 1) / (-z * np.tan(lens.yfov / 2))[:, None]
+    np.testing.assert_allclose((device + 1) / 2 * SIZE, saved["joints_2d"][0], atol=0.01)
 
 
 def test_bvh_has_the_joints_on_an_even_clock(crossing):
     _, saved, files = crossing
     motion, own = read_bvh(files["bvh_1"]), saved["track_ids"] == 1
-    joints = motion.positions[:, [motion.names.index(name) for name in BONE_NAMES]] * (0.01, -0.01, -0.01)
+    joints = motion.positions[:, [motion.names.index(name) for name in BONE_NAMES]] * 0.01
     assert len(joints) == 30
     np.testing.assert_allclose(
-        joints[np.rint(25 * saved["times"][own]).astype(int)], saved["joints_3d"][own, :24], atol=1e-4
+        joints[np.rint(25 * saved["times"][own]).astype(int)], saved["joints_world"][own, :24], atol=1e-4
     )
 
 
@@ -218,11 +287,3 @@ def test_smoothing_halves_its_frequency_at_any_frame_rate(rate):
     waves = np.sin(2 * np.pi * times[:, None] * [0.5, 3, 12])
     kept = smooth(times, waves, np.ones(len(times)), 3)[rate:-rate].std(0) / waves[rate:-rate].std(0)
     assert kept == pytest.approx([1, 0.5, 0], abs=0.03)
-
-
-def test_a_brief_mix_up_of_sides_is_undone():
-    truth = np.random.default_rng(0).uniform(0, 100, (23, 2)) + np.arange(30)[:, None, None]
-    seen = truth.copy()
-    seen[10:13] = seen[10:13, MIRRORED]
-    order = true_sides(np.array(EVEN), seen, np.full(30, 100))
-    np.testing.assert_array_equal(np.take_along_axis(seen, order[..., None], 1), truth)

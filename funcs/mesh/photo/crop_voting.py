@@ -7,7 +7,17 @@ import numpy as np
 from scipy.special import expit
 
 from funcs.mesh.photo.crops import Picture
-from models.mesh.keypoints import COCO_KEYPOINTS, FACE, HIPS, KEYPOINTS, LIMBS, MIRRORED, SHOULDERS, Keypoints, Silhouette
+from models.mesh.keypoints import (
+    COCO_KEYPOINTS,
+    FACE,
+    HIPS,
+    KEYPOINTS,
+    LIMBS,
+    MIRRORED,
+    SHOULDERS,
+    Keypoints,
+    Silhouette,
+)
 
 BOX_SLACK, AGREEMENT = 0.06, 0.09  # of the box's long side: how far out a joint may lie; how close two looks agree
 TEMPERATURE = 0.4  # a look whose merit is lower by this weighs e times less
@@ -97,6 +107,7 @@ def merged(looks: Sequence[Look], box: np.ndarray, picture: Picture) -> Keypoint
         pixels=points,
         confidences=np.where(confidences < 0.02, 0, confidences),
         score=float(np.average([look.score for look in looks], weights=votes**2)),
+        visibilities=np.average([look.visibilities for look in looks], axis=0, weights=votes),
         depths=np.average([look.depths for look in looks], axis=0, weights=trust),
         silhouette=silhouette if like > 0.7 else None,
         crop=best.crop,

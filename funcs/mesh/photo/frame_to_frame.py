@@ -1,18 +1,19 @@
 """mesh/photo on a video: each person's crop comes from their last frame, and the detector runs only now and then."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from data.mesh.video import Frame
+from funcs.mesh.lifter.lifting import lift_and_fit
 from funcs.mesh.photo.crops import Picture
 from funcs.mesh.photo.pipeline import PhotoPipeline, can_be_fitted, overlaps
 from funcs.mesh.settings import VideoSettings
-from funcs.mesh.video.smoothing import smooth, true_sides
 from funcs.mesh.video.tracking import Sighting, Tracker
 from models.mesh.fit import Placed
-from models.mesh.keypoints import KEYPOINTS, LIMBS, SURE_SCORE, Keypoints, are_one_person
+from models.mesh.keypoints import SURE_SCORE, Keypoints, are_one_person
 
 KEPT_SCORE = 0.3  # below this a followed person is lost
 SEARCH_EVERY = 0.05  # seconds between looks for a lost person
@@ -28,7 +29,7 @@ def _distinct(people: list[Keypoints]) -> list[Keypoints]:
 
 
 class PhotoWatcher:
-    long_side = 1280
+    long_side, mixes_sides = 1280, True
 
     def __init__(self, pipeline: PhotoPipeline, settings: VideoSettings) -> None:
         self.pipeline, self.settings = pipeline, settings
@@ -81,28 +82,10 @@ class PhotoWatcher:
             for seen in people
         ]
 
-    def _steadied(self, sightings: list[Sighting]) -> list[Keypoints]:
-        """With brief mix-ups of left and right undone, and stray points drawn back to their paths."""
-        times, people = np.array([one.time for one in sightings]), [one.keypoints for one in sightings]
-        pixels, sizes = np.array([seen.pixels for seen in people]), np.array([seen.size for seen in people])
-        order, rows = true_sides(times, pixels, sizes), np.arange(len(times))[:, None]
-        pixels, confidences = pixels[rows, order], np.array([seen.confidences for seen in people])[rows, order]
-        depths = np.array([seen.depths_or_flat for seen in people])[rows, order[:, LIMBS] - LIMBS.start]
-        if hertz := self.settings.smoothing:
-            for point in range(KEYPOINTS):
-                trust = confidences[:, point] ** 2 + 0.01
-                pixels[:, point] = smooth(times, pixels[:, point], trust, 1.5 * hertz, outlier=0.05 * sizes)
-            # Both flicker, and the pose would follow. A model that mistook the facing direction also misjudged depth.
-            depths = smooth(times, depths, np.where(order[:, LIMBS.start] == LIMBS.start, 1, 0.1), hertz / 2)
-            confidences = smooth(times, confidences, np.ones(len(times)), hertz / 2).clip(0.01, 1) * (confidences > 0)
-        return [
-            Keypoints(points, sure, seen.score, beyond)
-            for points, sure, seen, beyond in zip(pixels, confidences, people, depths, strict=True)
-        ]
-
-    def bodies(self, sightings: list[Sighting], intrinsics: np.ndarray) -> Placed:
-        people, shaped = self._steadied(sightings), [one.body for one in sightings if one.body]
+    def bodies(self, sightings: Sequence[Sighting], intrinsics: np.ndarray) -> Placed:
+        people, shaped = [one.keypoints for one in sightings], [one.body for one in sightings if one.body]
         samples = Placed.join(shaped) if shaped else self.pipeline.fit(people[:: -(-len(people) // 16)], intrinsics)
         shape = torch.quantile(samples.shapes, 0.5, dim=0)
         chunks = (people[start : start + FITTED_AT_ONCE] for start in range(0, len(people), FITTED_AT_ONCE))
-        return Placed.join([self.pipeline.fit(chunk, intrinsics, shape.expand(len(chunk), -1)) for chunk in chunks])
+        parts = (self.pipeline.lifter, self.pipeline.fitter)
+        return Placed.join([lift_and_fit(*parts, chunk, intrinsics, shape.expand(len(chunk), -1)) for chunk in chunks])

@@ -1,18 +1,18 @@
 """The whole route for one picture: boxes, keypoints, a lifted pose, and the body fitted to them."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from torch import nn
 
 import engines
 from data.mesh.rasteriser import vertex_normals
 from funcs.mesh.detections import Detections, posed
+from funcs.mesh.lifter.lifting import lift_and_fit, load_lifter
 from funcs.mesh.photo.blazepose import FILES, BlazePose
 from funcs.mesh.photo.crops import Picture
 from funcs.mesh.photo.detector import Detector
@@ -21,10 +21,10 @@ from funcs.mesh.photo.settings import PhotoSettings
 from models.mesh.body import Body
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth
-from models.mesh.keypoints import SURE_SCORE, Keypoints
-from models.mesh.lifter import Lifter, LifterSizes
+from models.mesh.keypoints import SURE_SCORE, Keypoints, hidden_legs, to_rays
+from models.mesh.lifter import Lifter
+from models.mesh.stature import CHILD_SCORE, has_childs_head, with_height
 
-LIFTER_FILE = Path(__file__).parents[1] / "lifter" / "lifter.safetensors"
 BUDGETED_PEOPLE, SMALL_GROUP = 4, 5  # a small group shares the looks of this many people, which bounds a photo's time
 MOST_DOUBTFUL, SMALLEST_DOUBTFUL = 3, 40  # boxes below the threshold that are looked into; their long side, in pixels
 LEAST_SCORE, FEWEST_POINTS = 0.12, 4  # below either, there is nothing to fit a body to
@@ -46,16 +46,6 @@ def overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def can_be_fitted(seen: Keypoints) -> bool:
     return seen.score >= LEAST_SCORE and (seen.confidences > 0).sum() >= FEWEST_POINTS
-
-
-def load_lifter(source: str | None) -> Lifter:
-    if source is None:
-        lifter = Lifter(LifterSizes())
-        lifter.load_state_dict(load_file(LIFTER_FILE))
-        return lifter
-    if not isinstance(trained := engines.load(source, device="cpu").model, Lifter):
-        raise engines.UserError(f"task.lifter: {source} is not a run of mesh/lifter. Name one, or leave the key unset.")
-    return trained
 
 
 class PhotoPipeline(nn.Module):
@@ -108,30 +98,37 @@ class PhotoPipeline(nn.Module):
                 bodiless.append(box)
         return sorted(people, key=lambda person: -person.confidence), bodiless
 
-    def fit(self, people: Sequence[Keypoints], intrinsics: np.ndarray, shapes: torch.Tensor | None = None) -> Placed:
-        """Without `shapes`, each body's is fitted too."""
-        if not people:
-            return Placed.join([])
-        rays = (np.array([seen.pixels for seen in people]) - intrinsics[:2, 2]) / intrinsics.diagonal()[:2]
-        columns = (rays, [seen.confidences for seen in people], [seen.depths_or_flat for seen in people])
-        inputs = [torch.tensor(np.array(column), dtype=torch.float32) for column in columns]
-        device = next(self.lifter.parameters()).device
-        with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
-            rotations = self.lifter(*(tensor.to(device) for tensor in inputs)).cpu()
-            placed = self.fitter(rotations, inputs[0], inputs[1], shapes)
-            for index, seen in enumerate(people):
-                if shapes is None and seen.silhouette and seen.score >= SURE_SCORE and seen.size >= SMALLEST_OUTLINE:
+    def fit(self, people: Sequence[Keypoints], intrinsics: np.ndarray) -> Placed:
+        placed = lift_and_fit(self.lifter, self.fitter, people, intrinsics)
+        for index, seen in enumerate(people):
+            if seen.silhouette and seen.score >= SURE_SCORE and seen.size >= SMALLEST_OUTLINE:
+                with torch.autocast("cpu", enabled=False):
                     one = placed[index : index + 1]
-                    placed.shapes[index] = fit_girth(self.fitter.body, one, intrinsics, seen.silhouette, self._normals)[
-                        0
-                    ]
+                    placed.shapes[index] = fit_girth(self.fitter.body, one, intrinsics, seen.silhouette, self._normals)
+        return placed
+
+    @torch.autocast("cpu", enabled=False)
+    def _sized(self, people: Sequence[Keypoints], placed: Placed, intrinsics: np.ndarray) -> Placed:
+        """Gives the largest person the known height. Any other small child has an adult's body, and is made unsure."""
+        body, height = self.fitter.body, self.settings.inference.height
+        for index, seen in enumerate(people):
+            one = placed[index : index + 1]
+            if height and seen is max(people, key=lambda other: other.size):
+                one = lift_and_fit(self.lifter, self.fitter, [seen], intrinsics, with_height(body, one, height).shapes)
+                placed = Placed.join([placed[:index], one, placed[index + 1 :]])
+            elif has_childs_head(body, one, to_rays(seen.pixels[None], intrinsics), seen.confidences[None]):
+                seen.score = min(seen.score, CHILD_SCORE)
         return placed
 
     def forward(self, image: Image.Image, intrinsics: np.ndarray) -> Detections:
         people, bodiless = self.people(Picture(image), *self.boxes(image))
-        keypoints = [person.keypoints for person in people]
+        keypoints = [
+            replace(seen, confidences=seen.confidences * ~hidden_legs(seen.confidences, seen.visibilities))
+            for _, _, seen in people
+        ]
+        placed = self._sized(keypoints, self.fit(keypoints, intrinsics), intrinsics)
         return Detections(
-            people=posed(self.fitter.body, self.fit(keypoints, intrinsics), intrinsics),
+            people=posed(self.fitter.body, placed, intrinsics),
             confidences=np.array([person.confidence for person in people], np.float32),
             boxes=np.array([person.box for person in people], np.float32).reshape(-1, 4),
             keypoints=keypoints,

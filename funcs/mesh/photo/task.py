@@ -96,7 +96,10 @@ class PhotoTask(Task[PhotoSettings]):
             intrinsics = camera_matrix(focal, (loaded.width, loaded.height))
             values = write_photo(loaded, self._find(model, loaded), intrinsics, self.faces, settings, outputs)
         if any(person["unsure"] for person in values["people"]):
-            outputs.warn("Some people were not seen clearly. They are marked `unsure` and drawn grey; check them.")
+            outputs.warn(
+                "Some people are unclear, or look like small children, whose size needs task.inference.height. "
+                "They are marked `unsure` and drawn grey; check them."
+            )
         if values.get("bodiless_boxes"):
             outputs.warn("Some people are too small or hidden for a mesh. Their places are in `bodiless_boxes`.")
         return values | {"focal_length": round(focal, 1), "focal_length_from": source}

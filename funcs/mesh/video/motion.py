@@ -1,31 +1,29 @@
-"""From a video's frames to each person's smoothed motion. Only one frame's pixels are held at a time."""
+"""One person's motion, as their frames' own fits give it, with all that the fit of the whole clip needs to know."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
+import torch
 
-from data.mesh.video import Frame
-from funcs.mesh.settings import VideoSettings
-from funcs.mesh.video.smoothing import smooth_motion
-from funcs.mesh.video.tracking import Sighting, Tracker, read_colours
-from models.mesh.fit import Placed
-from models.mesh.keypoints import KEYPOINTS
+from funcs.mesh.settings import Inference
+from funcs.mesh.video import ground
+from funcs.mesh.video.contacts import planted, standing_still, touching
+from funcs.mesh.video.optical_flow import directions
+from funcs.mesh.video.smoothing import smooth, smooth_motion
+from funcs.mesh.video.steadying import mostly, steadied
+from funcs.mesh.video.tracking import Sighting
+from funcs.mesh.video.watching import Footage, Watcher
+from models.mesh.body import Body
+from models.mesh.clip_fit import Evidence, fit_clip
+from models.mesh.fit import Fitter, Placed
+from models.mesh.keypoints import FEET, KNEES, to_rays
+from models.mesh.rest_pose import rested, unseen_bones
+from models.mesh.stature import CHILD_SCORE, has_childs_head, heights, with_height
 
-SHORTEST_TRACK = 0.15  # seconds; anything briefer is a flicker of the models
-
-
-class Watcher(Protocol):
-    """What a route does with one video. `intrinsics` are those of the frames as it gets them."""
-
-    long_side: int  # to which it wants the frames shrunk
-
-    def sight(self, frame: Frame, tracker: Tracker, intrinsics: np.ndarray) -> list[Sighting]:
-        """The people in the next frame."""
-
-    def bodies(self, sightings: list[Sighting], intrinsics: np.ndarray) -> Placed:
-        """One body for each of a person's sightings."""
+SETTLING = 1.5  # hertz, at which a limb goes to rest once it is out of sight
+ROWS_AT_ONCE = 512
 
 
 @dataclass
@@ -33,48 +31,65 @@ class Motion:
     """One person, in every processed frame from their first sighting to their last."""
 
     rows: np.ndarray  # (T,): places among the processed frames
-    bodies: Placed
+    bodies: Placed  # in camera space
+    prior: Placed  # their frames' own fits, smoothed
+    seen: Evidence
     confidences: np.ndarray  # (T,); 0 where they were hidden, and the body is interpolated
     scores: np.ndarray  # (T,): the keypoint model's
-    keypoint_confidences: np.ndarray  # (T, 23)
+    resting: np.ndarray  # (T, 4, 2): how far each limb's bones are at rest
+    prominence: float  # their squared size in the picture, summed over the frames
+    contacts: np.ndarray  # (T, 2) bool: the left and right foot bear on something
+    is_measured: bool = False  # the user gave their height
+
+    def joints(self, body: Body) -> np.ndarray:
+        """(T, 45, 3), in the frame that `seen.cameras` lead to."""
+        parts = (self.bodies[start : start + ROWS_AT_ONCE] for start in range(0, len(self.rows), ROWS_AT_ONCE))
+        joints = torch.cat([body.joints(one.rotations, one.shapes) + one.translations[:, None] for one in parts])
+        return joints.numpy() @ self.seen.cameras[..., :3].mT + self.seen.cameras[:, None, :, 3]
+
+    def rested(self, body: Body, bodies: Placed, up: np.ndarray, shares: np.ndarray) -> Placed:
+        down = torch.tensor(-up @ self.seen.cameras[..., :3]).float()
+        return replace(bodies, rotations=rested(body, bodies.rotations, torch.tensor(shares).float(), down))
+
+    def resize(self, body: Body, metres: float) -> None:
+        self.bodies, self.prior = with_height(body, self.bodies, metres), with_height(body, self.prior, metres)
 
 
-@dataclass
-class Scene:
-    """A whole video's result."""
+def _planted_feet(
+    pixels: np.ndarray, flows: np.ndarray, seen: Evidence, intrinsics: np.ndarray, at: Placed
+) -> np.ndarray:
+    turns, distances = seen.cameras[..., :3], at.translations.norm(dim=1).numpy()[:, None, None]
+    now = directions(pixels, intrinsics) @ turns.mT
+    moves = (now - directions(pixels - flows, intrinsics) @ np.roll(turns, 1, 0).mT) * distances
+    now *= np.median(distances)
+    is_seen = mostly(seen.times, seen.confidences[:, FEET].any(2), 0.15)
+    feet = []
+    for side, points in enumerate(FEET):
+        places = smooth(seen.times, now[:, points[0]], seen.confidences[:, points[0]] + 0.01, 4, outlier=0.05)
+        feet.append(planted(seen.times, moves[:, points], places, is_seen[:, side]))
+    return np.stack(feet, 1)
 
-    numbers: np.ndarray  # (F,): the processed frames' numbers in the file
-    times: np.ndarray  # (F,)
-    people: list[Motion]  # in order of appearance; a person's place is their id
 
-    @property
-    def frame_time(self) -> float:
-        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 1 / 30
-
-
-def _motion(sightings: list[Sighting], bodies: Placed, times: np.ndarray, hertz: float) -> Motion:
+def first_motion(sightings: Sequence[Sighting], footage: Footage, watcher: Watcher, hertz: float) -> Motion:
+    sightings = steadied(sightings, footage, hertz) if watcher.mixes_sides else sightings
     rows = np.arange(sightings[0].frame, sightings[-1].frame + 1)
-    seen = np.array([sighting.frame for sighting in sightings]) - rows[0]
-    confidences, scores, points = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros((len(rows), KEYPOINTS))
-    for row, sighting in zip(seen, sightings, strict=True):
-        confidences[row], scores[row] = sighting.confidence, sighting.keypoints.score
-        points[row] = sighting.keypoints.confidences
-    return Motion(rows, smooth_motion(times[rows], seen, bodies, scores[seen] ** 2, hertz), confidences, scores, points)
+    shown = np.array([one.frame for one in sightings]) - rows[0]
+    times, turns = footage.times[rows], footage.cameras[rows]
 
+    def column(values: Sequence[float | np.ndarray], missing: float = 0) -> np.ndarray:
+        filled = np.full((len(rows), *np.shape(values[0])), missing, float)
+        filled[shown] = values
+        return filled
 
-def watch(frames: Iterable[Frame], watcher: Watcher, intrinsics: np.ndarray, settings: VideoSettings) -> Scene:
-    tracker, numbers, times = Tracker(settings.patience), list[int](), list[float]()
-    for frame in frames:
-        sightings = watcher.sight(frame, tracker, intrinsics)
-        for sighting in sightings:
-            sighting.frame, sighting.time = len(times), frame.time
-            sighting.colours = read_colours(frame.image, sighting.keypoints)
-        tracker.update(sightings, frame.time)
-        numbers.append(frame.number)
-        times.append(frame.time)
-    scene = Scene(np.array(numbers), np.array(times), [])
-    for track in tracker.tracks:
-        if len(track.sightings) >= min(SHORTEST_TRACK / scene.frame_time, len(times) / 2):
-            bodies = watcher.bodies(track.sightings, intrinsics)
-            scene.people.append(_motion(track.sightings, bodies, scene.times, settings.smoothing))
-    return scene
+    people, intrinsics = [one.keypoints for one in sightings], footage.intrinsics
+    pixels, scores = column([seen.pixels for seen in people]), column([seen.score for seen in people])
+    prior = smooth_motion(times, turns, shown, watcher.bodies(sightings, intrinsics), scores[shown] ** 2, hertz)
+    rays, confidences = to_rays(pixels, intrinsics), column([seen.confidences for seen in people])
+    seen = Evidence(times, rays, confidences, np.pad(turns, [(0, 0), (0, 0), (0, 1)]), np.zeros((len(rows), 2), bool))
+    seen.planted = _planted_feet(pixels, column([one.flows for one in sightings], np.nan), seen, intrinsics, prior)
+
+    unseen = mostly(times[shown], unseen_bones(confidences[shown])).reshape(len(shown), -1)
+    resting = np.stack([np.interp(times, times[shown], bone) for bone in unseen.T], 1)
+    resting = smooth(times, resting, np.ones(len(rows)), SETTLING).clip(0, 1).reshape(-1, 4, 2)
+    prominence, sure = sum(seen.size**2 for seen in people), column([one.confidence for one in sightings])
+    return Motion(rows, prior, prior, seen, sure, scores, resting, prominence, np.zeros((len(rows), 2), bool))

@@ -1,6 +1,6 @@
 """SAT-HMR on a video: every frame is seen afresh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from funcs.mesh.inference import Photo, as_photo, refocus
 from funcs.mesh.video.tracking import Sighting, Tracker
 from models.mesh.camera import focal_length, project
 from models.mesh.fit import Placed
-from models.mesh.keypoints import BODY_JOINTS, KEYPOINTS, Keypoints
+from models.mesh.keypoints import BODY_JOINTS, Keypoints
 from models.mesh.rotations import axis_angle_to_matrix
 
 
@@ -20,6 +20,7 @@ from models.mesh.rotations import axis_angle_to_matrix
 class OnePassWatcher:
     find: Callable[[Photo], Detections]
     long_side: int  # the network's input size
+    mixes_sides: bool = False
 
     def sight(self, frame: Frame, tracker: Tracker, intrinsics: np.ndarray) -> list[Sighting]:
         found = self.find(as_photo(frame.image, self.long_side))
@@ -27,10 +28,11 @@ class OnePassWatcher:
             people = refocus(found.people, float(intrinsics[0, 0]) / focal_length(max(frame.image.size)))
             bodies = Placed(axis_angle_to_matrix(people.poses), people.shapes, people.translations)
         pixels = project(people.joints[:, BODY_JOINTS], torch.from_numpy(intrinsics)).numpy()
+        in_frame = ((pixels >= 0) & (pixels <= frame.image.size)).all(2)
         return [
-            Sighting(Keypoints(pixels[n], np.full(KEYPOINTS, confidence), confidence), confidence, bodies[n : n + 1])
+            Sighting(Keypoints(pixels[n], confidence * in_frame[n], confidence), confidence, bodies[n : n + 1])
             for n, confidence in enumerate(found.confidences.tolist())
         ]
 
-    def bodies(self, sightings: list[Sighting], intrinsics: np.ndarray) -> Placed:
+    def bodies(self, sightings: Sequence[Sighting], intrinsics: np.ndarray) -> Placed:
         return Placed.join([sighting.body for sighting in sightings if sighting.body])

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
 from models.mesh.fit import Placed
-from models.mesh.keypoints import HIPS, LIMBS, MIRRORED, SHOULDERS, Keypoints
+from models.mesh.keypoints import HIPS, KEYPOINTS, LIMBS, MIRRORED, SHOULDERS, Keypoints
 
 # Places along lines between keypoints where colours are read: the torso, upper arms, thighs and shins, and the face.
 _PARTS = (((5, 12), (6, 11)), ((5, 7), (6, 8)), ((11, 13), (12, 14)), ((13, 15), (14, 16)), ((3, 4), (1, 2)))
@@ -31,6 +31,7 @@ class Sighting:
     frame: int = 0  # its place among the processed frames
     time: float = 0.0
     colours: np.ndarray = field(default_factory=lambda: np.full((len(_PARTS), 3), np.nan))
+    flows: np.ndarray = field(default_factory=lambda: np.full((KEYPOINTS, 2), np.nan))  # pixels since the last frame
 
 
 def read_colours(image: Image.Image, keypoints: Keypoints) -> np.ndarray:
