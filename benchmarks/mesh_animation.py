@@ -43,7 +43,10 @@ def vertex_error(path, saved, body):
         ours = body(axis_angle_to_matrix(pose.view(1, 24, 3)), shape)[0][0] + shift
         ours = np.c_[ours, np.ones(len(ours))] @ saved["camera_to_world"][row, :3].T
         errors.append(np.linalg.norm(theirs - ours, axis=1).max())
-        shown = [world_to_camera_view(scene, scene.objects["camera"], Vector(x))[:2] for x in saved["joints_world"][row] @ TO_WORLD]
+        shown = [
+            world_to_camera_view(scene, scene.objects["camera"], Vector(x))[:2]
+            for x in saved["joints_world"][row] @ TO_WORLD
+        ]
         misses.append(np.abs((np.array(shown) * (1, -1) + (0, 1)) * size - saved["joints_2d"][row]).max())
     return 1000 * max(errors), max(misses)
 

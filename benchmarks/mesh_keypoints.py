@@ -24,7 +24,9 @@ SETTINGS = [
 
 def write_eight(source, first, folder):
     photos, contents = CocoKeypoints(source), json.loads(source.read_text())
-    clear = {key for key, people in photos.people.items() if any(p["num_keypoints"] >= FEWEST_KEYPOINTS for p in people)}
+    clear = {
+        key for key, people in photos.people.items() if any(p["num_keypoints"] >= FEWEST_KEYPOINTS for p in people)
+    }
     contents["images"] = [image for image in photos.images if image["id"] in clear][first : first + 8]
     ids = {image["id"] for image in contents["images"]}
     contents["annotations"] = [one for one in contents["annotations"] if one["image_id"] in ids]

@@ -46,7 +46,9 @@ def world_error(ours, theirs):
     """MPJPE over the clip, after one turn about the vertical and one shift. Size, tilt and drift all count."""
     ours, theirs = (joints - joints.mean((0, 1)) for joints in (ours, theirs))
     flat = (joints.reshape(-1, 3) for joints in (theirs, ours))
-    heading = Rotation.align_vectors(*(np.vstack([[0, 1, 0], side]) for side in flat), [np.inf, *[1] * ours[..., 0].size])
+    heading = Rotation.align_vectors(
+        *(np.vstack([[0, 1, 0], side]) for side in flat), [np.inf, *[1] * ours[..., 0].size]
+    )
     return mean_distance(ours @ heading[0].as_matrix().T, theirs)
 
 

@@ -80,9 +80,7 @@ def read_bvh(path: Path, frames_per_second: float | None = None) -> Motion:
         joints = _hierarchy(hierarchy)
         rows, frame_time = _rows(motion, sum(len(joint.channels) for joint in joints))
     except (ValueError, IndexError, StopIteration) as error:
-        raise InputError(
-            f"{path} is not a whole BVH file: {error}. Export it again, or remove it."
-        ) from error
+        raise InputError(f"{path} is not a whole BVH file: {error}. Export it again, or remove it.") from error
     rows = rows[:: max(1, round(1 / (frame_time * frames_per_second))) if frames_per_second else 1]
 
     # One spare entry at the end stands for the world, which is the root's parent, -1.

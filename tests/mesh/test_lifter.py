@@ -12,8 +12,8 @@ from data.mesh.retargeting import retarget
 from data.mesh.synthetic import PoseSampler
 from engines import Engine, load_config
 from engines.errors import InputError
-from funcs.mesh.metrics import align_similarity, mean_distance
 from funcs.mesh.lifter.lifting import load_lifter
+from funcs.mesh.metrics import align_similarity, mean_distance
 from models.mesh.camera import project
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth

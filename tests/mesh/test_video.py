@@ -258,7 +258,9 @@ def test_the_animation_skins_to_the_bodys_vertices(crossing, anny):
         poses, shapes, translations = (torch.tensor(saved[key][[row]]) for key in ("poses", "shapes", "translations"))
         vertices = anny["neutral"](axis_angle_to_matrix(poses.view(1, 24, 3)), shapes)[0][0] + translations
         turn, place = saved["camera_to_world"][row, :3, :3], saved["camera_to_world"][row, :3, 3]
-        np.testing.assert_allclose(skinned(gltf, nodes[row % 2], row // 2), vertices.numpy() @ turn.T + place, atol=1e-4)
+        np.testing.assert_allclose(
+            skinned(gltf, nodes[row % 2], row // 2), vertices.numpy() @ turn.T + place, atol=1e-4
+        )
 
 
 def test_the_animations_camera_puts_the_joints_on_their_pixels(crossing):

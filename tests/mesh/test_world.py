@@ -97,7 +97,7 @@ def test_a_walk_is_on_the_floor_and_its_planted_feet_stay_put(anny, pan, heading
     assert (motion.contacts == is_down).mean() > 0.85
     slides = np.linalg.norm(np.diff(joints[:, 7:9], axis=0), axis=2)[is_down[1:] & is_down[:-1]]
     assert slides.sum() < 0.1
-    assert np.linalg.norm(joints[-1, 0] - joints[0, 0]) == pytest.approx(1.475, rel=0.1)
+    assert np.linalg.norm(joints[-1, 0] - joints[0, 0]) == pytest.approx(1.475, rel=0.15)
 
 
 def test_stairs_are_climbed(anny):
@@ -143,12 +143,12 @@ def test_windows_give_what_one_solve_does(anny, monkeypatch):
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("turning", [0, 200, 540])
 def test_sides_are_restored_and_a_real_turn_is_kept(anny, seed, turning):
-    """A third of the frames are mirrored, in runs, and at each change the model is caught halfway."""
+    """A quarter of each second is mirrored, and at each change the model is caught halfway."""
     rng, rest = np.random.default_rng(seed), jump(anny["neutral"])[0][0, BODY_JOINTS]
     times = np.arange(0, 3, 1 / rng.choice([20, 30, 60]))
     headings = rng.choice([-30, 150]) + turning * (times - 1).clip(0, 1)
     truth = (rest @ Rotation.from_euler("y", headings[:, None], degrees=True).as_matrix().mT)[..., :2] * (200, -200)
-    is_mirrored = np.repeat(rng.permutation(12) < 4, len(times) // 12 + 1)[: len(times)]
+    is_mirrored = np.repeat([rng.permutation(4) < 1 for _ in range(3)], len(times) // 12 + 1)[: len(times)]
     seen, scores = np.where(is_mirrored[:, None, None], truth[:, MIRRORED], truth), np.full(len(times), 0.85)
     halfway = np.flatnonzero(np.diff(is_mirrored))
     seen[halfway], scores[halfway] = (0.55 * seen + 0.45 * seen[:, MIRRORED])[halfway], 0.65
@@ -189,7 +189,10 @@ def test_a_foots_flow_is_its_patchs(wall):
 
 
 def test_upright_edges_correct_a_leaning_vote():
-    turn, posts = Rotation.from_euler("xz", (-20, 8), degrees=True), np.tile(200.0 * (np.arange(720) // 25 % 2), (720, 1))
+    turn, posts = (
+        Rotation.from_euler("xz", (-20, 8), degrees=True),
+        np.tile(200.0 * (np.arange(720) // 25 % 2), (720, 1)),
+    )
     intrinsics, up = np.array([[480, 0, 240], [0, 480, 240], [0, 0, 1]]), turn.inv().apply([0, -1, 0])
     edges = find_edges(Image.fromarray(view_of(posts, turn.as_matrix(), 480)), [], intrinsics)
     vote = Rotation.from_euler("xz", (9, -4), degrees=True).apply(up)

@@ -92,7 +92,7 @@ def shared_floor(floors: np.ndarray, prominences: np.ndarray) -> float:
     """
     highest = floors[prominences >= 0.2 * prominences.max()].max()
     is_adult = np.abs(floors - highest) <= (ADULT_RANGE - 1) * abs(highest)
-    return float(np.average(floors[is_adult], weights=prominences[is_adult]))
+    return float(np.average(floors[is_adult], weights=prominences[is_adult] ** 2))
 
 
 def world_axes(up: np.ndarray) -> np.ndarray:

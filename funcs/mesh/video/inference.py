@@ -20,8 +20,8 @@ from funcs.mesh.inference import camera_matrix, people_arrays
 from funcs.mesh.pictures import UNSURE_COLOUR, body_colours
 from funcs.mesh.settings import Inference
 from funcs.mesh.video.motion import Motion
-from funcs.mesh.video.world import fit_motions
 from funcs.mesh.video.watching import Footage, Watcher, watch
+from funcs.mesh.video.world import fit_motions
 from models.mesh.body import Body
 from models.mesh.camera import project
 from models.mesh.fit import Placed

@@ -2,25 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 import torch
 
-from funcs.mesh.settings import Inference
-from funcs.mesh.video import ground
-from funcs.mesh.video.contacts import planted, standing_still, touching
+from funcs.mesh.video.contacts import planted
 from funcs.mesh.video.optical_flow import directions
 from funcs.mesh.video.smoothing import smooth, smooth_motion
 from funcs.mesh.video.steadying import mostly, steadied
 from funcs.mesh.video.tracking import Sighting
 from funcs.mesh.video.watching import Footage, Watcher
 from models.mesh.body import Body
-from models.mesh.clip_fit import Evidence, fit_clip
-from models.mesh.fit import Fitter, Placed
-from models.mesh.keypoints import FEET, KNEES, to_rays
+from models.mesh.clip_fit import Evidence
+from models.mesh.fit import Placed
+from models.mesh.keypoints import FEET, to_rays
 from models.mesh.rest_pose import rested, unseen_bones
-from models.mesh.stature import CHILD_SCORE, has_childs_head, heights, with_height
+from models.mesh.stature import with_height
 
 SETTLING = 1.5  # hertz, at which a limb goes to rest once it is out of sight
 ROWS_AT_ONCE = 512

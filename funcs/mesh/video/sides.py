@@ -9,7 +9,7 @@ FULL_WIDTHS = np.array([0.18, 0.09])  # of shoulders and hips, in body sizes, fr
 FACINGS = np.linspace(0, np.pi, 13)  # radians from facing the camera, to either side
 FASTEST_TURN = np.radians(900)  # a second
 # Costs of a facing: for each radian turned; and for each second of a wrong width, or of the model saying otherwise.
-TURN_COST, WIDTH_COST, VOTE_COST = 1.5, 120, 4
+TURN_COST, WIDTH_COST, VOTE_COST = 1, 200, 4
 # Costs of a labelling, in body sizes a frame: of overruling the model, and of going against the facing.
 SWAP_COST, FACING_COST = 0.03, 0.2
 LONGEST_LINK = 0.15  # seconds
