@@ -194,6 +194,8 @@ def test_upright_edges_correct_a_leaning_vote():
         np.tile(200.0 * (np.arange(720) // 25 % 2), (720, 1)),
     )
     intrinsics, up = np.array([[480, 0, 240], [0, 480, 240], [0, 0, 1]]), turn.inv().apply([0, -1, 0])
-    edges = find_edges(Image.fromarray(view_of(posts, turn.as_matrix(), 480)), [], intrinsics)
+    picture = view_of(posts + 30, turn.as_matrix(), 480)
+    picture[:, :100] = picture[:, -100:] = 0  # as when a phone's video is shown on a wide screen
+    edges = find_edges(Image.fromarray(picture), [], intrinsics)
     vote = Rotation.from_euler("xz", (9, -4), degrees=True).apply(up)
     assert degrees_between(find_up(vote, np.array([0.0, -1, 0]), [], [edges]), up) < 1.5

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
+from scipy.ndimage import minimum_filter
 
 from funcs.mesh.video.optical_flow import directions, people_boxes
 from models.mesh.keypoints import Keypoints
@@ -18,13 +19,17 @@ def find_edges(image: Image.Image, people: Sequence[Keypoints], intrinsics: np.n
     import cv2
 
     shrink = -(-max(image.size) // EDGE_SIDE)
-    found = cv2.createLineSegmentDetector().detect(np.asarray(image.reduce(shrink)))[0]
+    grey = np.asarray(image.reduce(shrink))
+    found = cv2.createLineSegmentDetector().detect(grey)[0]
     ends = np.zeros((0, 2, 2)) if found is None else (found.reshape(-1, 2, 2) + 0.5) * shrink
     boxes, middles = people_boxes(people), ends.mean(1)[:, None]
     on_someone = ((middles > boxes[:, :2]) & (middles < boxes[:, 2:])).all(2).any(1)
-    # The borders of a letterboxed or rotated picture are upright whatever the camera does.
-    is_border = np.abs(ends[:, 0] - ends[:, 1]).min(1) < 0.02 * shrink
-    is_long = np.linalg.norm(ends[:, 0] - ends[:, 1], axis=1) > SHORTEST * max(image.size)
+    sides = np.abs(ends[:, 0] - ends[:, 1])
+    # The picture's own rim, and that of black bars, is upright whatever the camera does.
+    x, y = (middles[:, 0] / shrink).astype(int).T
+    is_dark = minimum_filter(grey, 9, mode="constant")[y.clip(0, len(grey) - 1), x.clip(0, grey.shape[1] - 1)] < 4
+    is_border = is_dark & (sides.min(1) < 0.02 * sides.max(1))
+    is_long = np.linalg.norm(sides, axis=1) > SHORTEST * max(image.size)
     return directions(ends[is_long & ~on_someone & ~is_border], intrinsics)
 
 
