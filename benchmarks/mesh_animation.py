@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from bpy_extras.object_utils import world_to_camera_view
 from mathutils import Vector
+from roma import rotvec_to_rotmat
 
 from data.mesh.body_files import read_anny
 from models.mesh.body import BONE_NAMES
-from models.mesh.rotations import axis_angle_to_matrix
 
 VALIDATE = """require("gltf-validator").validateBytes(new Uint8Array(require("fs").readFileSync(process.argv[1])))
 .then(report => console.log(JSON.stringify(report.issues)))"""
@@ -40,7 +40,7 @@ def vertex_error(path, saved, body):
         person = scene.objects[f"person_{saved['track_ids'][row]}"].evaluated_get(bpy.context.evaluated_depsgraph_get())
         theirs = np.array([person.matrix_world @ vertex.co for vertex in person.data.vertices]) @ TO_WORLD.T
         pose, shape, shift = (torch.tensor(saved[key][[row]]) for key in ("poses", "shapes", "translations"))
-        ours = body(axis_angle_to_matrix(pose.view(1, 24, 3)), shape)[0][0] + shift
+        ours = body(rotvec_to_rotmat(pose.view(1, 24, 3)), shape)[0][0] + shift
         ours = np.c_[ours, np.ones(len(ours))] @ saved["camera_to_world"][row, :3].T
         errors.append(np.linalg.norm(theirs - ours, axis=1).max())
         shown = [

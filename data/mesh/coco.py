@@ -27,11 +27,6 @@ class LabelledPhoto:
     people: list[dict[str, Any]]  # COCO's annotations, with its 17 keypoints in its order
 
 
-def find_keypoint_file(root: Path, name: str) -> Path | None:
-    paths = (folder / f"{name.removesuffix('.json')}.json" for folder in (root, root / "annotations"))
-    return next((path for path in paths if path.is_file()), None)
-
-
 def find_keypoint_files(root: str | None, names: Sequence[str]) -> dict[str, Path]:
     """`root` is one file, or a folder. Without `names`, COCO's other kinds of file are passed over by their names."""
     if root and (path := Path(root).expanduser()).is_file():

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from roma import rotvec_to_rotmat
 from torch import Tensor
 
 from data.mesh.body_files import Bodies
 from models.mesh.body import BONES, JOINTS
 from models.mesh.camera import NEAREST_DEPTH, project
-from models.mesh.rotations import axis_angle_to_matrix
 
 
 @dataclass
@@ -75,7 +75,7 @@ def pose_people(
         for array in (poses.reshape(count, BONES, 3), shapes, translations, np.broadcast_to(intrinsics, (count, 3, 3)))
     )
     genders = ["neutral"] * count if genders is None else genders
-    rotations = axis_angle_to_matrix(pose)
+    rotations = rotvec_to_rotmat(pose)
     vertices, joints = torch.empty(count, len(bodies["neutral"].template), 3), torch.empty(count, JOINTS, 3)
     for gender in set(genders):
         chosen = [index for index in range(count) if genders[index] == gender]

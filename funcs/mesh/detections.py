@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from roma import rotmat_to_rotvec
 
 from data.mesh.scenes import People
 from models.mesh.body import Body
@@ -12,7 +13,7 @@ from models.mesh.camera import centred_intrinsics, focal_length
 from models.mesh.fit import Placed
 from models.mesh.keypoints import Keypoints
 from models.mesh.network import Prediction
-from models.mesh.rotations import matrix_to_axis_angle, six_to_matrix
+from models.mesh.rotations import six_to_matrix
 
 
 @dataclass
@@ -34,7 +35,7 @@ def posed(body: Body, placed: Placed, intrinsics: np.ndarray) -> People:
     with torch.autocast(placed.shapes.device.type, enabled=False):
         vertices, joints = body(placed.rotations, placed.shapes)
         return People(
-            poses=matrix_to_axis_angle(placed.rotations).cpu(),
+            poses=rotmat_to_rotvec(placed.rotations).cpu(),
             shapes=placed.shapes.cpu(),
             translations=placed.translations.cpu(),
             intrinsics=torch.tensor(intrinsics, dtype=torch.float32).expand(len(joints), 3, 3),

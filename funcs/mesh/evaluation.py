@@ -46,6 +46,8 @@ class _Scored(Protocol):
 class _Detector(EvalFunc[_Scored]):
     """What the eval funcs share: the forward pass, the thresholds and the pictures."""
 
+    smpl_extras: Sequence[str] = ()  # what it needs of `Bodies`
+
     @property
     def threshold(self) -> float:
         return self.task.settings.scoring.set_thresholds.get(self.set_name, self.task.settings.threshold)
@@ -75,13 +77,11 @@ class MeshScores(_Detector):
 
     errors: Sequence[str] = ("mpjpe", "pa_mpjpe", "mve", "mpjpe_mean_pose")
 
-    def scored_vertices(self) -> Any:
-        return slice(None)
-
     def points(self, person: People) -> tuple[np.ndarray, np.ndarray]:
         """The centred joints and vertices on which one person's errors are measured."""
         joints = person.joints[0, :BONES].numpy()
-        return on_hips(joints, joints), on_hips(person.vertices[0, self.scored_vertices()].numpy(), joints)
+        scored = self.task.bodies.body_vertices if "body_vertices" in self.smpl_extras else slice(None)
+        return on_hips(joints, joints), on_hips(person.vertices[0, scored].numpy(), joints)
 
     def _mean_person(self, model: SatHmr) -> People:
         """The pose and shape from which the network starts: what it would answer without looking."""
@@ -143,9 +143,6 @@ class AgoraScores(MeshScores):
     """As AGORA and BEDLAM publish them: the vertex error covers the vertices in `body_verts_smpl.npy`."""
 
     smpl_extras = ("body_vertices",)
-
-    def scored_vertices(self) -> Any:
-        return self.task.bodies.body_vertices
 
 
 class ThreeDpwScores(MeshScores):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from roma import rotvec_to_rotmat
 
 from data.formats.images import as_rgb
 from data.mesh.augmentation import resize_image
@@ -22,7 +23,6 @@ from models.mesh.body import Body
 from models.mesh.camera import focal_length
 from models.mesh.fit import Placed
 from models.mesh.keypoints import KEYPOINTS, SURE_SCORE, joint_confidences
-from models.mesh.rotations import axis_angle_to_matrix
 from models.mesh.stature import with_height
 
 
@@ -61,7 +61,7 @@ def refocus(people: People, factor: float) -> People:
 def _with_known_height(people: People, body: Body, metres: float) -> People:
     main = people.largest()
     one = people[main : main + 1]
-    placed = with_height(body, Placed(axis_angle_to_matrix(one.poses), one.shapes, one.translations), metres)
+    placed = with_height(body, Placed(rotvec_to_rotmat(one.poses), one.shapes, one.translations), metres)
     return People.join([people[:main], posed(body, placed, one.intrinsics[0].numpy()), people[main + 1 :]])
 
 

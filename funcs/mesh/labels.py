@@ -14,7 +14,7 @@ import numpy as np
 from data.file_lists import LeftOut, require_folder
 from data.formats.text import read_text
 from engines import Parser, UserError
-from engines.files import staged
+from engines.files import replacing
 
 NOTE = "model-labelled"
 _PARAMETERS = {"pose": "poses", "shape": "shapes", "translation": "translations"}
@@ -38,7 +38,9 @@ def _record(saved: Any) -> dict[str, Any]:
     return {"intrinsics": saved["intrinsics"].tolist(), "people": people, "all_labelled": all_labelled}
 
 
-def export_labels(photos: Path, results: Path, target: Path) -> tuple[list[dict[str, Any]], LeftOut]:
+def export_labels(
+    photos: Path, results: Path, target: Path, overwrite: bool = False
+) -> tuple[list[dict[str, Any]], LeftOut]:
     """Write `target`, whose image paths are relative to its own folder."""
     records, left_out = [], LeftOut(photos)
     for line in _lines(results):
@@ -58,12 +60,8 @@ def export_labels(photos: Path, results: Path, target: Path) -> tuple[list[dict[
                 records.append({"image": image, **record, "notes": NOTE})
     if not records:
         raise UserError(f"{results} has no photo to make labels from. Left out: {left_out}.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with staged(target) as path:
-            path.write_text("".join(f"{json.dumps(record)}\n" for record in records), "utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {target} ({error.strerror}). Name another place.") from error
+    with replacing(target, overwrite) as path:
+        path.write_text("".join(f"{json.dumps(record)}\n" for record in records), "utf-8")
     return records, left_out
 
 
@@ -72,15 +70,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("photos", help="the inference's --input_dir")
     parser.add_argument("results", help="its output folder, with predictions.jsonl")
     parser.add_argument("set", type=Path, help="the .jsonl file to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file even if it has been changed")
     options = parser.parse(arguments)
     target = options.set.expanduser()
     if target.suffix != ".jsonl":
         raise UserError(f"{target} must end in .jsonl, as in sets/train.jsonl.")
-    if target.exists() and not options.overwrite:
-        raise UserError(f"{target} exists, and may hold your corrections. Name another file, or add --overwrite.")
     photos = require_folder(options.photos, "photos", "the photos")
-    records, left_out = export_labels(photos, Path(options.results).expanduser(), target)
+    records, left_out = export_labels(photos, Path(options.results).expanduser(), target, options.overwrite)
     people = sum(len(record["people"]) for record in records)
     print(f"Wrote {target}: {people} {NOTE} people in {len(records)} photos. Left out: {left_out}.")
     print(

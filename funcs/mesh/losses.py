@@ -3,6 +3,7 @@
 import math
 
 import torch
+from roma import rotmat_to_rotvec
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
@@ -19,7 +20,7 @@ from models.mesh.camera import NEAREST_DEPTH, centred_intrinsics, focal_length, 
 from models.mesh.denoising import Denoising, NoisyQueries, noisy_queries
 from models.mesh.encoder import inside_grid
 from models.mesh.network import Prediction
-from models.mesh.rotations import matrix_to_axis_angle, six_to_matrix
+from models.mesh.rotations import six_to_matrix
 
 SHAPE_WEIGHTS = (2.56, 1.28, 0.64, 0.64, *[0.32] * 6)
 NEEDS_3D = ("poses", "betas", "j3ds", "depths")
@@ -92,7 +93,7 @@ def _pair_errors(
     errors = {
         "boxes": (boxes - true_boxes).abs().sum(1),
         "giou": 1 - generalised_iou(boxes, true_boxes),
-        "poses": axis_angle_distance(matrix_to_axis_angle(rotations), truth.poses).mean(1),
+        "poses": axis_angle_distance(rotmat_to_rotvec(rotations), truth.poses).mean(1),
         "betas": ((shapes - truth.shapes).abs() * constant(SHAPE_WEIGHTS, shapes.device, shapes.dtype)).mean(1),
         "j3ds": (joints - joints[:, :1] - truth.joints + truth.joints[:, :1]).abs().mean((1, 2)),
         "j2ds": ((pixels - truth.joint_pixels()).abs().mean(2) * in_frame).sum(1) / in_frame.sum(1).clamp(min=1) / size,

@@ -9,11 +9,10 @@ LEAST_IOU = 0.1
 H36M_SCORED = [1, 2, 3, 4, 5, 6, 8, 10, 11, 12, 13, 14, 15, 16]
 
 
-def _joint_box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of the boxes around two sets of joints (..., J, 2), whose sides count both end pixels."""
-    (low1, high1), (low2, high2) = ((joints.min(-2), joints.max(-2) + 1) for joints in (first, second))
-    shared = (np.minimum(high1, high2) - np.maximum(low1, low2)).clip(0).prod(-1)
-    return shared / ((high1 - low1).prod(-1) + (high2 - low2).prod(-1) - shared)
+def overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(N,): intersection over union."""
+    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
+    return shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared + 1e-9)
 
 
 def match_people(predicted: np.ndarray, truth: np.ndarray, leaderboard: bool = False) -> list[tuple[int, int]]:
@@ -25,14 +24,14 @@ def match_people(predicted: np.ndarray, truth: np.ndarray, leaderboard: bool = F
     if not len(predicted) or not len(truth):
         return []
     distances = np.linalg.norm(predicted[:, None] - truth, ord=2, axis=(-2, -1))
-    overlaps = _joint_box_iou(predicted[:, None], truth) >= LEAST_IOU
+    boxes, true_boxes = (np.hstack([joints.min(1), joints.max(1) + 1]) for joints in (predicted, truth))  # both ends
     matches: dict[int, int] = {}
     low_overlaps = 0
     for flat in distances.argsort(axis=None, kind="stable").tolist():
         if leaderboard and len(matches) + low_overlaps >= len(predicted):
             break
         query, person = divmod(flat, len(truth))
-        if not overlaps[query, person]:
+        if not overlaps(boxes[query], true_boxes)[person] >= LEAST_IOU:
             low_overlaps += 1
         elif query not in matches and person not in matches.values():
             matches[query] = person

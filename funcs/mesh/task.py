@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from roma import rotvec_to_rotmat
 
 from data.file_lists import describe_dataset, require_folder
 from data.formats.images import IMAGE_SUFFIXES, open_image, rgb_from
 from data.mesh.batches import Batch, Concatenation, Framing, Samples, collate, pad_images
 from data.mesh.body_files import Bodies
-from data.mesh.coco import CocoKeypoints, find_keypoint_file
+from data.mesh.coco import CocoKeypoints
 from data.mesh.exif import exif_focal_share
 from data.mesh.own_sets import open_own_set
 from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
@@ -36,7 +37,7 @@ from models.devices import sent
 from models.mesh.architecture import CELL
 from models.mesh.body import Body
 from models.mesh.network import SatHmr
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
+from models.mesh.rotations import matrix_to_six
 
 SAMPLE_IMAGES = 5
 NOT_RENDERED = (
@@ -91,19 +92,15 @@ class MeshTask(Task[MeshSettings]):
             if self.settings.body != "smpl":
                 raise UserError(f"{name} is labelled with SMPL. Set task.body=smpl and task.smpl_dir=FOLDER.")
             return open_public_set(name, root, self.bodies)
-        if not (root / f"{name}.jsonl").is_file():
-            if path := find_keypoint_file(root, name):
+        if (root / f"{name}.jsonl").is_file():
+            return open_own_set(root / f"{name}.jsonl", self.bodies)
+        for folder in (root, root / "annotations"):
+            if (path := folder / f"{name.removesuffix('.json')}.json").is_file():
                 return KeypointScenes(CocoKeypoints(path), has_3d=self.settings.body == "anny")
-            raise UserError(
-                f"There is no set '{name}': {root / name}.jsonl and .json do not exist, and the built-in sets are "
-                f"{', '.join((*SPLITS, *PUBLIC_SETS))}. Check task.train_sets and task.eval_sets."
-            )
-        return open_own_set(root / f"{name}.jsonl", self.bodies)
-
-    def _keypoint_file(self, name: str) -> Path | None:
-        root = Path(self.settings.root or "").expanduser()
-        is_other = not self.settings.root or name in (*SPLITS, *PUBLIC_SETS) or (root / f"{name}.jsonl").is_file()
-        return None if is_other else find_keypoint_file(root, name)
+        raise UserError(
+            f"There is no set '{name}': {root / name}.jsonl and .json do not exist, and the built-in sets are "
+            f"{', '.join((*SPLITS, *PUBLIC_SETS))}. Check task.train_sets and task.eval_sets."
+        )
 
     @property
     def _knows_only_mannequins(self) -> bool:
@@ -140,10 +137,10 @@ class MeshTask(Task[MeshSettings]):
         for name in self.settings.eval_sets:
             if self._knows_only_mannequins and name not in SPLITS:
                 warn(f"{name}: {NOT_RENDERED}")
-            if path := self._keypoint_file(name):
-                sets[name] = EvalSet(CocoKeypoints(path), list, "coco_keypoint_file")
+            if isinstance(scenes := self.scenes(name), KeypointScenes):
+                sets[name] = EvalSet(scenes.photos, list, "coco_keypoint_file")
                 continue
-            samples = Samples(self.scenes(name), self.framing, self.faces)
+            samples = Samples(scenes, self.framing, self.faces)
             kind = name if name in self.eval_func_maps else "meshes"
             sets[name] = EvalSet(samples, partial(collate, framing=self.framing), kind, in_training=name != AGORA_TEST)
             # A missing file should stop the run now, and not after an epoch of training.
@@ -163,7 +160,7 @@ class MeshTask(Task[MeshSettings]):
             model.mean_shape.copy_(shape)
         else:
             mean = PoseSampler(self.bodies["neutral"].rest_joints.numpy()).mean()
-            pose = matrix_to_six(axis_angle_to_matrix(torch.from_numpy(mean))).flatten()
+            pose = matrix_to_six(rotvec_to_rotmat(torch.from_numpy(mean))).flatten()
         model.mean_pose.copy_(pose)
         if self.settings.pretrained:
             load_dinov2(model.encoder, self.settings.pretrained)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from roma import rotvec_to_rotmat
 from scipy.linalg import solveh_banded
 
 from models.mesh.body import BONES, SHAPES
 from models.mesh.fit import NEAREST_ROOT, SURE_ERROR, Fitter, Placed, standard_errors
 from models.mesh.keypoints import FEET, KEYPOINTS, SOLES
-from models.mesh.rotations import axis_angle_to_matrix
 
 # A planted foot's standard speed in m/s, in each step. Stiff from the start, it would outrun the linearisation.
 SLIPS = (0.2, 0.05, 0.015, 0.005, 0.004, 0.004)
@@ -118,7 +118,7 @@ def _fit_window(fitter: Fitter, state: Placed, prior: Placed, seen: Evidence, he
         turn[:, _FREE_BONES] = step[:, :-3].view(frames, -1, 3).clamp(-MOST_TURN, MOST_TURN)
         translations = state.translations + step[:, -3:].clamp(-MOST_SHIFT, MOST_SHIFT)
         translations[:, 2].clamp_(min=NEAREST_ROOT)
-        state = Placed(state.rotations @ axis_angle_to_matrix(turn), state.shapes, translations)
+        state = Placed(state.rotations @ rotvec_to_rotmat(turn), state.shapes, translations)
     return state
 
 

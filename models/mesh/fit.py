@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from roma import rotmat_to_rotvec, rotvec_to_rotmat
 from torch import Tensor
 from torch.nn import functional
 
 from models.mesh.body import BONES, PARENTS, SHAPES, Body
 from models.mesh.keypoints import BODY_JOINTS, COCO_KEYPOINTS, FACE, KEYPOINTS, SOLES
 from models.mesh.rest_pose import elbow_hinges
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_axis_angle
 
 STEPS = 6
 NEAREST_ROOT = 0.3  # metres
@@ -114,7 +114,7 @@ class Fitter:
 
     def _overbend(self, rotations: Tensor) -> Tensor:
         """(N, 4): the radians by which knees and elbows are bent backwards (below 0) or too far."""
-        bends = (matrix_to_axis_angle(rotations[:, HINGES]) * self._hinges).sum(-1) + self._rest_bends
+        bends = (rotmat_to_rotvec(rotations[:, HINGES]) * self._hinges).sum(-1) + self._rest_bends
         return bends - bends.clamp(0, MOST_BEND)
 
     def linearise(self, state: Placed, start: Placed, rays: Tensor, errors: Tensor) -> Linearised:
@@ -128,7 +128,7 @@ class Fitter:
         excess = 1 + misses.square().sum(-1) / OUTLIER**2  # Cauchy's loss, by reweighting
         weighted = (slopes / excess[..., None, None]).flatten(1, 2).mT
 
-        turned = matrix_to_axis_angle(start.rotations.mT @ state.rotations).flatten(1)
+        turned = rotmat_to_rotvec(start.rotations.mT @ state.rotations).flatten(1)
         strayed = functional.pad(torch.cat([turned, state.shapes - start.shapes], 1), (0, 3))
         pull = strayed @ self._stiffness
         over = self._overbend(state.rotations) / PAST_LIMIT_PLAY
@@ -154,7 +154,7 @@ class Fitter:
             step = -torch.linalg.solve(terms.matrix + torch.diag_embed(damping + held), terms.gradient)
             turns, growth, shift = step.split([3 * BONES, SHAPES, 3], 1)
             trial = Placed(
-                state.rotations @ axis_angle_to_matrix(turns.view(count, BONES, 3)),
+                state.rotations @ rotvec_to_rotmat(turns.view(count, BONES, 3)),
                 state.shapes + growth if shapes is None else shapes,
                 state.translations + shift,
             )

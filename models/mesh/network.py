@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from roma import rotvec_to_rotmat
 from torch import Tensor, nn
 
 from models.mesh.architecture import Architecture
@@ -13,7 +14,7 @@ from models.mesh.decoder import Decoder
 from models.mesh.denoising import NoisyQueries
 from models.mesh.encoder import PRIOR_LOGIT, Encoder, Encoding
 from models.mesh.layers import MLP
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
+from models.mesh.rotations import matrix_to_six
 
 
 @dataclass
@@ -55,7 +56,7 @@ class SatHmr(nn.Module):
 
         upright = torch.zeros(BONES, 3)
         upright[0, 0] = math.pi
-        self.register_buffer("mean_pose", matrix_to_six(axis_angle_to_matrix(upright)).flatten())
+        self.register_buffer("mean_pose", matrix_to_six(rotvec_to_rotmat(upright)).flatten())
         self.register_buffer("mean_shape", torch.zeros(SHAPES))
 
     def forward(

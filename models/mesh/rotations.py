@@ -1,4 +1,4 @@
-"""The recipe's three forms of a rotation: matrices, axis-angle vectors and six-number codes. roma does the work."""
+"""Rotations as six numbers, in which a network can learn them without jumps."""
 
 import roma
 from torch import Tensor
@@ -11,12 +11,3 @@ def six_to_matrix(six: Tensor) -> Tensor:
 
 def matrix_to_six(matrices: Tensor) -> Tensor:
     return matrices[..., :2].flatten(-2)
-
-
-def axis_angle_to_matrix(vectors: Tensor) -> Tensor:
-    return roma.rotvec_to_rotmat(vectors)
-
-
-def matrix_to_axis_angle(matrices: Tensor) -> Tensor:
-    """The angle is at most π."""
-    return roma.rotmat_to_rotvec(matrices)

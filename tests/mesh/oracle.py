@@ -1,10 +1,11 @@
 """A stand-in for the network that answers with a batch's own truth."""
 
 import torch
+from roma import rotvec_to_rotmat
 
 from models.mesh.encoder import Encoding
 from models.mesh.network import Prediction
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_six
+from models.mesh.rotations import matrix_to_six
 
 
 def truth_as_prediction(batch, sizes, layers=1):
@@ -23,7 +24,7 @@ def truth_as_prediction(batch, sizes, layers=1):
     return Prediction(
         logits=spread(torch.full((len(people),), 20.0), -20),
         boxes=spread(batch.boxes, 0.1),
-        poses=spread(matrix_to_six(axis_angle_to_matrix(people.poses)), [1, 0, 0, 1, 0, 0]),
+        poses=spread(matrix_to_six(rotvec_to_rotmat(people.poses)), [1, 0, 0, 1, 0, 0]),
         shapes=spread(people.shapes, 0),
         translations=spread(people.translations, [30, 0, 9]),
         encoding=Encoding(nothing, nothing, nothing, nothing[..., 0].long(), nothing[..., 0].bool(), map_logits),

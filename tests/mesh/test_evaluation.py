@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from roma import rotvec_to_rotmat
 from scipy.spatial.transform import Rotation
 
 from data.mesh.batches import Samples, collate
 from engines import load_config
 from funcs.mesh.metrics import align_similarity, match_people
 from funcs.mesh.task import MeshTask
-from models.mesh.rotations import axis_angle_to_matrix
 from tests.mesh.oracle import truth_as_prediction
 
 
@@ -114,7 +114,7 @@ def test_3dpw_scores_regressed_joints_against_gendered_truth(smpl_task, smpl, tm
     metrics = evaluate(smpl_task, "3dpw_test", batch, prediction, tmp_path)
     errors = []
     for gender, pose, shape in zip(("male", "female"), batch.people.poses, batch.people.shapes, strict=True):
-        ours, theirs = (smpl[g](axis_angle_to_matrix(pose[None]), shape[None])[0][0] for g in ("neutral", gender))
+        ours, theirs = (smpl[g](rotvec_to_rotmat(pose[None]), shape[None])[0][0] for g in ("neutral", gender))
         gaps = smpl.h36m_regressor @ (ours - theirs)
         errors.append(1000 * (gaps - gaps[0])[[*range(1, 7), 8, *range(10, 17)]].norm(dim=1).mean())
     assert metrics["mpjpe"] == pytest.approx(np.mean(errors), abs=0.01)

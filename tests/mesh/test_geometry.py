@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 import trimesh
+from roma import rotmat_to_rotvec, rotvec_to_rotmat
 from scipy.spatial.transform import Rotation
 
 from data.mesh import rasteriser
 from data.mesh.body_files import SMPL_LANDMARKS
 from models.mesh.body import MIRRORED_JOINTS
 from models.mesh.boxes import generalised_iou
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_axis_angle, matrix_to_six, six_to_matrix
+from models.mesh.rotations import matrix_to_six, six_to_matrix
 from tests.mesh.stand_ins import plain_skinning, smpl_arrays, world_people
 
 
@@ -19,8 +20,8 @@ def test_rotations_agree_with_scipy_and_keep_finite_gradients(angle):
     axes = np.vstack([np.eye(3), np.random.default_rng(0).normal(size=(50, 3))])
     vectors = torch.tensor(angle * axes / np.linalg.norm(axes, axis=1, keepdims=True), dtype=torch.float32)
     truth = Rotation.from_rotvec(vectors.numpy().copy()).as_matrix()
-    matrices = axis_angle_to_matrix(vectors.requires_grad_())
-    back = matrix_to_axis_angle(six_to_matrix(3 * matrix_to_six(matrices)))
+    matrices = rotvec_to_rotmat(vectors.requires_grad_())
+    back = rotmat_to_rotvec(six_to_matrix(3 * matrix_to_six(matrices)))
     np.testing.assert_allclose(matrices.detach(), truth, atol=1e-6)
     np.testing.assert_allclose(Rotation.from_rotvec(back.detach().numpy()).as_matrix(), truth, atol=2e-6)
     assert back.norm(dim=1).max() <= np.pi + 1e-6
@@ -36,7 +37,7 @@ def test_generalised_iou_by_hand():
 @pytest.mark.parametrize("gender", ["neutral", "female"])
 def test_skinning_follows_the_smpl_equations(smpl, gender):
     poses, shapes, _ = world_people()
-    inputs = axis_angle_to_matrix(torch.tensor(3 * poses).float().view(2, 24, 3)), torch.tensor(shapes).float()
+    inputs = rotvec_to_rotmat(torch.tensor(3 * poses).float().view(2, 24, 3)), torch.tensor(shapes).float()
     vertices, joints = smpl[gender](*inputs)
     for person in range(2):
         true_vertices, true_joints = plain_skinning(smpl_arrays(gender), 3 * poses[person], shapes[person])

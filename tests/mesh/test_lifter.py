@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from roma import rotvec_to_rotmat
 from scipy.spatial.transform import Rotation
 
 from data.mesh.bvh import read_bvh, write_bvh
@@ -18,7 +19,6 @@ from models.mesh.camera import project
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth
 from models.mesh.keypoints import BODY_JOINTS, LIMBS, Silhouette
-from models.mesh.rotations import axis_angle_to_matrix
 
 CAMERA = torch.tensor([[500.0, 0, 200], [0, 500, 200], [0, 0, 1]])
 
@@ -32,7 +32,7 @@ def body(anny):
 def rotations(body):
     """In camera space, and from another generator than the lifter's training poses."""
     poses = PoseSampler(body.rest_joints.numpy()).at(np.random.default_rng(0).random((24, 24, 3)))
-    return axis_angle_to_matrix(torch.tensor(poses, dtype=torch.float32))
+    return rotvec_to_rotmat(torch.tensor(poses, dtype=torch.float32))
 
 
 def keypoints(body, placed):
@@ -87,7 +87,7 @@ def test_our_own_bvh_retargets_to_the_same_joints(tmp_path, body, rotations):
     rest, turned = body.rest_joints.double().numpy(), upright(rotations)
     write_bvh(tmp_path / "a.bvh", rest, turned, np.zeros((24, 3)), 0.1)
     poses = torch.tensor(retarget(read_bvh(tmp_path / "a.bvh"), rest, tmp_path), dtype=torch.float32)
-    both = (axis_angle_to_matrix(poses), torch.tensor(turned, dtype=torch.float32))
+    both = (rotvec_to_rotmat(poses), torch.tensor(turned, dtype=torch.float32))
     ours, truth = (body.skeleton(side, torch.zeros(24, 10))[1] for side in both)
     assert (ours - truth).norm(dim=-1).mean() < 0.01
 
@@ -95,7 +95,7 @@ def test_our_own_bvh_retargets_to_the_same_joints(tmp_path, body, rotations):
 def test_a_cmu_walk_keeps_its_limbs_directions(shared_data, body):
     motion = read_bvh(shared_data / "people/mocap/08_01.bvh", 15)
     poses = torch.tensor(retarget(motion, body.rest_joints.double().numpy(), shared_data), dtype=torch.float32)
-    joints = body.skeleton(axis_angle_to_matrix(poses), torch.zeros(len(poses), 10))[1].numpy()
+    joints = body.skeleton(rotvec_to_rotmat(poses), torch.zeros(len(poses), 10))[1].numpy()
     for ours, theirs in (([4, 7], ("LeftKnee", "LeftAnkle")), ([17, 19], ("RightShoulder", "RightElbow"))):
         ends = (joints[:, ours], motion.positions[:, [motion.names.index(name) for name in theirs]])
         first, second = (np.diff(side, axis=1)[:, 0] for side in ends)

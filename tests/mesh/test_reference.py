@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from roma import rotmat_to_rotvec
 from safetensors.torch import load_file
 
 import engines
@@ -13,7 +14,7 @@ from funcs.mesh.import_checkpoint import import_checkpoint
 from models.mesh.camera import centred_intrinsics, focal_length
 from models.mesh.encoder import normalise
 from models.mesh.network import SatHmr
-from models.mesh.rotations import matrix_to_axis_angle, six_to_matrix
+from models.mesh.rotations import six_to_matrix
 
 TINY = ["task.model.encoder_heads=3", "task.body=anny"]
 
@@ -36,7 +37,7 @@ def outputs_of(prediction, image, rows):
         "boxes": prediction.boxes[:, image],
         "confidences": prediction.logits[:, image].sigmoid(),
         "poses_6d": prediction.poses[:, image].flatten(2),
-        "poses": matrix_to_axis_angle(six_to_matrix(prediction.poses[:, image])).flatten(2),
+        "poses": rotmat_to_rotvec(six_to_matrix(prediction.poses[:, image])).flatten(2),
         "betas": prediction.shapes[:, image],
         "translation": prediction.translations[:, image],
     }

@@ -9,6 +9,7 @@ import pygltflib
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from roma import rotvec_to_rotmat
 from scipy.spatial.transform import Rotation
 
 from data.mesh.bvh import read_bvh
@@ -26,7 +27,6 @@ from models.mesh.body import BONE_NAMES
 from models.mesh.camera import project
 from models.mesh.fit import Placed
 from models.mesh.keypoints import BODY_JOINTS, MIRRORED, Keypoints
-from models.mesh.rotations import axis_angle_to_matrix
 
 SIZE = (160, 96)
 CAMERA = np.array([[138.6, 0, 80], [0, 138.6, 48], [0, 0, 1]], np.float32)
@@ -157,9 +157,7 @@ class Walkers:
         pose = torch.tensor(self.poses[person], dtype=torch.float32)
         pose[4, 0] += 0.5 * time
         place = [(1, -1)[person] * (2 * time - 1.2), 0, 4 + 0.3 * person]
-        return Placed(
-            axis_angle_to_matrix(pose)[None], torch.full((1, 10), 0.3 * person), torch.tensor([place]).float()
-        )
+        return Placed(rotvec_to_rotmat(pose)[None], torch.full((1, 10), 0.3 * person), torch.tensor([place]).float())
 
     def sight(self, frame, tracker, intrinsics):
         sightings = []
@@ -256,7 +254,7 @@ def test_the_animation_skins_to_the_bodys_vertices(crossing, anny):
     assert [node.name for node in nodes] == ["person_0", "person_1"]
     for row in (0, 25, 53):
         poses, shapes, translations = (torch.tensor(saved[key][[row]]) for key in ("poses", "shapes", "translations"))
-        vertices = anny["neutral"](axis_angle_to_matrix(poses.view(1, 24, 3)), shapes)[0][0] + translations
+        vertices = anny["neutral"](rotvec_to_rotmat(poses.view(1, 24, 3)), shapes)[0][0] + translations
         turn, place = saved["camera_to_world"][row, :3, :3], saved["camera_to_world"][row, :3, 3]
         np.testing.assert_allclose(
             skinned(gltf, nodes[row % 2], row // 2), vertices.numpy() @ turn.T + place, atol=1e-4

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from roma import rotvec_to_rotmat
 from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.spatial.transform import Rotation
 
@@ -20,7 +21,6 @@ from funcs.mesh.video.world import fit_motions
 from models.mesh import clip_fit
 from models.mesh.fit import Fitter
 from models.mesh.keypoints import BODY_JOINTS, FEET, LIMBS, MIRRORED, Keypoints
-from models.mesh.rotations import axis_angle_to_matrix
 
 CAMERA = np.array([[700.0, 0, 400], [0, 700, 400], [0, 0, 1]])
 RATE = 20
@@ -36,7 +36,7 @@ def posed_by_feet(body, pelvis, ankles, heading):
         knee = reach / abs(reach) * abs(thigh) * np.exp(1j * spread)
         upper, lower = -np.angle(knee / thigh), -np.angle((reach - knee) / shin)
         poses[:, [1 + side, 4 + side, 7 + side], 0] = np.stack([upper, lower - upper, -lower], 1)
-    joints = body.joints(axis_angle_to_matrix(torch.tensor(poses).float()), torch.zeros(len(poses), 10)).numpy()
+    joints = body.joints(rotvec_to_rotmat(torch.tensor(poses).float()), torch.zeros(len(poses), 10)).numpy()
     joints = joints + np.stack([0 * pelvis.real, pelvis.imag, pelvis.real], 1)[:, None]
     return joints @ Rotation.from_euler("y", heading, degrees=True).as_matrix().T
 

@@ -6,11 +6,11 @@ Poses are (N, 24, 3) axis-angle with y up. Limbs are drawn for the left side, an
 import math
 
 import torch
+from roma import rotvec_composition
 from torch import Tensor
 from torch.nn import functional
 
 from models.mesh.body import BONES, MIRRORED_JOINTS
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_axis_angle
 
 LEFT_LEG, LEFT_ARM = [1, 4], [13, 16, 18]  # hip and knee; collar, shoulder and elbow
 SPINE, NECK, HEAD, ARMS = [3, 6, 9], 12, 15, [13, 14, *range(16, BONES)]
@@ -32,14 +32,6 @@ def about(axis: str, degrees: Tensor) -> Tensor:
     return functional.pad(degrees.deg2rad()[:, None], (before, 2 - before))
 
 
-def compose(*turns: Tensor) -> Tensor:
-    """The last is applied first."""
-    matrix = axis_angle_to_matrix(turns[0])
-    for turn in turns[1:]:
-        matrix = matrix @ axis_angle_to_matrix(turn)
-    return matrix_to_axis_angle(matrix)
-
-
 def _reflect(turns: Tensor) -> Tensor:
     return torch.cat([turns[..., :1], -turns[..., 1:]], -1)
 
@@ -48,7 +40,7 @@ def _leg(like: Tensor, seated: Tensor) -> Tensor:
     lift = torch.where(seated, uniform(55, 125, like), uniform(-35, 130, like, 1.5))
     spread = torch.where(seated, uniform(-12, 40, like, 2), uniform(-10, 70, like, 2.5))
     bend = torch.where(seated, uniform(150, 10, like, 1.2), uniform(0, 145, like, 1.7))
-    hip = compose(about("x", -lift), about("z", spread), about("y", uniform(-20, 25, like) + 0.6 * spread))
+    hip = rotvec_composition([about("x", -lift), about("z", spread), about("y", uniform(-20, 25, like) + 0.6 * spread)])
     return torch.stack([hip, about("x", bend)], 1)
 
 
@@ -63,7 +55,7 @@ def _arm(like: Tensor, rest_joints: Tensor) -> Tensor:
     swing = raised.deg2rad()[:, None] * torch.stack([-plane.deg2rad().sin(), 0 * plane, plane.deg2rad().cos()], -1)
     collar = about("z", 0.25 * (raised - 60).clamp(min=0))
     elbow = (uniform(0, 150, like, 1.3).deg2rad() - (upper @ fore).acos())[:, None] * hinge
-    return torch.stack([collar, compose(-collar, swing, about("y", twist), hang), elbow], 1)
+    return torch.stack([collar, rotvec_composition([-collar, swing, about("y", twist), hang]), elbow], 1)
 
 
 def _set_pair(poses: Tensor, bones: list[int], left: Tensor, right: Tensor, on_left: Tensor, on_right: Tensor) -> None:
@@ -87,7 +79,10 @@ def widen(poses: Tensor, others: Tensor, rest_joints: Tensor, share: float) -> T
 
     # Bending over turns the pelvis, and the hips take it back, so that the legs stay where they were.
     lean = about("x", uniform(-15, 75, poses, 2) * (varied & ~(new_legs & seated) & chance(0.25, poses)).flatten())
-    poses[:, 0], poses[:, 1], poses[:, 2] = compose(poses[:, 0], lean), *(compose(-lean, poses[:, n]) for n in (1, 2))
+    poses[:, 0], poses[:, 1], poses[:, 2] = (
+        rotvec_composition([poses[:, 0], lean]),
+        *(rotvec_composition([-lean, poses[:, n]]) for n in (1, 2)),
+    )
     noise = torch.randn_like(poses) * varied
     poses[:, SPINE] += 0.11 * noise[:, SPINE[:1]]
     poses[:, [NECK, HEAD]] += noise[:, [NECK]] * torch.tensor([0.15, 0.25, 0.08]).to(poses)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import torch
+from roma import rotmat_to_rotvec, rotvec_composition, rotvec_to_rotmat
 from torch import Tensor
 from torch.nn import functional
 
-from funcs.mesh.lifter.pose_augmentation import about, chance, compose, uniform
+from funcs.mesh.lifter.pose_augmentation import about, chance, uniform
 from models.mesh.body import SHAPES, Body
 from models.mesh.keypoints import BODY_JOINTS, COCO_KEYPOINTS, FACE, HIPS, KEYPOINTS, LIMBS, MIRRORED
-from models.mesh.rotations import axis_angle_to_matrix, matrix_to_axis_angle, six_to_matrix
+from models.mesh.rotations import six_to_matrix
 
 _LEGS = [13, 14, 15, 16, 17, 18, 19, 20]
 _EXTREMITIES, _THEIR_JOINTS = list(range(COCO_KEYPOINTS, KEYPOINTS)), [15, 16, 15, 16, 9, 10]
@@ -27,10 +28,10 @@ def _face_camera(poses: Tensor, tumbling: float) -> Tensor:
     """Mostly from a level camera a little above; `tumbling` of the people lie, dive or stand on their hands."""
     spread = torch.randn(2, len(poses), device=poses.device)
     camera = (about("z", 5 * spread[0]), about("x", 188 + 13 * spread[1]), about("y", uniform(0, 360, poses)))
-    roots = compose(*camera, poses[:, 0])
-    anyhow = matrix_to_axis_angle(six_to_matrix(torch.randn(len(poses), 6, device=poses.device)))
+    roots = rotvec_composition([*camera, poses[:, 0]])
+    anyhow = rotmat_to_rotvec(six_to_matrix(torch.randn(len(poses), 6, device=poses.device)))
     roots = torch.where(chance(tumbling, roots), anyhow, roots)
-    return axis_angle_to_matrix(torch.cat([roots[:, None], poses[:, 1:]], 1))
+    return rotvec_to_rotmat(torch.cat([roots[:, None], poses[:, 1:]], 1))
 
 
 def _confidences(points: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from data.mesh.body_files import read_anny
 from data.mesh.motions import Poses, read_motions
 from engines import EvalFunc, EvalSet, Losses, Step, Stream, Task, Totals
 from funcs.mesh.lifter.pose_augmentation import widen
-from funcs.mesh.lifter.simulated_keypoints import Views, random_views
+from funcs.mesh.lifter.simulated_keypoints import random_views
 from funcs.mesh.settings import Share
 from models.mesh.body import SHAPES, Body
 from models.mesh.keypoints import BODY_JOINTS, LIMBS
@@ -74,13 +74,10 @@ class LifterTask(Task[LifterSettings]):
     def build_model(self) -> Lifter:
         return Lifter(self.settings.model)
 
-    def _views(self, batch: Tensor) -> Views:
-        poses = widen(batch[:, 0], batch[:, 1], self.body.rest_joints, self.settings.varied_share)
-        return random_views(poses, self.body, self.settings.tumbling_share)
-
     def loss(self, model: Lifter, batch: Tensor, step: Step) -> Losses:
         with torch.autocast(batch.device.type, enabled=False):
-            views = self._views(batch)
+            poses = widen(batch[:, 0], batch[:, 1], self.body.rest_joints, self.settings.varied_share)
+            views = random_views(poses, self.body, self.settings.tumbling_share)
         lifted = model(views.rays, views.confidences, views.depths)
         with torch.autocast(batch.device.type, enabled=False):
             (turns, joints), (true_turns, true_joints) = (_skeleton(self.body, r) for r in (lifted, views.rotations))

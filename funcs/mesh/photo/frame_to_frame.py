@@ -8,8 +8,9 @@ import torch
 
 from data.mesh.video import Frame
 from funcs.mesh.lifter.lifting import lift_and_fit
+from funcs.mesh.metrics import overlaps
 from funcs.mesh.photo.crops import Picture
-from funcs.mesh.photo.pipeline import PhotoPipeline, can_be_fitted, overlaps
+from funcs.mesh.photo.pipeline import PhotoPipeline, can_be_fitted
 from funcs.mesh.settings import VideoSettings
 from funcs.mesh.video.tracking import Sighting, Tracker
 from models.mesh.fit import Placed

@@ -13,6 +13,7 @@ import engines
 from data.mesh.rasteriser import vertex_normals
 from funcs.mesh.detections import Detections, posed
 from funcs.mesh.lifter.lifting import lift_and_fit, load_lifter
+from funcs.mesh.metrics import overlaps
 from funcs.mesh.photo.blazepose import FILES, BlazePose
 from funcs.mesh.photo.crops import Picture
 from funcs.mesh.photo.detector import Detector
@@ -36,12 +37,6 @@ class Person(NamedTuple):
     box: np.ndarray
     confidence: float  # the detector's and the keypoint model's scores, multiplied
     keypoints: Keypoints
-
-
-def overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """(N,): intersection over union."""
-    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
-    return shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared + 1e-9)
 
 
 def can_be_fitted(seen: Keypoints) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from roma import rotvec_to_rotmat
 
 from data.mesh.video import Frame
 from funcs.mesh.detections import Detections
@@ -13,7 +14,6 @@ from funcs.mesh.video.tracking import Sighting, Tracker
 from models.mesh.camera import focal_length, project
 from models.mesh.fit import Placed
 from models.mesh.keypoints import BODY_JOINTS, Keypoints
-from models.mesh.rotations import axis_angle_to_matrix
 
 
 @dataclass
@@ -26,7 +26,7 @@ class OnePassWatcher:
         found = self.find(as_photo(frame.image, self.long_side))
         with torch.autocast("cpu", enabled=False):
             people = refocus(found.people, float(intrinsics[0, 0]) / focal_length(max(frame.image.size)))
-            bodies = Placed(axis_angle_to_matrix(people.poses), people.shapes, people.translations)
+            bodies = Placed(rotvec_to_rotmat(people.poses), people.shapes, people.translations)
         pixels = project(people.joints[:, BODY_JOINTS], torch.from_numpy(intrinsics)).numpy()
         in_frame = ((pixels >= 0) & (pixels <= frame.image.size)).all(2)
         return [

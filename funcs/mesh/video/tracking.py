@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
+from funcs.mesh.metrics import overlaps
 from models.mesh.fit import Placed
 from models.mesh.keypoints import HIPS, KEYPOINTS, LIMBS, MIRRORED, SHOULDERS, Keypoints
 
@@ -88,12 +89,6 @@ class Track:
         return shares[0] + 1.5 * shares[1] + 0.5 * shares[2] + 0.1 * unseen if max(shares) < 1 else np.inf
 
 
-def _overlaps(sighting: Sighting, others: list[Sighting]) -> bool:
-    box = sighting.keypoints.box
-    boxes = (other.keypoints.box for other in others if other is not sighting)
-    return any((np.minimum(box[2:], other[2:]) > np.maximum(box[:2], other[:2])).all() for other in boxes)
-
-
 class Tracker:
     def __init__(self, patience: float) -> None:
         """A person who is unseen for `patience` seconds gets a new track if they return."""
@@ -109,9 +104,10 @@ class Tracker:
         # Leaving a pair unmatched costs little more than a poor match, so that nobody is displaced to make room.
         pairs = zip(*linear_sum_assignment(costs.clip(max=2)), strict=True)
         owners = {row: self.live[column] for row, column in pairs if np.isfinite(costs[row, column])}
+        boxes = np.array([sighting.keypoints.box for sighting in sightings])
         for row, sighting in enumerate(sightings):
             if row in owners:
-                owners[row].add(sighting, not _overlaps(sighting, sightings))
+                owners[row].add(sighting, not overlaps(boxes[row], np.delete(boxes, row, 0)).any())
             else:
                 self.tracks.append(Track(sighting))
                 self.live.append(self.tracks[-1])
