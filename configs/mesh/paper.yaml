@@ -2,7 +2,7 @@
 task_class: funcs.mesh.task.MeshTask
 task:
   body: smpl
-  pretrained: facebook/dinov2-base
+  pretrained: facebook/dinov2-base@f9e44c814b77203eaa57a6bdbbd535f21ede1415
   train_sets: [agora_train, bedlam_train_6fps, coco_train, mpii_train, crowdpose_train, h36m_train]
   eval_sets: [agora_validation]
   scoring:

@@ -2,6 +2,7 @@
 base: mesh/demo
 task:
   threshold: 0.01  # about the untrained confidence, so that there are people to score and draw
+  any_picture: true
   model:
     input_size: 112
     encoder_width: 16

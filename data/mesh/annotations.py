@@ -68,6 +68,9 @@ class AnnotatedImages:
     def fingerprint(self) -> str:
         return file_digest(self.source)[:16]
 
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in self.names]
+
     def __getitem__(self, index: int) -> Scene:
         name = self.names[index]
         try:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,10 @@ class Samples(Dataset[Sample]):
     def fingerprint(self) -> str:
         return str(self.scenes.fingerprint())
 
+    def files(self) -> list[Path]:
+        """None for rendered scenes."""
+        return list(self.scenes.files()) if hasattr(self.scenes, "files") else []
+
     def __getitem__(self, index: int) -> Sample:
         scene, long_side = self.scenes[index], self.framing.long_side
         if self.augmentation and self.augmentation.enabled:
@@ -127,6 +132,9 @@ class Concatenation(ConcatDataset[Sample]):
 
     def fingerprint(self) -> str:
         return " ".join(part.fingerprint() for part in self.datasets)
+
+    def files(self) -> list[Path]:
+        return [path for part in self.datasets for path in part.files()]
 
 
 def pad_images(images: Sequence[np.ndarray], multiple: int) -> tuple[Tensor, Tensor]:

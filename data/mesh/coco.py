@@ -93,6 +93,9 @@ class CocoKeypoints:
     def fingerprint(self) -> str:
         return file_digest(self.path)[:16]
 
+    def files(self) -> list[Path]:
+        return [self.folder / self.sample_name(index) for index in range(len(self))]
+
     def __getitem__(self, index: int) -> LabelledPhoto:
         entry, path = self.images[index], self.folder / self.sample_name(index)
         # Labelling tools differ on whether they apply the EXIF orientation; the listed size tells.

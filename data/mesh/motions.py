@@ -11,7 +11,6 @@ from data.mesh.body_files import read_anny
 from data.mesh.bvh import read_bvh
 from data.mesh.retargeting import retarget
 from engines.errors import InputError, warn
-from engines.files import digest
 from models.mesh.body import BONES
 
 SUFFIXES = (".bvh", ".npz", ".npy")
@@ -21,8 +20,8 @@ MOST_ANGLE = 2 * np.pi + 0.01
 class Poses:
     """A sample is (2, 24, 3): a pose, and a random other one to borrow limbs from."""
 
-    def __init__(self, poses: np.ndarray) -> None:
-        self.poses = poses.astype(np.float32)
+    def __init__(self, poses: np.ndarray, sources: list[Path]) -> None:
+        self.poses, self.sources = poses.astype(np.float32), sources
 
     def __len__(self) -> int:
         return len(self.poses)
@@ -30,8 +29,8 @@ class Poses:
     def __getitem__(self, index: int) -> np.ndarray:
         return self.poses[[index, np.random.randint(len(self))]]
 
-    def fingerprint(self) -> str:
-        return digest(self.poses.round(3).tobytes())[:16]
+    def files(self) -> list[Path]:
+        return self.sources
 
 
 def _read_pose_file(path: Path) -> np.ndarray:
@@ -60,15 +59,16 @@ def _read_pose_file(path: Path) -> np.ndarray:
 def read_motions(root: Path, frames_per_second: float, validation_share: float) -> tuple[Poses, Poses]:
     """Training and validation poses. The latter are the end of each file, as neighbouring frames are near copies."""
     left_out, rest_joints = LeftOut(root), read_anny().rest_joints.double().numpy()
+    paths = find_files(root, SUFFIXES, left_out)
     clips = [
         retarget(read_bvh(path, frames_per_second), rest_joints, path)
         if path.suffix.lower() == ".bvh"
         else _read_pose_file(path)
-        for path in find_files(root, SUFFIXES, left_out)
+        for path in paths
     ]
     left_out.warn()
     if not sum(map(len, clips)):
         raise InputError(f"task.root: {root} holds no motion. Put {', '.join(SUFFIXES)} files there.")
     cuts = [len(clip) - int(validation_share * len(clip)) for clip in clips]
     training, validation = zip(*(np.split(clip, [cut]) for clip, cut in zip(clips, cuts, strict=True)), strict=True)
-    return Poses(np.concatenate(training)), Poses(np.concatenate(validation))
+    return Poses(np.concatenate(training), paths), Poses(np.concatenate(validation), paths)

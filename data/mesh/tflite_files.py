@@ -55,6 +55,6 @@ def read_tflite(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, IndexError, TypeError, struct.error) as error:
         raise InputError(
             f"{path} is not a whole TensorFlow Lite model with float weights ({error}). "
-            "Replace it, or run `stepkeel mesh fetch`."
+            "Replace it, or run `stepkeel mesh fetch --overwrite`."
         ) from error
     return {"operations": operations, "constants": constants, "shapes": shapes, **ends}

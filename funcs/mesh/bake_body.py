@@ -1,7 +1,7 @@
 """Rebuild the default body, `data/mesh/anny_body.npz`, from NAVER's Anny (Apache-2.0; MakeHuman's assets, CC0).
 
     pip install anny==0.6.2
-    stepkeel mesh bake_body data/mesh/anny_body.npz
+    stepkeel mesh bake_body data/mesh/anny_body.npz --overwrite
 
 Anny's first load takes about two minutes and caches 0.8 GB (set ANNY_CACHE_DIR to choose where).
 """
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from engines import Parser, UserError
+from engines.files import replacing
 from models.mesh.body import SHAPES
 
 # Anny's bones that form SMPL's tree, in SMPL's order. A name that ends in a dot is a pair: left, then right.
@@ -97,12 +98,14 @@ def bake(model: Any) -> tuple[dict[str, np.ndarray], float]:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser("stepkeel mesh bake_body", __doc__)
     parser.add_argument("output", type=Path, help="the .npz file to write")
-    output = parser.parse(arguments).output
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    options = parser.parse(arguments)
     try:
         import anny
     except ModuleNotFoundError:
         raise UserError("Baking needs the package 'anny'. Install it with: pip install anny==0.6.2") from None
-    model = anny.Anny(topology="notoes_collapse10pc", skinning_method="lbs", phenotype_blendshapes="original")
-    arrays, residual = bake(model)
-    np.savez_compressed(output, allow_pickle=False, **arrays)
-    print(f"Wrote {output}: {len(arrays['template'])} vertices; 10 shapes fit Anny to {1000 * residual:.1f} mm.")
+    with replacing(options.output, options.overwrite) as path, path.open("wb") as file:
+        model = anny.Anny(topology="notoes_collapse10pc", skinning_method="lbs", phenotype_blendshapes="original")
+        arrays, residual = bake(model)
+        np.savez_compressed(file, allow_pickle=False, **arrays)
+    print(f"Wrote {options.output}: {len(arrays['template'])} vertices, within {1000 * residual:.1f} mm of Anny's.")

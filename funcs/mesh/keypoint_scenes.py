@@ -1,6 +1,7 @@
 """A COCO keypoint file as a set that SAT-HMR trains on. All but the labelled joints' pixels are model labels."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,6 +38,9 @@ class KeypointScenes:
 
     def fingerprint(self) -> str:
         return self.photos.fingerprint()
+
+    def files(self) -> list[Path]:
+        return self.photos.files()
 
     def __getitem__(self, index: int) -> Scene:
         photo = self.photos[index]

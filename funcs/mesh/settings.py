@@ -94,6 +94,7 @@ class MeshSettings:
     smpl_dir: str | None = None
     pretrained: str | None = None  # a transformers DINOv2 model: a Hub name or a folder
     threshold: Share = 0.3  # a query above this confidence is a person
+    any_picture: bool = False  # let a model that knows only mannequins infer on other pictures, to test the plumbing
     true_map_epochs: int = 1  # how long tokens are routed by the true scale map
     detach_j3ds: bool = False  # let the 2D loss move only the translation
     model: Architecture = field(default_factory=Architecture)

@@ -22,6 +22,7 @@ from data.mesh.public_sets import AGORA_TEST, PUBLIC_SETS, open_public_set
 from data.mesh.synthetic import SPLITS, PoseSampler, SyntheticScenes, looks_rendered
 from data.mesh.video import VIDEO_SUFFIXES, Clip
 from engines import EvalSet, InferInput, Losses, Mix, Outputs, Step, Stream, Task, UserError, warn
+from engines.files import digest
 from funcs.mesh.detections import Detections, detect
 from funcs.mesh.evaluation import AgoraScores, AgoraSubmission, MeshScores, ThreeDpwScores
 from funcs.mesh.inference import Photo, as_photo, write_results
@@ -49,7 +50,10 @@ NOT_RENDERED = (
 class MeshTask(Task[MeshSettings]):
     Settings = MeshSettings
     input_suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-    harmless_keys = ("root", "smpl_dir", "eval_sets", "threshold", "scoring", "inference", "synthetic.eval_scenes")
+    harmless_keys = (
+        *("root", "smpl_dir", "eval_sets", "synthetic.eval_scenes"),
+        *("threshold", "any_picture", "scoring", "inference"),
+    )
     eval_func_maps = {
         "agora_validation": AgoraScores,
         "bedlam_validation_6fps": AgoraScores,
@@ -112,9 +116,9 @@ class MeshTask(Task[MeshSettings]):
     def prepare_data(self) -> None:
         if SPLITS[0] in self.settings.train_sets:
             scenes = self.scenes("synthetic")
-            (self.run_dir / "samples").mkdir(exist_ok=True)
-            for index in range(min(SAMPLE_IMAGES, len(scenes))):
-                Image.fromarray(scenes[index].image).save(self.run_dir / "samples" / f"{scenes.sample_name(index)}.png")
+            with self.replacing("samples", shared=True) as folder:
+                for index in range(min(SAMPLE_IMAGES, len(scenes))):
+                    Image.fromarray(scenes[index].image).save(folder / f"{scenes.sample_name(index)}.png")
 
     def streams(self) -> Mapping[str, Stream]:
         settings, sets = self.settings, {}
@@ -179,6 +183,10 @@ class MeshTask(Task[MeshSettings]):
 
     # Inference
 
+    def prepare_inference(self) -> Sequence[str]:
+        """SMPL's files are the user's, and no part of the checkpoint."""
+        return [digest(*(array.numpy().tobytes() for array in self.bodies["neutral"].buffers()))]
+
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
         return with_clips(super().infer_inputs(folder), self.settings.inference.video)
 
@@ -204,6 +212,8 @@ class MeshTask(Task[MeshSettings]):
 
     def _check_familiar(self, photo: Photo, outputs: Outputs) -> None:
         if self._knows_only_mannequins and NOT_RENDERED not in outputs.warnings and not looks_rendered(photo.image):
+            if not self.settings.any_picture:
+                raise UserError(f"{NOT_RENDERED} To run it all the same, set task.any_picture=true.")
             outputs.warn(NOT_RENDERED)
 
     def _infer_video(self, model: SatHmr, video: Clip, outputs: Outputs) -> Mapping[str, Any]:

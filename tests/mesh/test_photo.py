@@ -184,6 +184,7 @@ def test_results_become_a_set_for_sat_hmr(tmp_path, scene, truth, oracle, anny, 
     command = ["mesh", "labels", str(photos), str(results), str(target)]
     assert main(command) == 0 and "1 model-labelled people in 1 photos. Left out: 1 input" in capsys.readouterr().out
     np.testing.assert_allclose(open_own_set(target, anny)[0].people.joint_pixels(), saved["joints_2d"], atol=0.01)
+    target.write_text(target.read_text().replace("model-labelled", "corrected"))
     assert main(command) == 2 and "--overwrite" in capsys.readouterr().err
 
 

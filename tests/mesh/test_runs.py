@@ -93,7 +93,14 @@ def test_folder_with_nobody_and_odd_files(run_dir, photo, tmp_path_factory):
     assert "not a readable image" in broken["error"]
 
 
-def test_a_mannequin_model_warns_of_other_pictures_and_takes_videos(run_dir, photo, tmp_path):
+def test_a_mannequin_model_refuses_other_pictures(run_dir, photo):
+    predictor = engines.load(run_dir, ["task.any_picture=false"])
+    assert "people" in predictor.predict(run_dir / "samples/synthetic_00000.png")
+    with pytest.raises(UserError, match="only on rendered mannequins"):
+        predictor.predict(photo)
+
+
+def test_when_told_to_go_on_it_warns_and_takes_videos(run_dir, photo, tmp_path):
     predictor = engines.load(run_dir, ["task.threshold=0"])
     sample, other = predictor.predict([run_dir / "samples/synthetic_00000.png", photo])
     assert "warnings" not in sample and "mesh/photo" in other["warnings"][0]
@@ -135,6 +142,9 @@ def test_a_coco_file_is_trained_on(tmp_path, anny, smpl_dir, body):
     logged = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
     terms = {key.rpartition("/")[2]: value for key, value in logged.items()}
     assert terms["j2ds"] > 0 and bool(terms.get("poses")) == (body == "anny")
+    Image.fromarray(255 - scene.image).save(tmp_path / "a.png")
+    with pytest.raises(UserError, match="content of its files"):
+        Engine("mesh/smoke", run_dir=tmp_path / "run", overrides=[*sets, *bodies, "train.max_steps=2"]).train()
 
 
 @pytest.mark.parametrize("variant", ["task.model.scale_adaptive=false", "task.train_weights=[3,1,1,1,1,1,1,1]"])

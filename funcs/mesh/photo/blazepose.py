@@ -51,7 +51,7 @@ class BlazePose(nn.Module):
             if [self.graph.shapes[result] for result in self.graph.results] != _RESULT_SHAPES:
                 raise ValueError("its results have other shapes")
         except ValueError as error:
-            raise UserError(f"{path} is not BlazePose: {error}. Replace it with `stepkeel mesh fetch`.") from error
+            raise UserError(f"{path} is not BlazePose: {error}. Run `stepkeel mesh fetch --overwrite`.") from error
 
     def _read(self, picture: Picture, box: np.ndarray, affine: np.ndarray, outline: bool) -> list[np.ndarray]:
         """In the crop: refined pixels and their peaks, all landmarks (39, 5), their metres (39, 3), and the mask."""

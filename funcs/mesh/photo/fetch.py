@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engines import Parser, UserError
-from engines.files import digest, file_digest, staged
+from engines.files import digest, file_digest, replacing
 
 WHEEL, NPM_PACKAGE = "mediapipe==0.10.21", "@mediapipe/pose@0.5.1675469404"
 SHA256 = {
@@ -60,7 +60,7 @@ _SOURCES: tuple[tuple[str, Sequence[str], Callable[[Path], dict[str, bytes]]], .
 )
 
 
-def fetch(folder: Path) -> str:
+def fetch(folder: Path, overwrite: bool) -> str:
     """Genuine files that are there already are left alone. Only `FULL` must be had; returns why `HEAVY` was not."""
     missing, failures = {name for name in SHA256 if not is_genuine(folder / name)}, []
     try:
@@ -81,7 +81,7 @@ def fetch(folder: Path) -> str:
             if digest(files[name]) != SHA256[name]:
                 failures.append(f"{package}: its {name} does not have Google's SHA-256, and was discarded.")
                 continue
-            with staged(folder / name) as path:
+            with replacing(folder / name, overwrite) as path:
                 path.write_bytes(files[name])
             missing.remove(name)
     problem = (
@@ -96,9 +96,11 @@ def fetch(folder: Path) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser("stepkeel mesh fetch", __doc__)
     parser.add_argument("folder", nargs="?", type=Path, help=f"where to put them (default: {default_folder()})")
-    named = parser.parse(arguments).folder
+    parser.add_argument("--overwrite", action="store_true", help="replace other files of the same names")
+    options = parser.parse(arguments)
+    named = options.folder
     folder = named.expanduser() if named else default_folder()
-    if problem := fetch(folder):
+    if problem := fetch(folder, options.overwrite):
         print(f"mesh/photo is ready: {FULL} is in {folder}. mesh/photo_heavy is not: {problem}")
     else:
         print(f"{FULL} and {HEAVY} are in {folder}, and their SHA-256 hashes are right.")
