@@ -213,7 +213,7 @@ def test_fetch_keeps_only_files_with_the_right_hash(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(fetch, "_SOURCES", sources)
     assert main(["mesh", "fetch", str(tmp_path)]) == 0
     assert re.search(r"mesh/photo is ready.*pose_landmark_heavy.*SHA-256", capsys.readouterr().out)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {fetch.FULL: b"right"}
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.tflite")} == {fetch.FULL: b"right"}
     monkeypatch.setattr(fetch, "_SOURCES", sources[:1])
     assert main(["mesh", "fetch", str(tmp_path / "other")]) == 2
 

@@ -21,7 +21,7 @@ from funcs.mesh.photo.frame_to_frame import PhotoWatcher
 from funcs.mesh.photo.pipeline import PhotoPipeline
 from funcs.mesh.photo.settings import PhotoSettings
 from funcs.mesh.video.inference import infer_video
-from funcs.mesh.video.inputs import open_clip, with_clips
+from funcs.mesh.video.inputs import hint_at_frames, open_clip, with_clips
 from models.mesh.body import Body
 
 LONG_SIDE = 2048  # a larger photo is shrunk: a person a tenth of its height still fills the keypoint model's crop
@@ -80,6 +80,7 @@ class PhotoTask(Task[PhotoSettings]):
     def read_input(self, item: InferInput) -> Photo | Clip:
         if clip := open_clip(item, self.settings.inference.video):
             return clip
+        hint_at_frames(item.path)
         image = open_image(item.path)
         return _as_photo(image, exif_focal_share(image))
 

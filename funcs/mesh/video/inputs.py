@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from data.mesh.numbered_frames import NumberedFrames, begins_a_sequence, find_sequences
 from data.mesh.video import VIDEO_SUFFIXES, Clip, Video
@@ -34,9 +34,13 @@ def open_clip(item: InferInput, settings: VideoSettings) -> Clip | None:
         return Video(item.path, *part)
     if settings.frame_rate and item.also_reads:
         return NumberedFrames([item.path, *item.also_reads], settings.frame_rate, *part)
-    if not item.path.name.lower().startswith(_CAMERA_PREFIXES) and begins_a_sequence(item.path):
+    return None
+
+
+def hint_at_frames(path: Path) -> None:
+    """Says how to get a clip, on the line of a sequence's first picture."""
+    if not path.name.lower().startswith(_CAMERA_PREFIXES) and begins_a_sequence(path):
         warn(
             "Numbered pictures are taken as separate photos. If they are a clip's frames, give their folder and their "
             "rate for ids and an animation, as in task.inference.video.frame_rate=30."
         )
-    return None
