@@ -48,7 +48,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
                 "was written cannot be opened. Replace or remove it."
             ) from error
         with container:
-            if (stream := container.streams.best("video")) is None:
+            stream: Any = container.streams.best("video")
+            if stream is None:
                 raise InputError(f"{path} holds no pictures. Remove it.")
             require_frame_size(path, stream.width, stream.height)
             stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a header can understate

@@ -24,7 +24,7 @@ def unseen_bones(confidences: np.ndarray) -> np.ndarray:
     A leg beside one that is seen to its foot is merely behind it, and the lifter's guess is then the better.
     """
     unseen = confidences <= 0
-    shins = np.repeat(unseen[:, FEET].all((1, 2))[:, None], 2, 1)
+    shins = np.repeat(np.all(unseen[:, FEET], (1, 2))[:, None], 2, 1)
     forearms = unseen[:, 9:11] & unseen[:, 21:23]
     return np.stack([shins & unseen[:, 13:15], shins, forearms & unseen[:, 7:9], forearms], 1)
 

@@ -76,7 +76,7 @@ def touching(soles: np.ndarray, seen: Evidence, has_floor: bool) -> tuple[np.nda
 
 def standing_still(times: np.ndarray, on_floor: np.ndarray) -> np.ndarray:
     """(T,) bool: both feet are on the floor for a while."""
-    both = on_floor.all(1)
+    both = on_floor[:, 0] & on_floor[:, 1]
     for run in runs(both):
         both[run] = np.ptp(times[run]) >= STANDING
     return both

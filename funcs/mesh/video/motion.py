@@ -59,7 +59,7 @@ def _planted_feet(
     now = directions(pixels, intrinsics) @ turns.mT
     moves = (now - directions(pixels - flows, intrinsics) @ np.roll(turns, 1, 0).mT) * distances
     now *= np.median(distances)
-    is_seen = mostly(seen.times, seen.confidences[:, FEET].any(2), 0.15)
+    is_seen = mostly(seen.times, seen.confidences[:, FEET].max(2) > 0, 0.15)
     feet = []
     for side, points in enumerate(FEET):
         places = smooth(seen.times, now[:, points[0]], seen.confidences[:, points[0]] + 0.01, 4, outlier=0.05)

@@ -28,7 +28,7 @@ class OnePassWatcher:
             people = refocus(found.people, float(intrinsics[0, 0]) / focal_length(max(frame.image.size)))
             bodies = Placed(rotvec_to_rotmat(people.poses), people.shapes, people.translations)
         pixels = project(people.joints[:, BODY_JOINTS], torch.from_numpy(intrinsics)).numpy()
-        in_frame = ((pixels >= 0) & (pixels <= frame.image.size)).all(2)
+        in_frame = np.all((pixels >= 0) & (pixels <= frame.image.size), 2)
         return [
             Sighting(Keypoints(pixels[n], confidence * in_frame[n], confidence), confidence, bodies[n : n + 1])
             for n, confidence in enumerate(found.confidences.tolist())

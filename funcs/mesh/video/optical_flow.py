@@ -38,7 +38,7 @@ def _follow(source: np.ndarray, target: np.ndarray, pixels: np.ndarray, guess: n
     found, tracked, changes = cv2.calcOpticalFlowPyrLK(
         source, target, start, guess, winSize=(patch, patch), maxLevel=3, flags=cv2.OPTFLOW_USE_INITIAL_FLOW
     )
-    return np.where((tracked.ravel() & (changes.ravel() < MOST_CHANGE))[:, None], found + 0.5, np.nan)
+    return np.where(((tracked > 0) & (changes < MOST_CHANGE)).reshape(-1, 1), found + 0.5, np.nan)
 
 
 def earlier_feet(previous: np.ndarray, grey: np.ndarray, seen: Keypoints) -> np.ndarray:
@@ -61,7 +61,8 @@ class CameraTracker:
         self.rotations: list[np.ndarray] = []  # from each frame's camera space to the first's
         self.breaks: list[int] = []  # the frames in which the background was lost, as at a cut
         self._key: tuple[np.ndarray, np.ndarray] = (np.zeros((0, 0), np.uint8), np.eye(3))
-        self._corners = self._places = np.zeros((0, 2))  # in the key frame, and in the last
+        self._corners: np.ndarray = np.zeros((0, 2))  # in the key frame
+        self._places: np.ndarray = self._corners  # in the last
         self._wanted = 0.0
 
     def update(self, image: Image.Image, people: Sequence[Keypoints]) -> None:
@@ -86,7 +87,7 @@ class CameraTracker:
         shifts = np.linalg.norm(self._places - self._corners, axis=1)
         if len(shifts) < max(FEWEST_CORNERS, self._wanted) or np.median(shifts) > MOST_SHIFT * max(grey.shape):
             corners = cv2.goodFeaturesToTrack(grey, MOST_CORNERS, 0.01, max(grey.shape) / 40, mask=free)
-            self._corners = self._places = np.zeros((0, 2)) if corners is None else corners.reshape(-1, 2) + 0.5
+            self._corners = self._places = np.reshape([] if corners is None else corners, (-1, 2)) + 0.5
             self._key, self._wanted = (grey, rotation), LEAST_KEPT * len(self._corners)
 
     def _follow_corners(self, grey: np.ndarray, free: np.ndarray) -> None:

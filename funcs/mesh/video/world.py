@@ -52,7 +52,7 @@ def _place_shot(people: Sequence[Motion], footage: Footage, shot: range, fitter:
     body, turns, votes, walks = fitter.body, footage.cameras[shot], np.zeros(3), []
     for person in people:
         joints, seen = person.joints(body), person.seen
-        vote = ground.balance(joints, seen.confidences[:, FEET].any((1, 2)), seen.cameras[..., :3])
+        vote = ground.balance(joints, seen.confidences[:, FEET].max((1, 2)) > 0, seen.cameras[..., :3])
         votes += vote * np.sqrt(person.prominence / people[0].prominence)
         walks.append(ground.footsteps(joints, seen.planted))
     edges = [ends @ footage.cameras[row].T for row, ends in footage.edges.items() if row in shot]
