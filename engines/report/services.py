@@ -3,16 +3,56 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from queue import Queue
 from typing import Any
 
 from accelerate.utils import patch_environment
 
+from engines.errors import describe, warn
 from engines.runtime.run_log import log
+
+_PATIENCE_SECONDS = 5
+
+
+class _Sender(threading.Thread):
+    """A server that is slow or away holds up no step."""
+
+    def __init__(self, tracker_name: str) -> None:
+        super().__init__(name=f"tracker {tracker_name}", daemon=True)
+        self.queue: Queue[Callable[[], object] | None] = Queue()
+        self._tracker_name = tracker_name
+        self.start()
+
+    def run(self) -> None:
+        while send := self.queue.get():
+            try:
+                send()
+            except Exception as error:
+                report_loss(self._tracker_name, describe(error))
+            self.queue.task_done()
+
+    def finish(self) -> None:
+        """Waits for as long as values get through."""
+        self.queue.put(None)
+        while self.is_alive():
+            waiting = self.queue.qsize()
+            self.join(_PATIENCE_SECONDS)
+            if self.is_alive() and self.queue.qsize() == waiting:
+                report_loss(self._tracker_name, "its server does not answer")
+                return
+
+
+def report_loss(tracker_name: str, cause: str) -> None:
+    warn(f"{tracker_name} is missing values ({cause}); metrics.jsonl has them all.")
 
 
 class Service:
     """One of Accelerate's trackers, as it comes: each launch opens a run of its own."""
+
+    _sender: _Sender | None = None
 
     def options(self, run_id: str | None) -> dict[str, Any]:
         """For the tracker's constructor, to continue `run_id`."""
@@ -24,11 +64,24 @@ class Service:
         return None
 
     def send(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
-        """On a thread of its own."""
         tracker.log(dict(values), step=step)
+
+    def post(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        self._sender = self._sender or _Sender(tracker.name)
+        self._sender.queue.put(partial(self.send, tracker, step, values))
+
+    def close(self, tracker: Any) -> None:
+        if self._sender:
+            self._sender.finish()
+        self.finish(tracker)
 
     def finish(self, tracker: Any) -> None:
         tracker.finish()
+
+
+class _TensorBoard(Service):
+    def post(self, tracker: Any, step: int, values: Mapping[str, float]) -> None:
+        self.send(tracker, step, values)  # to the run's own disk, whose failure is the run's
 
 
 class _WeightsAndBiases(Service):
@@ -107,4 +160,4 @@ class _MLflow(Service):
 
 
 def service_for(name: str) -> Service:
-    return {"wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()
+    return {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}.get(name, Service)()

@@ -4,12 +4,9 @@ import errno
 import json
 import re
 import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
-from queue import Queue
 from typing import Any
 
 import numpy as np
@@ -21,12 +18,11 @@ from engines.config import Config
 from engines.configuration.privacy import Redaction, stored_values
 from engines.configuration.values import flatten
 from engines.errors import UserError, describe, did_you_mean, warn
-from engines.report.services import service_for
+from engines.report.services import report_loss, service_for
 from engines.report.tables import as_table, markdown_table
 from engines.runtime.storage import json_line, write_text
 
 _RUN_IDS = "tracker_runs.json"
-_PATIENCE_SECONDS = 5
 _PICTURES_PER_SET = 8
 _MOST_IN_A_FAMILY = 40
 _FAMILY = re.compile(r"([^/]+/)?[^\W_]+[\W_]")
@@ -45,7 +41,6 @@ class Trackers:
         self._accelerator, self._best_metric = accelerator, config.checkpoint.best_metric
         self._board, self._redact = None, Redaction(stored_values(config))
         self._services = {name: service_for(name) for name in config.log.trackers}
-        self._senders = {name: _Sender(name) for name in self._services if name != "tensorboard"}
         try:
             self._start(config, first_step)
         except Exception as error:
@@ -86,11 +81,7 @@ class Trackers:
                 self._best_metric,
             )
             for tracker in self._accelerator.trackers:
-                send = partial(self._services[tracker.name].send, tracker, step, charted)
-                if tracker.name in self._senders:
-                    self._senders[tracker.name].queue.put(send)
-                else:
-                    send()
+                self._services[tracker.name].post(tracker, step, charted)
 
     def add_histogram(self, step: int, name: str, values: Tensor) -> None:
         if self._board and values.numel() and values.isfinite().all():
@@ -112,46 +103,12 @@ class Trackers:
     def close(self) -> None:
         # Not Accelerator.end_training, which also destroys the process group that a later eval would need.
         is_unwinding = sys.exception() is not None
-        for sender in self._senders.values():
-            sender.finish()
         for tracker in self._accelerator.trackers:
             try:
-                self._services[tracker.name].finish(tracker)
+                self._services[tracker.name].close(tracker)
             except Exception as error:
                 if not is_unwinding:  # or else it is most likely the cause, and is about to be shown
-                    _report_loss(tracker.name, describe(error))
-
-
-class _Sender(threading.Thread):
-    """A server that is slow or away holds up no step."""
-
-    def __init__(self, tracker_name: str) -> None:
-        super().__init__(name=f"tracker {tracker_name}", daemon=True)
-        self.queue: Queue[Callable[[], object] | None] = Queue()
-        self._tracker_name = tracker_name
-        self.start()
-
-    def run(self) -> None:
-        while send := self.queue.get():
-            try:
-                send()
-            except Exception as error:
-                _report_loss(self._tracker_name, describe(error))
-            self.queue.task_done()
-
-    def finish(self) -> None:
-        """Waits for as long as values get through."""
-        self.queue.put(None)
-        while self.is_alive():
-            waiting = self.queue.qsize()
-            self.join(_PATIENCE_SECONDS)
-            if self.is_alive() and self.queue.qsize() == waiting:
-                _report_loss(self._tracker_name, "its server does not answer")
-                return
-
-
-def _report_loss(tracker_name: str, cause: str) -> None:
-    warn(f"{tracker_name} is missing values ({cause}); metrics.jsonl has them all.")
+                    report_loss(tracker.name, describe(error))
 
 
 def _without_crowds(values: dict[str, float], wanted: str | None) -> dict[str, float]:

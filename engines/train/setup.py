@@ -62,6 +62,7 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     if checkpoint:
         refuse_to_resume(checkpoint, changes, accept_changes)
     read: dict[str, set[str]] = {}
+    drawn_earlier = task.held_out.record  # by a task object that has served another run, and may have kept its split
     with _noting_reads(config, read):
         _prepare_data(task, ranks, stored)
 
@@ -70,6 +71,7 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         task, ranks, {name: place | {"checksum": None} for name, place in places.items()} if accept_changes else places
     )
     eval_sets = chosen_sets(task, ranks, in_training=True)
+    task.held_out.record = drawn_earlier | task.held_out.record
     inputs = ranks.on_main(partial(_inputs, task, feeds, eval_sets, stored.manifest))
     total_steps, rescored = feeds.timeline.total_steps, any(change.startswith("eval.") for change in changes)
     if checkpoint:

@@ -297,3 +297,9 @@ def test_no_secret_is_stored_and_no_path_is_shared(monkeypatch, command, tmp_pat
     with pytest.raises(UserError, match=r"task\.token: .* has another value") as refusal:
         engine().train()
     assert SECRET not in str(refusal.value)
+
+
+def test_a_task_object_that_keeps_its_split_stores_it_in_each_run():
+    task = notes.Notes()
+    first, second = (engine(task=task, run_dir=name).train().checkpoint / "held_out.json" for name in "ab")
+    assert first.read_text() == second.read_text()

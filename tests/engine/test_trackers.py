@@ -96,7 +96,7 @@ def test_a_failing_tensorboard_write_is_one_message(tmp_path):
 
 def test_a_tracker_that_hangs_holds_up_no_step(tmp_path, monkeypatch, command):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setattr("engines.report.trackers._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("engines.report.services._PATIENCE_SECONDS", 0.1)
     answer = threading.Event()
     monkeypatch.setattr("engines.report.services._WeightsAndBiases.send", lambda *_: answer.wait())
     printed = command(*toy.train(tmp_path, "log.trackers=[wandb]"))
