@@ -1,7 +1,7 @@
 """What knowing the data by its content costs at start-up: `python -m benchmarks.many_files [COUNT]`.
 
-One step of `image/folder` on that many small pictures, as a command, in CPU time. The baseline is the same launch with a
-digest that opens no file.
+One step of `image/folder` on that many small pictures, as a command, in CPU time. The baseline is the same launch with
+a digest that opens no file.
 """
 
 import io

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Subset
 
 from engines.config import Config
+from engines.configuration.values import is_within
 from engines.errors import UserError
 from engines.evaluate.evaluator import chosen_sets
 from engines.feeding.data_loaders import ListedSet
@@ -61,7 +62,7 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     changes = changed_settings(stored.config, task) if checkpoint else []
     if checkpoint:
         refuse_to_resume(checkpoint, changes, accept_changes)
-    read: dict[str, set[str]] = {}
+    read: set[str] = set()
     drawn_earlier = task.held_out.record  # by a task object that has served another run, and may have kept its split
     with _noting_reads(config, read):
         _prepare_data(task, ranks, stored)
@@ -91,9 +92,8 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         build = partial(resumed_model, task, checkpoint, flipped) if checkpoint else partial(new_model, task, feeds)
         built = ranks.main_first(partial(_seeded, task, "init", build))
         prepared = _seeded(task, "optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step))
-    _refuse_idle_keys(
-        [key for key in config.record.chosen if not checkpoint or any(c.startswith(key) for c in changes)], read
-    )
+    new_keys = [key for key in config.record.chosen if not checkpoint or any(each.startswith(key) for each in changes)]
+    _refuse_idle_keys(new_keys, set().union(*ranks.gather(read)))
     if checkpoint:
         replanned = bool(changes) or total_steps != stored.manifest["total_steps"]
         restore(checkpoint, stored.state, prepared, replanned, accept_changes)
@@ -195,22 +195,20 @@ def _changed_inputs(
 
 
 @contextmanager
-def _noting_reads(config: Config, read: dict[str, set[str]]) -> Iterator[None]:
+def _noting_reads(config: Config, read: set[str]) -> Iterator[None]:
     with recording_reads(config.optimizer) as optimizer, recording_reads(config.schedule) as schedule:
         yield
-    read["optimizer"] = read.get("optimizer", set()) | optimizer
-    # A constant schedule is true of any task, whatever its own schedulers do.
-    read["schedule"] = read.get("schedule", {"name"} if config.schedule.name == "constant" else set()) | schedule
+    read |= {f"optimizer.{name}" for name in optimizer} | {f"schedule.{name}" for name in schedule}
+    if config.schedule.name == "constant":  # which is true of any task, whatever its own schedulers do
+        read.add("schedule.name")
 
 
-def _refuse_idle_keys(chosen: Sequence[str], read: Mapping[str, Collection[str]]) -> None:
-    """`read` has, by section, the keys that the engine or the task has looked at."""
+def _refuse_idle_keys(chosen: Sequence[str], read: Collection[str]) -> None:
     for key in chosen:
-        section, name, *_ = *key.split("."), ""
-        if section in read and name and name not in read[section]:
+        if key.startswith(("optimizer.", "schedule.")) and not is_within(key, read):
             message = (
-                f"{section}.{name} is set, and can have no effect: neither the task nor its optimizers and schedule "
-                f"read it. Leave it out, or use self.config.{section}.{name} in the task."
+                f"{key} is set, and can have no effect: neither the task nor its optimizers and schedule "
+                f"read it. Leave it out, or use self.config.{key} in the task."
             )
             raise shared(UserError(message))
 

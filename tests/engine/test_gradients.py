@@ -100,6 +100,7 @@ def test_replicas_stay_equal_through_three_objectives(tmp_path):
 
 class Adversaries(toy.ToyTask):
     def optimizers(self, model):
+        vars(self.config.optimizer)  # the toy's config sets some, which would be refused as idle
         return {"head": torch.optim.Adam(model.head.parameters()), "side": torch.optim.RMSprop(model.side.parameters())}
 
     def objectives(self):
