@@ -17,6 +17,10 @@ from importlib import metadata
 
 # Set by the engine while it reads or infers on one input.
 input_warnings: ContextVar[list[str] | None] = ContextVar("input_warnings", default=None)
+# cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE and their ROCm twins allocate beside torch, and each has its own status.
+_NO_MEMORY = re.compile(
+    r"out.of.(device.|host.)?memory|can't allocate memory|bad_alloc|alloc(ation)?_?failed", re.IGNORECASE
+)
 
 
 class UserError(Exception):
@@ -69,12 +73,12 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Python's, NumPy's, the system's or one of torch's allocators', also behind a reader's own error."""
+    """Python's, NumPy's, the system's, torch's or a GPU library's, also behind a reader's own error."""
     return any(
         isinstance(cause, MemoryError)
         or (isinstance(cause, OSError) and cause.errno == errno.ENOMEM)
         or type(cause).__name__ == "OutOfMemoryError"
-        or (isinstance(cause, RuntimeError) and re.search("out of memory|can't allocate memory|bad_alloc", str(cause)))
+        or (isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause)))
         for cause in causes(error)
     )
 
