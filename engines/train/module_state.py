@@ -1,8 +1,8 @@
 """What modules hold beside their weights: modes, `requires_grad` flags and buffers, and modules that a task keeps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from engines.errors import UserError
 from engines.runtime.batches import tensors_digest
 from engines.task import Task
 
+T = TypeVar("T")
 Switches = dict[str, dict[str, bool]]
 
 
@@ -38,44 +39,68 @@ def set_switches(model: nn.Module, switches: Switches) -> None:
 
 
 class Buffers:
-    """The buffers that a checkpoint holds. They are looked up at each use, because a module may replace its own."""
+    """The buffers that a checkpoint holds. They are looked up at each use, because a module may replace its own.
+
+    A snapshot is one flat tensor for each type: torch copies a list of mixed types with a kernel for each member.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = [
+        places = [
             (module, name)
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
+        self._groups = _by_type(places, lambda place: getattr(*place))
 
-    def _live(self) -> list[Tensor]:
-        return [getattr(module, name).detach() for module, name in self._places]
+    def _live(self) -> list[list[Tensor]]:
+        return [[getattr(module, name).detach() for module, name in places] for places in self._groups]
 
     def snapshot(self) -> list[Tensor]:
-        live = self._live()
-        copies = [torch.empty_like(buffer) for buffer in live]
-        if live:
-            torch._foreach_copy_(copies, live)
-        return copies
+        return list(map(_flat, self._live()))
 
     def restore(self, snapshot: list[Tensor], where: bool | Tensor = True) -> None:
         """If `where` is on the device, the choice is made there."""
-        if isinstance(where, Tensor):
-            for buffer, saved in zip(self._live(), snapshot, strict=True):
-                torch.where(where, saved, buffer, out=buffer)
-        elif where and snapshot:
-            torch._foreach_copy_(self._live(), snapshot)
+        if isinstance(where, Tensor) or where:
+            for buffers, saved in zip(self._live(), snapshot, strict=True):
+                _fill(buffers, torch.where(where, saved, _flat(buffers)) if isinstance(where, Tensor) else saved)
 
     def take_from_main(self) -> None:
         """Collective. After it all ranks hold the state that a checkpoint would give back to them."""
-        by_type: dict[torch.dtype, list[Tensor]] = {}
-        for buffer in self._live():
-            by_type.setdefault(buffer.dtype, []).append(buffer)
-        for buffers in by_type.values():
-            flat = torch.cat([buffer.flatten() for buffer in buffers])
+        for buffers in self._live():
+            flat = _flat(buffers)
             dist.broadcast(flat.view(torch.uint8), src=0)
-            parts = flat.split([buffer.numel() for buffer in buffers])
-            torch._foreach_copy_(buffers, [part.view(b.shape) for part, b in zip(parts, buffers, strict=True)])
+            _fill(buffers, flat)
+
+
+@contextmanager
+def buffers_kept(module: nn.Module) -> Iterator[None]:
+    """Undoes changes in place. Through `.data`, or autograd would object to the changed versions."""
+    groups = _by_type([buffer.data for buffer in module.buffers()], lambda buffer: buffer)
+    snapshot = list(map(_flat, groups))
+    try:
+        yield
+    finally:
+        for buffers, saved in zip(groups, snapshot, strict=True):
+            _fill(buffers, saved)
+
+
+def _by_type(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> list[list[T]]:
+    """Leaves out sparse tensors, such as a graph's edges, which have no flat form."""
+    groups: dict[tuple[torch.dtype, torch.device], list[T]] = {}
+    for item in items:
+        if (tensor := tensor_of(item)).layout == torch.strided:
+            groups.setdefault((tensor.dtype, tensor.device), []).append(item)
+    return list(groups.values())
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _fill(tensors: list[Tensor], flat: Tensor) -> None:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    torch._foreach_copy_(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
 
 
 class HeldModules:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _COPIES_HELD_BACK = 3  # of the trained parameters: accumulated gradients, and Adam's two moments
 _HOST_SHARE = 0.8  # of the free memory; the loader and a save's snapshot need some too
+_DEVICE_MARGIN = 0.15  # of the free memory: for larger samples, fragmentation, NCCL and cuDNN's workspaces
 
 
 def materialise(task: Task, model: nn.Module, feeds: Feeds) -> None:
@@ -67,7 +68,9 @@ def largest_micro_batch(task: Task, prepared: "Prepared", feeds: Feeds, ranks: R
         sizes = [size for size in range(1, limit + 1) if pairs_up(size)] or [limit]
         fails = partial(_runs_out_of_memory, task, prepared, feeds)
         with _host_memory_capped(task.device):
-            fitting = bisect_left(sizes[:-1], True, key=fails) if fails(sizes[-1]) else len(sizes)
+            with _margin_held(task.device):
+                fitting = bisect_left(sizes[:-1], True, key=fails) if fails(sizes[-1]) else len(sizes)
+            fitting = fitting or int(not fails(sizes[0]))  # to go without a margin is better than not to start
         if not fitting:
             raise RunFailed(
                 f"train.micro_batch_size=auto: even {sizes[0]} does not fit in memory. Try precision=bf16, "
@@ -130,6 +133,21 @@ def _leaving_no_trace(task: Task, model: nn.Module) -> Iterator[None]:
     finally:
         task.load_state_dict(state)
         set_switches(model, switches)
+
+
+@contextmanager
+def _margin_held(device: torch.device) -> Iterator[None]:
+    if device.type == "cpu":
+        yield
+        return
+    module = torch.get_device_module(device)
+    free = module.recommended_max_memory() if device.type == "mps" else module.mem_get_info(device)[0]
+    held = [torch.empty(int(_DEVICE_MARGIN * free), dtype=torch.uint8, device=device)]
+    try:
+        yield
+    finally:
+        held.clear()
+        module.empty_cache()
 
 
 @contextmanager
