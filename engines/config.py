@@ -47,7 +47,8 @@ class TrainConfig:
     batch_size: Count = 32  # global, per update
     # Per forward. "auto": the largest that fits. Unset: batch_size over the process count. Both as at the run's start.
     micro_batch_size: int | str | None = None
-    num_workers: Whole = 0
+    num_workers: Whole | None = None  # unset: a few on a GPU, and at least cpu_workers
+    cpu_workers: Whole = 0
     prefetch: Count = 2  # micro-batches queued per worker
     clip_norm: Annotated[float, Gt(0)] | None = None
     ema_decay: Fraction | None = None
@@ -56,9 +57,12 @@ class TrainConfig:
     compile: bool = False
     compile_options: dict[str, Any] = field(default_factory=dict)  # torch.compile's keywords, such as backend
     activation_checkpointing: list[str] = field(default_factory=list)  # module class names or name patterns
+    tf32: bool = True  # for the matrix products of training steps on CUDA
+    cudnn_benchmark: bool = True  # in training steps, unless deterministic
     sync_batch_norm: bool = False
     sharded: bool = False
-    shard_modules: list[str] = field(default_factory=list)  # class names that become FSDP2 units
+    shard_modules: list[str] = field(default_factory=list)  # class names that become FSDP2 units, or "auto"
+    reshard_after_forward: bool = True
     max_minutes: Amount | None = None  # wall-clock budget of one launch
     max_skipped_updates: Whole = 5  # non-finite updates tolerated per epoch
     max_skipped_samples: Whole = 0  # distinct unreadable samples tolerated per run
@@ -188,7 +192,7 @@ class Config:
     name: str = "run"  # the default run folder is outputs/<name>; a preset or file gives its own name
     seed: int = 0
     deterministic: bool = False
-    precision: Literal["no", "bf16", "fp16"] | None = None
+    precision: Literal["no", "bf16", "fp16", "auto"] | None = None  # auto: bf16 on a GPU that has it, else no
     task: Any = None  # an instance of the Task's `Settings`
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

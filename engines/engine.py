@@ -155,7 +155,8 @@ class Engine:
         output_dir = self._output_dir or ranks.on_main(
             partial(default_output_dir, self.run_dir, source, self._overwrite)
         )
-        identities = [predictor.identity, code_digest(task), *ranks.main_first(task.prepare_inference)]
+        identities = [predictor.identity, predictor.forward.precision, code_digest(task)]
+        identities += ranks.main_first(task.prepare_inference)
         return FolderInference(task, predictor.forward, identities, ranks, output_dir, predictor.batch_size).run(source)
 
     def _configure_training(self, run_dir: Path | None) -> tuple[Config, Path]:

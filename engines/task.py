@@ -73,6 +73,7 @@ class Task(Generic[SettingsT]):
     config: Config
     run_dir: Path
     device: torch.device
+    num_workers = 0  # train.num_workers, or what stands for it on this device
     overwrite = False  # --overwrite
 
     def __init__(self, settings: SettingsT | None = None) -> None:

@@ -4,7 +4,7 @@ train:
   max_steps: 500
   steps_per_epoch: 250
   batch_size: 8
-  num_workers: 1
+  cpu_workers: 1
 optimizer:
   name: adam
   lr: 1.5e-3

@@ -1,5 +1,6 @@
 # The full-size setting, for GPUs: 128³ volumes from task.root. The losses are DRDM's and OmniMorph's.
 task_class: funcs.deform.task.DeformTask
+precision: auto
 train:
   max_steps: 200000
   steps_per_epoch: 1000

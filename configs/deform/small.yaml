@@ -4,7 +4,7 @@ train:
   max_steps: 600
   steps_per_epoch: 150
   batch_size: 2
-  num_workers: 1
+  cpu_workers: 1
 optimizer:
   name: adam
   lr: 1.5e-3

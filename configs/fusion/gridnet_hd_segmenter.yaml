@@ -1,5 +1,6 @@
 # The 2D network for fusion/gridnet_hd, trained on the zones' images/ and masks/. Pass task.root=FOLDER.
 base: segmentation/finetune
+precision: auto
 task:
   class_names: [pylon, conductor, structural cable, insulator, high vegetation, low vegetation,
                 herbaceous vegetation, rock and soil, road, water, building]

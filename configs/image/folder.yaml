@@ -3,7 +3,7 @@ task_class: funcs.image.task.ClassifyTask
 train:
   epochs: 80
   batch_size: 32
-  num_workers: 1
+  cpu_workers: 1
 optimizer:
   lr: 3e-3
   weight_decay: 0.05

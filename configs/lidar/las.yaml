@@ -13,7 +13,7 @@ task:
     shift: 0.01
   class_weights: {unclassified: 0.4} # it is whatever a survey's makers left over, and differs most between surveys
 # Enough for a few hectares. Raise epochs with more data.
-train: {epochs: 6, steps_per_epoch: 200, batch_size: 4, clip_norm: 10, num_workers: 1}
+train: {epochs: 6, steps_per_epoch: 200, batch_size: 4, clip_norm: 10, cpu_workers: 1}
 optimizer: {name: adamw, lr: 0.006, weight_decay: 0.05}
 schedule: {name: cosine, warmup_fraction: 0.05}
 checkpoint: {best_metric: val/miou}

@@ -1,5 +1,6 @@
 # CENet on 64 x 512 range images with OpenPCSeg's range-view schedule. The batch size is our choice.
 task_class: funcs.lidar.task.LidarTask
+precision: auto
 task:
   model: {name: cenet}
 train: {epochs: 50, batch_size: 16, clip_norm: 10, sync_batch_norm: true, num_workers: 8}

@@ -1,5 +1,6 @@
 # MinkUNet-18, and the training setting that the other published voxel presets share. Batches are for two GPUs.
 task_class: funcs.lidar.task.LidarTask
+precision: auto
 task:
   label_smoothing: 0.1
 train: {epochs: 36, batch_size: 32, clip_norm: 10, sync_batch_norm: true, num_workers: 8}

@@ -1,5 +1,6 @@
 # SAT-HMR as published: DINOv2-base at 1288 px on six datasets. Needs GPUs, task.root and task.smpl_dir.
 task_class: funcs.mesh.task.MeshTask
+precision: auto
 task:
   body: smpl
   pretrained: facebook/dinov2-base@f9e44c814b77203eaa57a6bdbbd535f21ede1415

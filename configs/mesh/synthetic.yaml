@@ -27,7 +27,7 @@ train:
   max_steps: 4000
   steps_per_epoch: 500
   batch_size: 16
-  num_workers: 1  # rendering a batch takes over half as long as learning from it
+  cpu_workers: 1  # rendering a batch takes over half as long as learning from it
   clip_norm: 1.0
 optimizer:
   lr: 2.0e-3

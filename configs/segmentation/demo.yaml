@@ -6,5 +6,5 @@ task:
   widths: [8, 16, 32, 48]
   crop: 64
   augment: {zoom: 1.2}
-train: {epochs: 20, num_workers: 1}
+train: {epochs: 20, cpu_workers: 1}
 optimizer: {lr: 8.0e-3}

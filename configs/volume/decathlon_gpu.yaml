@@ -1,5 +1,6 @@
 # nnU-Net's full-size schedule on a Decathlon or nnU-Net folder, for a GPU: task.root=FOLDER.
 task_class: funcs.volume.task.VolumeTask
+precision: auto
 task:
   cache_gb: 4
   model: {widths: [32, 64, 128, 256, 320, 320]}

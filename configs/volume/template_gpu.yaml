@@ -1,5 +1,6 @@
 # UNet Studio's full-size training on one labelled template, for a GPU: task.image=FILE task.label=FILE.
 task_class: funcs.volume.task.VolumeTask
+precision: auto
 task:
   plan: {normalisation: otsu, whole_volumes: true}
   loss: {mse: 1, pooled_dice: false}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from engines.config import DEFAULT_DECAY, Config, OptimizerConfig, usual_mode
 from engines.configuration import privacy
+from engines.configuration.fsdp_flags import apply_fsdp_flags
 from engines.configuration.presets import DEFAULT_PRESET, Preset, layers_of, merged, read_layers
 from engines.configuration.schema import build, checked, known_keys, leaves, overlaid, parsed
 from engines.configuration.task_lookup import import_task_class, upgrade_of
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 ConfigSource = Config | Mapping[str, Any] | str | Path
 
 _SILENT = "nothing"  # what the files say of a key that they leave out
+_KEPT_BY_A_RUN = {"precision": "auto", "train.tf32": True}  # as presets and defaults, these yield to its own precision
 _SHADOWED_BY = {
     "train.epochs": "train.max_steps",
     "checkpoint.every_epochs": "checkpoint.every_steps",
@@ -97,6 +99,11 @@ class Launch:
             assign(values, key, value)
         for key, text in self._overrides.items():
             assign(values, key, parsed(key, text, schema))
+        if "train.sharded" in self._launcher:
+            apply_fsdp_flags(values)
+        for key, fast in _KEPT_BY_A_RUN.items():
+            if value_at(values, key) == fast and key not in {*self._own_keys, *self._overrides}:
+                assign(values, key, value_at(base, key, fast))
         values = checked(values | {"task_class": task_path}, schema, renamed)
         self._settle_conflicts(values, files, held, files if isinstance(self.source, Config) else base)
 
@@ -156,7 +163,7 @@ class Launch:
         ):
             assign(values, decay, None)  # which was the former optimizer's default
         launched, own = self._launcher.get("precision"), self._overrides.get("precision") or files.get("precision")
-        if launched and own not in (launched, None):
+        if launched and own not in (launched, None, "auto"):
             raise UserError(f"precision is {own}, but the launcher has --mixed_precision {launched}. Make them agree.")
 
 

@@ -66,7 +66,7 @@ class SetScorer:
             lockstep=lockstep,
             listed=None if config.batch_size or limit else loader.batches,
         )
-        usual_workers = max(task.config.train.num_workers, loader.num_workers)
+        usual_workers = max(task.num_workers, loader.num_workers)
         self._workers = usual_workers if config.num_workers is None else config.num_workers
         self._reader = SetReader(name, eval_set, task.config.seed)
         self._loader: Loader | None = None

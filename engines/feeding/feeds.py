@@ -32,6 +32,7 @@ class Feeds:
         config: Config,
         micro_batch_size: int | None = None,
         resume_states: Mapping[str, Any] | None = None,
+        num_workers: int = 0,
     ) -> None:
         if not isinstance(streams, Mapping) or not streams:
             raise UserError("The task's streams() must return a dict, such as {'train': a Stream or a DataLoader}.")
@@ -49,10 +50,10 @@ class Feeds:
         self.batch_size: int = sizes.get(next(iter(streams))) or config.train.batch_size
         for name, size in sizes.items():
             self._streams[name] = replace(self._streams[name], batch_share=(size or 1) / self.batch_size)
-        workers = max([config.train.num_workers, *(loader.num_workers for loader in self._given.values())])
-        self._config = config = replace(
-            config, train=replace(config.train, batch_size=self.batch_size, num_workers=workers)
-        )
+        # A DataLoader says how many workers it can take, so the device's default does not apply to it.
+        asked = (config.train.num_workers or 0) if self._given else num_workers
+        self._workers = max([asked, *(loader.num_workers for loader in self._given.values())])
+        self._config = config = replace(config, train=replace(config.train, batch_size=self.batch_size))
         self.readers: dict[str, SampleReader | StreamingReader] = {
             name: (StreamingReader if isinstance(each.dataset, IterableDataset) else SampleReader)(name, each, config)
             for name, each in self._streams.items()
@@ -107,7 +108,7 @@ class Feeds:
         found = {}
         for name, reader in self.readers.items():
             for source, (dataset, weight) in reader.sources.items():
-                parts = fingerprint(dataset, self._config.train.num_workers > 0)
+                parts = fingerprint(dataset, self._workers > 0)
                 parts |= {"order": self.epochs[name].order} if name in self.epochs else {}
                 found[f"{name}/{source}" if source else name] = parts | ({"weight": weight} if source else {})
         return found
@@ -163,13 +164,13 @@ class Feeds:
     def _open(self, name: str, ranks: Ranks, sampler: SlotSampler) -> Iterator[Loaded]:
         reader, train = self.readers[name], self._config.train
         if isinstance(reader, StreamingReader):
-            loader = reader.loader(ranks, sampler, self.resume_states.get(name))
+            loader = reader.loader(ranks, sampler, self.resume_states.get(name), self._workers)
         else:
             loader = Loader.prepared(
                 ranks,
                 reader,
                 sampler,
-                train.num_workers,
+                self._workers,
                 train.prefetch,
                 getattr(self._given.get(name), "worker_init_fn", None),
             )

@@ -36,11 +36,10 @@ class StreamingReader:
         """The stream's first samples as one micro-batch."""
         return next(iter(_Walk(self, SlotSampler(Batching(size, size), range(1), 1, False), 0, None)))
 
-    def loader(self, ranks: Ranks, sampler: SlotSampler, resume_state: Any) -> Loader:
+    def loader(self, ranks: Ranks, sampler: SlotSampler, resume_state: Any, num_workers: int) -> Loader:
         # Not prepared: Accelerate would shard the stream, or read it on rank 0 alone. Several workers would shard it
         # too, and the order would then depend on their number.
-        train = self.config.train
-        options = loader_options(ranks.device, min(train.num_workers, 1), train.prefetch)
+        options = loader_options(ranks.device, min(num_workers, 1), self.config.train.prefetch)
         return Loader(DataLoader(_Walk(self, sampler, ranks.index, resume_state), batch_size=None, **options))
 
     def seed(self, purpose: str, position: int) -> None:

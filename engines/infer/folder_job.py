@@ -204,7 +204,7 @@ class FolderInference:
         own = dealt[ranks.index :: ranks.count]
         workers = config.num_workers
         if workers is None:  # on a CPU they would only take cores from the model
-            workers = self._task.config.train.num_workers if size > 1 and ranks.device.type != "cpu" else 0
+            workers = self._task.num_workers if size > 1 and ranks.device.type != "cpu" else 0
         read = partial(_load, self._stamper, self._reader, self._output_dir, size > 1 and workers > 0)
         lines: dict[str, Line] = {}
         behind: list[_Finished] = []

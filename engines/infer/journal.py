@@ -26,7 +26,7 @@ class Stamper:
 
     def __init__(self, config: Config, identities: Sequence[str], output_dir: Path) -> None:
         values = stored_values(config)
-        relevant = [list(identities), *(values.get(key) for key in ("task_class", "task", "seed", "precision"))]
+        relevant = [list(identities), *(values.get(key) for key in ("task_class", "task", "seed"))]
         relevant.append([private.check for private in config.record.private.values() if private.check])
         self._setting = digest(json.dumps(relevant, sort_keys=True))
         self._output_dir = output_dir.resolve()

@@ -29,6 +29,7 @@ from engines.infer_io import InferInput, Outputs
 from engines.runtime.batches import tensors_digest
 from engines.runtime.devices import default_device
 from engines.runtime.forward import Forward
+from engines.runtime.loaders import worker_count
 from engines.runtime.seeding import derive_seed, generators_kept, seed_host
 from engines.runtime.storage import jsonable
 from engines.saving.changes import config_to_use, launch_of
@@ -41,6 +42,7 @@ from engines.task import Task, overrides
 def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.device) -> Task:
     task = task or import_task_class(config.task_class)(config.task)
     task.settings, task.config, task.run_dir, task.device = config.task, config, run_dir, device
+    task.num_workers = worker_count(task)
     return task
 
 

@@ -62,7 +62,9 @@ def methods(config: Config, steps: int | None, task: Task) -> str:
 def model_card(predictor: Predictor, manifest: Mapping[str, Any], results: Mapping[str, Mapping[str, Any]]) -> str:
     steps, config = manifest.get("step"), predictor.config
     config = replace(
-        config, train=replace(config.train, batch_size=manifest.get("batch_size", config.train.batch_size))
+        config,
+        precision=manifest.get("precision", config.precision),
+        train=replace(config.train, batch_size=manifest.get("batch_size", config.train.batch_size)),
     )
     redact = Redaction(stored_values(config))
     parameters = sum(parameter.numel() for parameter in predictor.model.parameters())

@@ -124,9 +124,10 @@ def _time(runs: Sequence[Run]) -> str:
         waiting = seconds["data"] / (seconds["data"] + seconds["compute"] or 1)
         if waiting > _DATA_BOUND:
             workers = run.config.get("train", {}).get("num_workers")
+            now = "unset" if workers is None else escape(str(workers))
             hints += (
                 f'<p class="hint">{escape(run.label)} spent {waiting:.0%} of each step waiting for data. Raise '
-                f"train.num_workers (now {escape(str(workers))}), or store the data where it is quicker to read.</p>"
+                f"train.num_workers (now {now}), or store the data where it is quicker to read.</p>"
             )
     return _side_by_side("", runs, columns) + hints
 

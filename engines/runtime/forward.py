@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from engines.runtime.devices import precision_on
+
 T = TypeVar("T")
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,7 +22,8 @@ class Forward(nn.Module):
     def __init__(self, model: nn.Module, precision: str | None, device: torch.device) -> None:
         super().__init__()
         self.model = model
-        self._autocast_type = _AUTOCAST_TYPES.get(precision or "no")
+        self.precision = precision_on(device, precision)
+        self._autocast_type = _AUTOCAST_TYPES.get(self.precision)
         self._device_type = device.type
 
     def forward(self, func: Callable[[nn.Module], T]) -> T:

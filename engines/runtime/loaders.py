@@ -1,11 +1,15 @@
 """Prepared DataLoaders over requests: a sampler lists them, Accelerate deals them out, and workers answer them."""
 
+import os
+import shutil
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import islice
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +21,11 @@ from engines.runtime.batches import Loaded
 from engines.runtime.private_apis import end_workers, stop_watching_workers, workers_of
 from engines.runtime.ranks import Ranks
 from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back, worker_start_method
+from engines.task import Task, overrides
+
+_MOST_WORKERS = 4  # by default: each stream and evaluation set has its own, and each of them its batches
+_SHARED = Path("/dev/shm")  # where workers hand over their batches
+_SHARED_BYTES_PER_WORKER = 2**28  # a container gets 64 MB in all, unless it asks for more
 
 
 class WorkerDied(RunFailed):
@@ -43,6 +52,22 @@ def _start_worker(then: Callable[[int], object] | None, worker_id: int) -> None:
     threadpool_limits(1, user_api="blas")
     if then:
         then(worker_id)
+
+
+def worker_count(task: Task) -> int:
+    """Unless the config says, a GPU is fed by the spare cores, where workers ask nothing new of the task.
+
+    A spawned one must be able to pickle it, and no worker sees what a hook changes in a dataset.
+    """
+    train = task.config.train
+    if train.num_workers is not None:
+        return train.num_workers
+    has_hooks = any(overrides(task, hook) for hook in ("before_step", "after_step", "after_evaluation"))
+    if task.device.type == "cpu" or sys.platform != "linux" or worker_start_method() != "fork" or has_hooks:
+        return train.cpu_workers
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    room = shutil.disk_usage(_SHARED).total // _SHARED_BYTES_PER_WORKER if _SHARED.is_dir() else 0
+    return max(train.cpu_workers, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks - 1, room // ranks))
 
 
 def loader_options(device: torch.device, num_workers: int, prefetch: int, start_worker: Any = None) -> dict[str, Any]:

@@ -41,6 +41,11 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
+def declared_blocks(model: nn.Module) -> set[str]:
+    """The names of the classes that transformers' models say must stay whole on one device: their repeated blocks."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
 def can_skip_on_device(optimizer: Any) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
-from accelerate.utils import patch_environment
+from accelerate.utils import disable_fsdp_ram_efficient_loading, patch_environment
 
 from engines.errors import RunFailed, UserError, describe, warn
 from engines.runtime.devices import default_device, launcher_flag
@@ -58,8 +58,9 @@ def _start_accelerator(launched: int, on_cpu: bool, **options: Any) -> Accelerat
             raise UserError(f"{back_end} {_BACK_END_ADVICE}")
     if launcher_flag("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "1") != "2":
         raise UserError(f"FSDP1 {_BACK_END_ADVICE}")
-    # One process has nothing to shard, but Accelerate would wrap its model all the same.
-    with patch_environment(ACCELERATE_USE_FSDP=launcher_flag("ACCELERATE_USE_FSDP") and launched > 1):
+    if launcher_flag("ACCELERATE_USE_FSDP"):
+        disable_fsdp_ram_efficient_loading()  # under which transformers gives weights to a machine's first rank alone
+    with patch_environment(ACCELERATE_USE_FSDP=False):  # the engine shards by itself
         accelerator = Accelerator(
             cpu=on_cpu,  # without this, several processes on a machine with no GPU would each be rank 0 of 1
             mixed_precision="no",  # the engine autocasts by itself, alike on every device and in every mode
@@ -127,6 +128,12 @@ class Ranks:
         total = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(total, group=self._group)
         return total.tolist()
+
+    def sum_sparse(self, tensor: torch.Tensor) -> torch.Tensor:
+        """By way of the host, since NCCL cannot add sparse tensors."""
+        total = tensor.to("cpu", copy=True)
+        dist.all_reduce(total, group=self._group)
+        return total.to(tensor.device)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

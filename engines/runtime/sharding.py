@@ -2,17 +2,16 @@
 
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from torch import Tensor, nn
 
 from engines.errors import UserError, did_you_mean
+from engines.runtime.private_apis import declared_blocks
 from engines.runtime.ranks import Ranks
 from engines.runtime.uneven_use import EvenUse
 
@@ -55,17 +54,30 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
+def unit_classes(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """`names`, with "auto" replaced by the blocks that the model's parts from transformers declare."""
+    present = {type(module).__name__ for module in model.modules()}
+    declared = sorted(present & declared_blocks(model))
+    return [each for name in names for each in (declared if name == "auto" else [name])]
+
+
 def shard_units(model: nn.Module, class_names: Sequence[str]) -> list[nn.Module]:
     """Innermost first, as `fully_shard` needs them."""
-    present = {type(module).__name__ for module in model.modules()}
-    for name in class_names:
+    present, chosen = {type(module).__name__ for module in model.modules()}, unit_classes(model, class_names)
+    for name in chosen:
         if name not in present:
             raise UserError(f"train.shard_modules: the model has no '{name}'. {did_you_mean(name, present)}")
-    return [module for module in reversed(list(model.modules())) if type(module).__name__ in class_names]
+    return [module for module in reversed(list(model.modules())) if type(module).__name__ in chosen]
 
 
-def shard(root: nn.Module, class_names: Sequence[str], ranks: Ranks) -> nn.Module:
-    """Collective. Replaces the parameters, so build optimizers afterwards. Returns the module to call."""
+def shard(root: nn.Module, units: Sequence[nn.Module], ranks: Ranks, reshard_after_forward: bool = True) -> None:
+    """Collective. Moves the model to the device unit by unit, and replaces its parameters: build optimizers afterwards.
+
+    With torch itself on every device. Accelerate shards on GPUs alone, where no test of ours could follow it.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
     for name, parameter in root.named_parameters():
         if parameter.ndim == 0:
             raise UserError(
@@ -73,58 +85,21 @@ def shard(root: nn.Module, class_names: Sequence[str], ranks: Ranks) -> nn.Modul
                 "Give it the shape (1,), or train unsharded."
             )
         parameter.data = parameter.data.contiguous()  # FSDP2 refuses a channels-last one
-    wrapped = root
-    if _is_left_to_accelerate(ranks.device):
-        with _in_fsdp_mode(ranks.accelerator.state, fsdp_plugin(class_names)):
-            wrapped = ranks.prepare(root)
-    else:
-        shard_on_cpu(root, class_names, ranks.count)
+    mesh = init_device_mesh(ranks.device.type, (ranks.count,))
+    for unit in units:
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard_after_forward)
+    fully_shard(root, mesh=mesh)
     EvenUse(root, ranks.sum)
-    return wrapped
-
-
-def _is_left_to_accelerate(device: torch.device) -> bool:
-    return device.type != "cpu"
-
-
-@contextmanager
-def _in_fsdp_mode(state: Any, plugin: Any) -> Iterator[None]:
-    """An Accelerator that is given a plugin changes the process for good, and a later one ignores its own. So ours is
-    always plain, and a process may train sharded, evaluate, and train unsharded in any order."""
-    before = state.distributed_type, getattr(state, "fsdp_plugin", None)
-    state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
-    try:
-        yield
-    finally:
-        state.distributed_type, state.fsdp_plugin = before
-
-
-def shard_on_cpu(root: nn.Module, class_names: Sequence[str], ranks: int) -> None:
-    """Accelerate silently falls back to DDP on CPUs, so there we shard with torch itself, over gloo."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh("cpu", (ranks,))
-    for module in [*shard_units(root, class_names), root]:
-        fully_shard(module, mesh=mesh)
-
-
-def fsdp_plugin(class_names: Sequence[str]) -> Any:
-    return FullyShardedDataParallelPlugin(
-        fsdp_version=2,
-        auto_wrap_policy="transformer_based_wrap" if class_names else None,
-        transformer_cls_names_to_wrap=list(class_names) or None,
-        reshard_after_forward=True,
-        cpu_ram_efficient_loading=False,
-    )
 
 
 def write_shards(tensors: Mapping[str, Tensor], folder: Path, group: Any) -> None:
     """Collective over `group`: each rank writes and syncs its own part, and a failure is raised on all."""
     import torch.distributed.checkpoint as dcp
 
+    # The tensors are on the host. Copying ahead would start this thread's current GPU, which is GPU 0 on every rank.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
-        dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        dcp.save(dict(tensors), storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:  # a BaseException, which would pass every handler
         raise next(iter(error.failures.values()))[0] from None
 

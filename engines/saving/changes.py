@@ -28,10 +28,11 @@ _FREE_IN_TRAINING = (
     "eval.distributed", "eval.patience", "eval.min_improvement",
     "train.num_workers", "train.prefetch", "train.max_minutes", "train.max_skipped_updates",
     "train.max_skipped_samples", "train.init_from", "train.init_strict", "train.compile", "train.compile_options",
-    "train.activation_checkpointing", "train.sharded", "train.shard_modules",
+    "train.activation_checkpointing", "train.sharded", "train.shard_modules", "train.reshard_after_forward",
+    "train.cpu_workers", "train.cudnn_benchmark",
 )  # fmt: skip
 _LENGTH = ("train.epochs", "train.max_steps")  # in training, judged by the step count that they give
-_FREE_IN_USE = ("task_class", "eval", "precision", "train.micro_batch_size")
+_FREE_IN_USE = ("task_class", "eval", "precision", "train.micro_batch_size", "train.tf32")
 
 
 def stored_config(folder: Path, task_class: type | None = None) -> dict[str, Any]:

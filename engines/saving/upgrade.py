@@ -24,7 +24,7 @@ from engines.configuration.task_lookup import renamed_task, upgrade_of
 from engines.configuration.values import assign, value_at
 
 # The engine's own keys. Inputs went one at a time, and their predictions stay the same to the bit.
-_FORMER_DEFAULTS = {"infer.batch_size": 1}
+_FORMER_DEFAULTS = {"infer.batch_size": 1, "train.tf32": False}
 
 
 @dataclass

@@ -264,12 +264,13 @@ class Training:
         )
 
     def _announce(self) -> None:
+        precision = self.setup.prepared.forward.precision
         parameters = sum(parameter.numel() for parameter in self.setup.prepared.model.parameters())
         log.info(
             f"{f'Resuming at step {self.step} of' if self.step else 'Training for'} {self.timeline.total_steps} steps "
             f"({self.timeline.steps_per_epoch} per epoch) in {self.folder.path}: {parameters:,} parameters, batch "
             f"{self.setup.feeds.batch_size} in micro-batches of {self.setup.feeds.micro_batch_size}, "
-            f"{self.ranks.count} process(es) on {self.ranks.device.type}."
+            f"{self.ranks.count} process(es) on {self.ranks.device.type}{f' in {precision}' * (precision != 'no')}."
         )
         if understood := self.ranks.on_main(self.task.describe_data):
             log.info(understood)

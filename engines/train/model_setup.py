@@ -1,7 +1,7 @@
 """Recomputed activations and compilation, both done in place."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from engines.errors import UserError, did_you_mean
 from engines.runtime.private_apis import compile_torchs_own
+from engines.runtime.sharding import unit_classes
+from engines.train.module_state import buffers_kept
 
 
 def compile_in_place(model: nn.Module, options: Mapping[str, Any], is_root: bool = True) -> None:
@@ -26,7 +28,11 @@ def compile_in_place(model: nn.Module, options: Mapping[str, Any], is_root: bool
 
 
 def checkpoint_activations(model: nn.Module, patterns: Sequence[str]) -> None:
-    for pattern in patterns:
+    if patterns and not unit_classes(model, patterns):
+        raise UserError(
+            "train.activation_checkpointing: auto finds no block of a transformers model. Name the modules instead."
+        )
+    for pattern in unit_classes(model, patterns):
         depth = pattern.count(".")
         chosen = [
             module
@@ -44,14 +50,5 @@ def checkpoint_activations(model: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def _recomputation_contexts(module: nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    @contextmanager
-    def buffers_kept() -> Iterator[None]:
-        """Recomputing would otherwise update batch-norm statistics a second time."""
-        saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
-        try:
-            yield
-        finally:
-            for buffer, values in saved:
-                buffer.data.copy_(values)  # through .data, or autograd would object to the changed version
-
-    return nullcontext(), buffers_kept()
+    """Recomputing would otherwise update batch-norm statistics a second time."""
+    return nullcontext(), buffers_kept(module)

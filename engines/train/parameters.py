@@ -78,8 +78,7 @@ class Parameters:
                         torch.zeros_like(parameter).to_sparse(1) if kind < 0 else torch.zeros_like(parameter)
                     )
                 if kind < 0:
-                    parameter.grad = parameter.grad.coalesce() / self._ranks.count
-                    dist.all_reduce(parameter.grad)
+                    parameter.grad = self._ranks.sum_sparse(parameter.grad.coalesce() / self._ranks.count)
                 else:
                     dense.setdefault(parameter.dtype, []).append(parameter.grad)
         for gradients in dense.values():

@@ -13,6 +13,7 @@ from engines.errors import UserError
 from engines.feeding.plan import Timeline
 from engines.hooks import Run
 from engines.optimizers import freeze, grows_with_model, sparse_weights, start_momentum
+from engines.runtime.devices import fast_kernels
 from engines.runtime.forward import Forward
 from engines.runtime.private_apis import hide_from_ddp
 from engines.runtime.ranks import Ranks
@@ -32,7 +33,7 @@ from engines.train.schedules import Rates
 class Prepared:
     """`wrapped` and `accelerated` are what a step calls. The task sees the `model` and `optimizers` inside them."""
 
-    def __init__(self, task: Task, built: Built, ranks: Ranks, timeline: Timeline, step: int) -> None:
+    def __init__(self, task: Task, built: Built, ranks: Ranks, timeline: Timeline, step: int, precision: str) -> None:
         config, (model, self.held_modules, self.flipped_by_init) = task.config, built
         train, device = config.train, ranks.device
         freeze(model, config.optimizer.frozen)
@@ -51,7 +52,7 @@ class Prepared:
             compile_in_place(model, train.compile_options)
 
         self.task, self.model, self._accelerator = task, model, ranks.accelerator
-        self.forward = Forward(model, config.precision, device)
+        self.forward = Forward(model, precision, device)
         self._prepare(config, ranks)
         self.parameters = Parameters(model, self.optimizers, ranks)
         if self.sharded and self.parameters.outside:
@@ -60,16 +61,22 @@ class Prepared:
             step, timeline.steps_per_epoch, timeline.total_steps, self.optimizers, ranks.is_main, timeline.epoch_ends
         )
         self.rates = Rates(task, self.run, timeline)
-        self.scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
+        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
         self.average = self._start_average(config)
         # What a resumed run starts from again; checkpoints hold how it has changed since.
         self.switches, self.groups = read_switches(model), GroupHistory(self.optimizers)
         self.buffers = Buffers(nn.ModuleList([model, *self.held_modules.on(device)]))
 
     def _prepare(self, config: Config, ranks: Ranks) -> None:
-        shard_units(self.model, config.train.shard_modules)  # a misspelt name is refused on one process too
+        units = shard_units(self.model, config.train.shard_modules)  # a misspelt name is refused on one process too
+        self.wrapped: Any = self.forward
         if self.sharded:
-            self.wrapped: Any = shard(self.forward, config.train.shard_modules, ranks)
+            if sparse := [name for name, weight in sparse_weights(self.model).items() if weight.requires_grad]:
+                raise UserError(
+                    f"train.sharded: '{sparse[0]}' has sparse gradients, which FSDP2 cannot exchange. Build it with "
+                    "sparse=False, or train unsharded."
+                )
+            shard(self.forward, units, ranks, config.train.reshard_after_forward)
         else:
             self.forward.to(ranks.device)
         self.optimizers = _checked(self.task.optimizers(self.model))
@@ -145,6 +152,10 @@ class Prepared:
                 f"{len(homeless)} unfrozen parameter(s), such as {name}, are in no optimizer and would not change. "
                 "Give them to one in optimizers(), or with add_param_group."
             )
+
+    def fast_kernels(self) -> AbstractContextManager[None]:
+        train, is_cuda = self.task.config.train, self.task.device.type == "cuda"
+        return fast_kernels(train.tf32, train.cudnn_benchmark) if is_cuda else nullcontext()
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Hold back DDP's gradient exchange. FSDP2 keeps exchanging, or it would have to hold whole gradients."""

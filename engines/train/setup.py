@@ -20,6 +20,7 @@ from engines.feeding.feeds import Feeds
 from engines.feeding.fingerprints import changed_data, fingerprint
 from engines.files import content_digests
 from engines.held_out import HeldOut
+from engines.runtime.devices import precision_on
 from engines.runtime.ranks import Ranks, shared
 from engines.runtime.reads import recording_reads
 from engines.runtime.run_log import log
@@ -74,6 +75,7 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     eval_sets = chosen_sets(task, ranks, in_training=True)
     task.held_out.record = drawn_earlier | task.held_out.record
     inputs = ranks.on_main(partial(_inputs, task, feeds, eval_sets, stored.manifest))
+    inputs["precision"] = precision = _precision(task, ranks, stored)
     total_steps, rescored = feeds.timeline.total_steps, any(change.startswith("eval.") for change in changes)
     if checkpoint:
         other_data, other_sets = _changed_inputs(stored.manifest, inputs, is_finished=step >= total_steps)
@@ -91,7 +93,7 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         flipped = stored.state.get("flipped_by_init", {})
         build = partial(resumed_model, task, checkpoint, flipped) if checkpoint else partial(new_model, task, feeds)
         built = ranks.main_first(partial(_seeded, task, "init", build))
-        prepared = _seeded(task, "optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step))
+        prepared = _seeded(task, "optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step, precision))
     new_keys = [key for key in config.record.chosen if not checkpoint or any(each.startswith(key) for each in changes)]
     _refuse_idle_keys(new_keys, set().union(*ranks.gather(read)))
     if checkpoint:
@@ -113,7 +115,8 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
 def require_same_split(task: Task, checkpoint: Checkpoint, accept_changes: bool) -> None:
     """For a run that did not store which samples it held out: drawn again, they are the same only on the same data."""
     if stored := checkpoint.read(type(task)).manifest.get("data"):
-        changes = changed_data(stored, Feeds(_seeded(task, "data", task.streams), task.config).fingerprints())
+        feeds = Feeds(_seeded(task, "data", task.streams), task.config, num_workers=task.num_workers)
+        changes = changed_data(stored, feeds.fingerprints())
     else:
         changes = ["is not recorded"]
     if changes and not accept_changes:
@@ -145,7 +148,7 @@ def _feeds(task: Task, ranks: Ranks, resume_states: Mapping[str, Any]) -> Feeds:
     def make() -> tuple[Feeds, set[str]]:
         with recording_reads(config.train) as read:
             streams = _seeded(task, "data", task.streams)
-        return Feeds(streams, config, resume_states=resume_states), read
+        return Feeds(streams, config, resume_states=resume_states, num_workers=task.num_workers), read
 
     feeds, read = ranks.main_first(make)
     if feeds.batch_size != config.train.batch_size and (
@@ -164,10 +167,17 @@ def _feeds(task: Task, ranks: Ranks, resume_states: Mapping[str, Any]) -> Feeds:
     return last
 
 
+def _precision(task: Task, ranks: Ranks, stored: Stored) -> str:
+    """What auto chose at the run's start holds on any later machine."""
+    if task.config.precision == "auto" == stored.config.get("precision"):
+        return stored.manifest["precision"]
+    return ranks.on_main(partial(precision_on, ranks.device, task.config.precision))
+
+
 def _inputs(task: Task, feeds: Feeds, eval_sets: Mapping[str, EvalSet], manifest: Mapping[str, Any]) -> dict[str, Any]:
     """The manifest's record of what the run is made from."""
     train, workers = task.config.train, task.config.eval.num_workers
-    has_workers = bool(train.num_workers if workers is None else workers)
+    has_workers = bool(task.num_workers if workers is None else workers)
     start = Path(train.init_from or "").expanduser()
     return {
         "batch_size": feeds.batch_size,

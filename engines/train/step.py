@@ -63,7 +63,8 @@ class Updater:
             write_counts = self._write_counts() if number < 2 and len(work) > 1 and not prepared.sharded else None
             try:
                 clean_buffers = prepared.buffers.snapshot()
-                loss = gradients.accumulate(work, update)
+                with prepared.fast_kernels():
+                    loss = gradients.accumulate(work, update)
                 if write_counts:
                     self._point_out_changed_weights(write_counts)
                 self._wait_for_snapshot()

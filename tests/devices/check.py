@@ -23,10 +23,10 @@ from engines.train.step import Updater
 from tests.devices.pretend import pretending
 
 MODES = {
-    "cuda": ("cuda", []),
+    "cuda": ("cuda", ["precision=no"]),
     "bf16": ("cuda", ["precision=bf16"]),
     "fp16": ("cuda", ["precision=fp16"]),
-    "deterministic": ("cuda", ["deterministic=true"]),
+    "deterministic": ("cuda", ["precision=no", "deterministic=true"]),
     "bf16-deterministic": ("cuda", ["precision=bf16", "deterministic=true"]),
     "mps": ("mps", []),
     "mps-bf16": ("mps", ["precision=bf16"]),

@@ -4,7 +4,6 @@ import math
 import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -90,19 +89,17 @@ class Branching(engines.Task):
 
 
 def compare_branching(arguments):
-    """Sharded as on CPUs, and by Accelerate as on GPUs, against unsharded runs before and after in the same process."""
+    """Sharded, against unsharded runs before and after in the same process."""
     folder = Path(arguments[0])
     config = {"train": {"batch_size": 4, "micro_batch_size": 1, "epochs": 3, "shard_modules": ["Heads"]}}
     config |= {"optimizer": {"lr": 0.05, "weight_decay": 0.5}, "log": {"trackers": []}}
 
-    def weights(name, sharded):
-        return trained(config, folder / name, sharded=sharded, task=Branching())
+    def weights(name, sharded, *overrides):
+        return trained(config, folder / name, *overrides, sharded=sharded, task=Branching())
 
     expected = weights("before", False)
-    torch.testing.assert_close(weights("torch", True), expected)
-    if not torch.accelerator.current_accelerator():  # Accelerate would shard onto that
-        with mock.patch.object(sharding, "_is_left_to_accelerate", return_value=True):
-            torch.testing.assert_close(weights("accelerate", True), expected)
+    torch.testing.assert_close(weights("sharded", True), expected)
+    torch.testing.assert_close(weights("gathered", True, "train.reshard_after_forward=false"), expected)
     torch.testing.assert_close(weights("after", False), expected)
 
     engine = engines.Engine(toy.CONFIG, overrides=["train.sharded=true", "train.max_steps=2"], run_dir=folder / "toy")

@@ -49,6 +49,14 @@ def test_what_an_optimizer_can_do_and_has():
     assert private_apis.has_scheduler(plain) and not private_apis.has_scheduler(fused)
 
 
+def test_a_model_from_transformers_declares_its_blocks():
+    from transformers import ViTConfig, ViTModel
+
+    backbone = ViTModel(ViTConfig(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4))
+    assert "ViTLayer" in private_apis.declared_blocks(nn.Sequential(backbone))
+    assert not private_apis.declared_blocks(nn.Linear(1, 1))
+
+
 def test_writes_are_counted():
     tensor = torch.zeros(1)
     before = private_apis.write_count(tensor)

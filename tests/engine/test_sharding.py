@@ -1,4 +1,4 @@
-"""FSDP2, over gloo with `fully_shard` itself, and through Accelerate where there are GPUs."""
+"""FSDP2, which takes the same path over gloo as on GPUs."""
 
 from functools import partial
 
