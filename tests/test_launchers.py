@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+from configparser import ConfigParser
 from pathlib import Path
 
 import psutil
 import pytest
 
+from engines.configuration.extras import extras_for
 from tests.support import toy
 from tests.support.processes import assert_same_weights, free_port, is_alive, last_checkpoint, run, wait_until
 
@@ -51,6 +53,72 @@ def test_launch_script_runs_two_real_ranks_that_die_with_their_launcher(tmp_path
         launcher.kill()
         for process in filter(is_alive, family):
             process.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extras"),
+    [
+        ("", "digits"),
+        ("--mode infer --input_dir photos", "digits image"),
+        ("task.root=photos", "image"),
+        ("--config segmentation/demo", "segmentation"),
+        ("--config=volume/smoke", "volume demo"),
+        ("--config volume/decathlon", "volume"),
+        ("--config own.yaml", "lidar"),
+        ("--run_dir run", "fusion"),
+        ("--run_dir run --checkpoint best", "fusion"),
+        ("--run_dir new", "digits"),
+        ("--checkpoint run", "fusion"),
+        ("--checkpoint someone/model", "all"),
+        ("task_class=mine.Task", ""),
+        ("--config no/such", ""),
+    ],
+)
+def test_a_command_line_needs_its_own_recipes_extra(arguments, extras, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own.yaml").write_text("base: lidar/las")
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text("task_class: funcs.fusion.task.FusionTask")
+    assert extras_for(arguments.split()) == extras.split()
+    declared = ConfigParser()
+    declared.read(ROOT / "setup.cfg")
+    assert set(extras.split()) <= set(declared["options.extras_require"])
+
+
+# Stands for python3 and for the environment's own. It notes each install and launch, and really resolves the extras.
+NOTING_PYTHON = f"""#!/usr/bin/env bash
+case $2 in
+    venv) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
+    pip) echo "install ${{*: -1}}" >>"$NOTES" ;;
+    engines.main) echo launch >>"$NOTES" ;;
+    *) exec "{sys.executable}" "$@" ;;
+esac
+"""
+
+
+def test_launch_script_installs_an_extra_once_when_its_recipe_is_asked_for(tmp_path):
+    root, python, notes = tmp_path / "a checkout", tmp_path / "python", tmp_path / "notes"
+    root.mkdir()
+    for name in ("launch.sh", "setup.cfg", "constraints.txt"):
+        shutil.copy(ROOT / name, root)
+    python.write_text(NOTING_PYTHON)
+    python.chmod(0o755)
+
+    def installs(*arguments, **env):
+        notes.write_text("")
+        finish(start(root / "launch.sh", *arguments, PYTHON=str(python), NOTES=str(notes), **env))
+        *before, last = notes.read_text().splitlines()
+        assert last == "launch"
+        return [line.removeprefix(f"install {root}") for line in before]
+
+    assert installs("train", "--run_dir", tmp_path / "new") == ["", "[digits]"]
+    assert installs("train", "--run_dir", tmp_path / "new") == installs("eval", "--config", "examples/moons.yaml") == []
+    assert installs("train", "--config", "volume/demo") == ["[volume,demo]"]
+    assert installs("infer", "--config", "volume/demo", EXTRAS="heic volume") == ["[heic]"]
+    misspelt = start(root / "launch.sh", "train", PYTHON=str(python), NOTES=str(notes), EXTRAS="hiec")
+    assert "no extra 'hiec'" in misspelt.communicate()[0] and misspelt.returncode == 2
+    (root / "constraints.txt").write_text("torch==3")
+    assert installs("train", "--config", "volume/template") == ["", "[volume]"]
 
 
 @pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")
