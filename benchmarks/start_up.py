@@ -1,48 +1,65 @@
-"""Start-up costs: `--help`, a mistyped flag, and starting or resuming on 1,000 and on 100 million samples.
+"""Start-up costs: one step as a command, `--help`, a mistyped flag, and a start or resume on 100 million samples.
 
 python -m benchmarks.start_up
+
+Every figure is the CPU time of a fresh interpreter on one thread, from its start to its exit.
 """
 
-import resource
+import os
 import subprocess
 import sys
 import tempfile
-import time
-from functools import partial
 from pathlib import Path
 
-from engines.train.loop import Training
-from tests.support import toy
-from tests.support.processes import run
+ROOT = Path(__file__).parents[1]
+TOY = ROOT / "tests/support/toy.yaml"
+BASELINE = "import torch, accelerate; torch.optim.AdamW([torch.zeros(1, requires_grad=True)])"
+REPEATS = 3
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true", "PYTHONDONTWRITEBYTECODE": ""}
 
 
-def probe(result_file, jump_to):
-    """Notes the peak memory at the end. With `jump_to`, the first checkpoint claims that many steps."""
+def cost(*arguments, code=0):
+    """CPU seconds, and peak MB."""
+    command, quiet = [sys.executable, *map(str, arguments)], subprocess.DEVNULL
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, stdout=quiet, stderr=quiet).pid, 0)
+    if os.waitstatus_to_exitcode(status) != code:
+        sys.exit(f"This failed: {' '.join(command)}")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
+
+
+def jumping(step, *arguments):
+    """Runs the command line, whose first checkpoint claims that many steps."""
+    from engines.main import main
+    from engines.train.loop import Training
+
     conclude = Training._conclude
 
     def concluding(self, state):
-        self.step = max(self.step, jump_to)
-        Path(result_file).write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))
+        self.step = max(self.step, int(step))
         return conclude(self, state)
 
     Training._conclude = concluding
+    sys.exit(main(arguments))
 
 
-def main():
-    for flag in ("--help", "--mdoe"):
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "engines.main", flag], capture_output=True)
-        print(f"{flag}: {time.perf_counter() - started:.2f} s")
-    run("--list")  # starts the fork server, so that the times below leave out importing torch
+def main(folder):
+    one_step = ("-m", "engines.main", "--mode", "train", "--config", "examples/moons.yaml", "train.max_steps=1")
+    pairs = [(cost("-c", BASELINE)[0], cost(*one_step, "--run_dir", folder / str(n))[0]) for n in range(REPEATS)]
+    baseline, ours = map(min, zip(*pairs, strict=True))
+    print(f"importing torch and accelerate, and making an AdamW: {baseline:.2f} s")
+    print(
+        f"one step of examples/moons.yaml, with its evaluation, save and report: {ours:.2f} s, {ours / baseline:.2f}x"
+    )
+    for flag, code in {"--help": 0, "--mdoe": 2}.items():
+        print(f"{flag}: {cost('-m', 'engines.main', flag, code=code)[0]:.2f} s")
+    program = "import sys, benchmarks.start_up as this; this.jumping(*sys.argv[1:])"
     for size in (1_000, 100_000_000):
-        with tempfile.TemporaryDirectory() as folder:
-            command = toy.train(f"{folder}/run", f"task.size={size}", "train.max_minutes=0", "eval.sets=[]")
-            for what in ("start", "resume 90% into the fourth epoch"):
-                started = time.perf_counter()
-                run(*command, before=partial(probe, f"{folder}/memory", size * 39 // 100))
-                seconds, megabytes = time.perf_counter() - started, Path(folder, "memory").read_text()
-                print(f"{size:>11,} samples, {what}, one step and a save: {seconds:.2f} s, peak {megabytes} MB")
+        command = ("--mode", "train", "--config", TOY, "--run_dir", folder / f"toy_{size}", f"task.size={size}")
+        for what in ("start", "resume 90% into the fourth epoch"):
+            seconds, megabytes = cost("-c", program, size * 39 // 100, *command, "train.max_minutes=0", "eval.sets=[]")
+            print(f"{size:>11,} samples, {what}, one step and a save: {seconds:.2f} s, peak {megabytes} MB")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

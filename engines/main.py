@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported until the flags have been checked."""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -99,6 +100,14 @@ def _check_flags(options: argparse.Namespace) -> None:
             raise UserError(f"--{flag} has no meaning with --mode {options.mode}. Leave it out.")
 
 
+def _import_torch() -> None:
+    """Its objects last as long as the process. Searching them for garbage is a tenth of a short command."""
+    gc.disable()
+    import_module("torch")
+    gc.freeze()
+    gc.enable()
+
+
 def _run(arguments: Sequence[str]) -> int:
     if arguments and arguments[0] in _COMMANDS:
         return import_module(f"engines.commands.{arguments[0]}").main(arguments[1:])
@@ -111,6 +120,8 @@ def _run(arguments: Sequence[str]) -> int:
         print("\n".join(f"{name:<32}{summary(path)}" for name, path in find_presets().items()))
         return 0
     _check_flags(options)
+    if "torch" not in sys.modules:
+        _import_torch()
 
     from engines.configuration.privacy import stored_values
     from engines.configuration.values import to_yaml
