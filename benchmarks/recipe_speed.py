@@ -2,7 +2,7 @@
 
 python -m benchmarks.recipe_speed [PRESET ...]
 
-On a GPU it also runs each in bf16 and fp16, and reports the device's peak memory.
+`benchmarks.gpu` measures the large networks.
 """
 
 import logging
@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import engines
+from engines.runtime.devices import default_device
 from engines.runtime.storage import read_json_lines
 
 DEMOS = ["image/digits", "mesh/demo", "volume/demo", "lidar/demo", "deform/demo", "fusion/demo"]
@@ -21,8 +22,8 @@ WARM_UP, STEPS = 10, 40
 OVERRIDES = [f"train.max_steps={STEPS}", f"log.every_steps={WARM_UP}", "eval.sets=[]", "checkpoint.every_steps=1000"]
 
 
-def measure(preset, precision, run_dir):
-    engines.Engine(preset, overrides=[*OVERRIDES, f"precision={precision}"], run_dir=run_dir).train()
+def measure(preset, run_dir):
+    engines.Engine(preset, overrides=OVERRIDES, run_dir=run_dir).train()
     lines = [line for line in read_json_lines(run_dir / "metrics.jsonl") if line["step"] > WARM_UP]
     data, compute = (sum(line[f"seconds/{activity}"] for line in lines) for activity in ("data", "compute"))
     model = engines.load(run_dir)
@@ -36,16 +37,10 @@ def measure(preset, precision, run_dir):
 
 def main(*presets):
     logging.disable(logging.INFO)
-    on_gpu = torch.cuda.is_available()
-    print(torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads")
+    print(f"{default_device().type}, {torch.get_num_threads()} threads")
     for preset in presets or DEMOS:
-        for precision in ("no", "bf16", "fp16") if on_gpu else ("no",):
-            with tempfile.TemporaryDirectory() as run_dir:
-                row = measure(preset, precision, Path(run_dir))
-            if on_gpu:
-                row += f", {precision}, peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB"
-                torch.cuda.reset_peak_memory_stats()
-            print(f"{preset:<14}{row}", flush=True)
+        with tempfile.TemporaryDirectory() as run_dir:
+            print(f"{preset:<14}{measure(preset, Path(run_dir))}", flush=True)
 
 
 if __name__ == "__main__":
