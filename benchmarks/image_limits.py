@@ -35,7 +35,7 @@ def main(classes="21000"):
         for number in range(int(classes)):
             (root / str(number)).mkdir(parents=True)
             Image.new("RGB", (8, 8), number).save(root / f"{number}/a.png")
-            os.link(root / f"{number}/a.png", root / f"{number}/b.png")
+            Image.new("RGB", (8, 9), number).save(root / f"{number}/b.png")
         settings = [f"task.root={root}", "task.image_size=16", "train.max_steps=2"]
         measure(f"{classes} classes", "--mode", "train", "--config", "image/folder", "--run_dir", run_dir, *settings)
         print(f"One evaluation on disk: {next(run_dir.rglob('metrics.json')).stat().st_size / 1e6:.1f} MB")

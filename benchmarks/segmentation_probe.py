@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 from data.formats.images import read_rgb
-from data.segmentation.samples import as_tensor
+from data.image.pictures import as_array
 from funcs.confusion import confusion_matrix, iou_summary
-from models.image.backbones import Backbone, describe_backbone
+from funcs.image.pretrained import describe_backbone, load_backbone
 
 BACKBONE, PATCH, IGNORED = "facebook/dinov2-small", 14, 255
 
@@ -28,7 +28,7 @@ def read_split(folder, backbone):
     for path in sorted((folder / "images").iterdir()):
         photo = read_rgb(path)
         whole_patches = photo.resize([round(side / PATCH) * PATCH for side in photo.size])
-        features.append(backbone.feature_map(as_tensor(whole_patches)[None] / 255)[0].permute(1, 2, 0))
+        features.append(backbone.feature_map(torch.from_numpy(as_array([whole_patches]))[None])[0].permute(1, 2, 0))
         masks.append(torch.from_numpy(np.array(Image.open(folder / "masks" / f"{path.stem}.png"))))
     return torch.stack(features), torch.stack(masks)
 
@@ -64,8 +64,7 @@ def main():
     parser.add_argument("--root", type=Path, required=True)
     root = parser.parse_args().root
     torch.manual_seed(0)
-    backbone = Backbone(describe_backbone(BACKBONE), 224, frozen=True)
-    backbone.load_pretrained(BACKBONE)
+    backbone = load_backbone(BACKBONE, describe_backbone(BACKBONE), 224)
     (features, masks), val, test = (read_split(root / split, backbone) for split in ("train", "val", "test"))
     classes = range(int(masks[masks != IGNORED].max()) + 1)
     shares = torch.stack([F.adaptive_avg_pool2d((masks == c).float(), features.shape[1:3]) for c in classes], -1)

@@ -5,7 +5,7 @@ task:
   class_weights: [1, 1, 1, 1.5, 4]  # unweighted, it never predicts a pole in degraded photos
   widths: [8, 16, 32]
   crop: 64
-  augment: {zoom: 1.0, brightness: 0.0, contrast: 0.0}
+  augment: {zoom: 1.0, flip: true, brightness: 0.0, contrast: 0.0}
 train: {max_steps: 600, batch_size: 8}
 optimizer: {lr: 1.0e-2}
 eval: {every_epochs: null}

@@ -7,3 +7,4 @@ task:
   label_ids: [[0, 1, 2, 3, 4], [5], [6, 7], [8, 9, 10, 11], [14], [15], [16], [17, 18], [19], [20], [21]]
   upright: false
   scale: 0.5
+  augment: {flip: true}

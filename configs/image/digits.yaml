@@ -4,7 +4,7 @@ task:
   digits: true
   image_size: 28
   widths: [16, 32, 64, 64]
-  augment: {min_area: 0.85, rotation: 10, shift: 0.06, flip: false, brightness: 0}
+  augment: {min_area: 0.85, margin: 0, rotation: 10, shift: 0.06, brightness: 0}
 train:
   epochs: 6
   batch_size: 64

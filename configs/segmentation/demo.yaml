@@ -5,6 +5,6 @@ task:
   class_names: [background, disc, box]
   widths: [8, 16, 32, 48]
   crop: 64
-  augment: {zoom: 1.2}
+  augment: {zoom: 1.2, flip: true}
 train: {epochs: 20, cpu_workers: 1}
 optimizer: {lr: 8.0e-3}

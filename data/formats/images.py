@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
+from data.formats.tiff import tiff_pages
 from engines.errors import InputError, warn
 
 COMMON_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm")
@@ -30,8 +31,8 @@ class MissingDecoder(InputError):
     """Nothing is wrong with the file."""
 
 
-def open_image(path: Path, upright: bool = True, at_least: int | None = None) -> Image.Image:
-    """The decoded first frame in its stored mode, turned by its EXIF orientation unless `upright` is off.
+def open_image(path: Path, upright: bool = True, at_least: int | None = None, page: int | None = None) -> Image.Image:
+    """The first frame, or a TIFF's `page` from 0, in its stored mode, turned by its EXIF orientation if `upright`.
 
     With `at_least`, a JPEG may decode at a reduced size whose sides are still that long, which is much faster. A HEIC
     photo is always upright, since its decoder turns it.
@@ -39,8 +40,9 @@ def open_image(path: Path, upright: bool = True, at_least: int | None = None) ->
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also turned.
         with path.open("rb") as file, _opened(file, path) as image:
-            # The further frames of these two are previews, depth maps and layers of the one picture.
-            if getattr(image, "is_animated", False) and image.format not in ("MPO", "PSD"):
+            if page:
+                image.seek(tiff_pages(path)[page].directory)
+            elif page is None and _has_further_frames(image, path):
                 warn(f"{path} has several pages or frames, and only the first is read. Save each as its own file.")
             if at_least:
                 image.draft(None, (at_least, at_least))
@@ -114,6 +116,13 @@ def is_image(path: Path) -> bool:
         raise
     except (OSError, SyntaxError, ValueError):
         return False
+
+
+def _has_further_frames(image: Image.Image, path: Path) -> bool:
+    """Those of MPO and PSD are previews, depth maps and layers of the one picture."""
+    if image.format == "TIFF":
+        return len(tiff_pages(path)) > 1
+    return getattr(image, "is_animated", False) and image.format not in ("MPO", "PSD")
 
 
 def _opened(file: BinaryIO, path: Path) -> Image.Image:

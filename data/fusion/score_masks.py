@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from data.formats.orientation import as_stored, exif_orientation
 from data.fusion.options import MaskOptions
 from data.fusion.scenes import Photo
 from data.segmentation.masks import MaskCoding, survey_masks
-from data.segmentation.orientation import as_stored, exif_orientation
 from engines.errors import InputError
 
 _SECTION = "task.prepare.masks"

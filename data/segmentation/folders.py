@@ -1,7 +1,5 @@
 """Finding photos and their masks, and the split that each pair belongs to."""
 
-import logging
-import random
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,10 +13,6 @@ from data.segmentation.coco import CocoFile, Outlines, PhotoIndex, find_coco_fil
 from data.split_names import SPLITS, SplitChoice, find_splits, read_folder_splits, split_named
 from engines.errors import InputError
 from engines.files import walk
-
-logger = logging.getLogger("stepkeel.segmentation")
-
-_HELD_OUT_SHARE = 0.1
 
 Place = tuple[str, ...]  # names on the way from the root
 
@@ -48,7 +42,6 @@ def read_layout(
     """A photo lies below a folder named `images`, and its mask at the same place below `masks`, or in a COCO file.
 
     The split is the top folder's in `split.json`, else a folder name on the way to the photo, else `train`.
-    Without a `val` split, a tenth of the training pairs is held out.
     """
     layout, files, choice = Layout(LeftOut(root)), [], choice or SplitChoice()
     for path in walk(root):
@@ -77,10 +70,6 @@ def read_layout(
             layout.left_out.add("photo(s) in no split", pair.photo)
     _list_unused(root, files, [pair for pair, _ in placed.values()], images, masks, layout)
     layout.left_out.warn()
-    if len(train := layout.pairs["train"]) > 1 and not layout.pairs["val"]:
-        held = set(random.Random(0).sample(train, max(1, round(_HELD_OUT_SHARE * len(train)))))
-        layout.pairs |= {"train": [pair for pair in train if pair not in held], "val": sorted(held)}
-        logger.warning(f"{root} has no val split, so {len(held)} of {len(train)} training photos are held out.")
     return layout
 
 

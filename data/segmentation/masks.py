@@ -1,7 +1,8 @@
 """Reading segmentation masks: class ids as grey values or palette indices, or one colour per class."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from data.formats.images import open_image
+from data.formats.rasters import Box, Raster, Size, cut, open_stored
+from data.formats.tiff import page_numbers
 from data.segmentation.coco import Outlines
 from engines.errors import InputError
 
@@ -17,6 +19,14 @@ IGNORED = 255
 _MAX_FOUND_COLOURS = 64
 _COUNTED_MASKS = 512
 _RAREST_SHARE = 1e-4  # a rarer class weighs no more than this one
+_WINDOW_SIDE = 2048
+
+
+@dataclass(frozen=True)
+class Mask:
+    size: Size
+    read: Callable[[Box], NDArray[np.uint8]]  # (h, w) classes, `IGNORED` where there is none
+    place: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,23 @@ class MaskCoding:
     section: str = "task"  # where the config has these keys, for messages
 
     def read(self, path: Path | Outlines, upright: bool = True) -> NDArray[np.uint8]:
-        """(H, W) classes, `IGNORED` where there is none."""
+        mask = self.open(path, upright)
+        return mask.read((0, 0, *mask.size))
+
+    def open(self, path: Path | Outlines, upright: bool = True, page: int | None = None) -> Mask:
         if isinstance(path, Outlines):
             uncovered = self.class_names.index(self.background) if self.background in self.class_names else IGNORED
-            return path.draw(self.class_names, uncovered, IGNORED)
-        image = open_image(path, upright)
+            classes = path.draw(self.class_names, uncovered, IGNORED)
+        elif isinstance(stored := open_stored(path, page, upright), Raster):
+            return Mask(stored.size, partial(self._read_window, path, stored), stored.place)
+        else:
+            classes = self._decode(path, stored)
+        return Mask((classes.shape[1], classes.shape[0]), partial(_sliced, classes))
+
+    def _read_window(self, path: Path, raster: Raster, box: Box) -> NDArray[np.uint8]:
+        return self._decode(path, _window(raster, box))
+
+    def _decode(self, path: Path, image: Image.Image) -> NDArray[np.uint8]:
         if self.colours:
             return self._from_colours(path, _packed_colours(image))
         ids = _ids(image)
@@ -79,8 +101,7 @@ def survey_masks(
     ids: set[int] = set()
     colours: set[int] = set()
     in_colour = False
-    for path in paths:
-        image = open_image(path)
+    for path, image in _windows(paths):
         values = _ids(image)
         in_colour |= values is None
         if values is not None:
@@ -104,16 +125,58 @@ def survey_masks(
     return max(labels) + 1, []
 
 
-def balancing_weights(masks: Sequence[Path | Outlines], coding: MaskCoding, power: float) -> list[float]:
-    """Each class's share of the pixels to the minus `power`, scaled to a mean of 1 over the labelled pixels."""
-    spread = masks[:: -(-len(masks) // _COUNTED_MASKS)]
-    pixels = np.sum([np.bincount(coding.read(mask).ravel(), minlength=IGNORED + 1) for mask in spread], axis=0)
+def balancing_weights(
+    masks: Sequence[tuple[Path | Outlines, int | None]], coding: MaskCoding, power: float
+) -> list[float]:
+    """Each class's share of the pixels to the minus `power`, scaled to a mean of 1 over the labelled pixels.
+
+    `masks` come with their pages.
+    """
+    spread = (coding.open(path, page=page) for path, page in masks[:: -(-len(masks) // _COUNTED_MASKS)])
+    windows = (mask.read(box) for mask in spread for box in cut((0, 0, *mask.size), _WINDOW_SIDE))
+    pixels = np.sum([np.bincount(classes.ravel(), minlength=IGNORED + 1) for classes in windows], axis=0)
     counts = pixels[: coding.num_classes]
     if not counts.any():
-        raise InputError(f"Masks such as {masks[0]} label no pixel. Check task.label_ids and task.ignore_labels.")
+        raise InputError(f"Masks such as {masks[0][0]} label no pixel. Check task.label_ids and task.ignore_labels.")
     shares = counts / counts.sum()
     weights = np.maximum(shares, _RAREST_SHARE) ** -power
     return (weights / (weights @ shares)).round(4).tolist()
+
+
+def _sliced(classes: NDArray[np.uint8], box: Box) -> NDArray[np.uint8]:
+    return classes[box[1] : box[3], box[0] : box[2]]
+
+
+def _windows(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
+    for path in paths:
+        for stored in (open_stored(path, page) for page in page_numbers(path)):
+            if isinstance(stored, Raster):
+                yield from ((path, _window(stored, box)) for box in cut((0, 0, *stored.size), _WINDOW_SIDE))
+            else:
+                yield path, stored
+
+
+def _window(raster: Raster, box: Box) -> Image.Image:
+    """As Pillow would have read it, with `IGNORED` for no data."""
+    values = raster.read(box)
+    if len(values) in (3, 4) and raster.dtype == np.uint8:
+        return Image.fromarray(values.transpose(1, 2, 0))
+    if len(values) > 1 and raster.roles[1:] != ("alpha",):
+        raise InputError(
+            f"{raster.name} has {len(values)} bands. Save a mask as one band of classes, or 8-bit colours."
+        )
+    # GIS tools call 0 "no data" when they burn polygons into an empty raster, where it is the background.
+    ids, missing = values[0], ~np.isfinite(values[0]) | (values[0] == (raster.no_data or np.nan))
+    if raster.palette is not None:
+        image = Image.fromarray(np.where(missing, IGNORED, ids).astype(np.uint8))
+        colours = raster.palette[:256].copy()
+        colours[IGNORED:, 3] = 0 if missing.any() else colours[IGNORED:, 3]
+        image.putpalette(colours.tobytes(), "RGBA")
+        return image
+    ids = np.where(missing, np.uint8(IGNORED), ids)
+    if raster.dtype.kind == "f" and (ids % 1).any():
+        raise InputError(f"{raster.name} holds fractions. Save it with whole classes, resampled by nearest neighbour.")
+    return Image.fromarray(ids if ids.dtype == np.uint8 else ids.astype(np.int32))
 
 
 def _ids(image: Image.Image) -> NDArray[Any] | None:

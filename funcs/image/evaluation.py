@@ -1,7 +1,7 @@
 """Scoring a classifier."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class ScoreClasses(EvalFunc[Task]):
         loss = F.cross_entropy(logits, labels, reduction="sum")
         labels, predicted = labels.cpu(), logits.argmax(dim=1).cpu()
         if indices[0] == 0:
-            sheet = prediction_sheet(images, labels.tolist(), predicted.tolist(), classes)
+            sheet = prediction_sheet(_views(self, images), labels.tolist(), predicted.tolist(), classes)
             sheet.save(self.picture_path("first_batch"))
         if len(classes) <= self.task.settings.max_matrix_classes:
             return {"loss": loss, "confusion": confusion_matrix(labels, predicted, len(classes))}
@@ -66,7 +66,7 @@ class ScoreLabelSets(EvalFunc[Task]):
             rows = torch.cat([truth, predicted]).cpu()
             captions = ["+".join(classes[index] for index in row.nonzero()[:, 0]) or "-" for row in rows]
             numbers = [captions.index(caption) for caption in captions]
-            sheet = prediction_sheet(images, numbers[: len(images)], numbers[len(images) :], captions)
+            sheet = prediction_sheet(_views(self, images), numbers[: len(images)], numbers[len(images) :], captions)
             sheet.save(self.picture_path("first_batch"))
         return {
             "loss": F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / logits.shape[1],
@@ -83,6 +83,11 @@ class ScoreLabelSets(EvalFunc[Task]):
             "loss": totals["loss"] / num_samples,
             "per_class": _per_class(self.task.facts["class_names"], scores),
         }
+
+
+def _views(func: EvalFunc[Any], images: Tensor) -> Callable[[int], Tensor]:
+    """Of a set's first batch, which may hold cached features."""
+    return func.task.images(func.set_name).view if images.ndim == 2 else images.__getitem__
 
 
 def _per_class(classes: Sequence[str], scores: ClassScores) -> Table:

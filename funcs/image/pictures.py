@@ -1,25 +1,27 @@
 """Pictures of a classifier's predictions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from PIL import Image, ImageDraw
 from torch import Tensor
+
+from data.image.pictures import as_shown
 
 _TILE, _CAPTION, _COLUMNS, _MOST = 96, 16, 8, 32  # pixels, pixels, tiles, tiles
 
 
 def prediction_sheet(
-    images: Tensor, truths: Sequence[int], predictions: Sequence[int], classes: Sequence[str]
+    view: Callable[[int], Tensor], truths: Sequence[int], predictions: Sequence[int], classes: Sequence[str]
 ) -> Image.Image:
-    """Images (B, 3, H, W) in 0..1, mistakes first, each captioned "prediction" or "prediction (truth)"."""
+    """The images that `view` gives by index, mistakes first, each captioned "prediction" or "prediction (truth)"."""
     shown = sorted(range(len(truths)), key=lambda index: truths[index] == predictions[index])[:_MOST]
     sheet = Image.new(
         "RGB", (min(len(shown), _COLUMNS) * _TILE, math.ceil(len(shown) / _COLUMNS) * (_TILE + _CAPTION)), "white"
     )
     for place, index in enumerate(shown):
         tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
-        pixels = (images[index].permute(1, 2, 0) * 255).round().byte().cpu().numpy()
+        pixels = as_shown(view(index).cpu().numpy())
         tile.paste(Image.fromarray(pixels).resize((_TILE - 2, _TILE - 2)), (1, 1))
         truth, prediction = classes[truths[index]], classes[predictions[index]]
         caption, colour = (prediction, "darkgreen") if truth == prediction else (f"{prediction} ({truth})", "red")

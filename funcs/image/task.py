@@ -1,40 +1,47 @@
 """Image classification."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from data.file_lists import describe_dataset, require_folder
-from data.formats.images import IMAGE_SUFFIXES, read_rgb, rgb_from
 from data.image import sources
 from data.image.class_folders import FOLDER_LAYOUT
+from data.image.hub_rows import hub_source
 from data.image.label_tables import LayoutKeys
 from data.image.labelled import ClassificationDataset, classes_of
 from data.image.layouts import read_layout
-from data.image.transforms import centre_view, random_view
+from data.image.pictures import Picture
+from data.image.transforms import Square
 from data.split_names import SPLITS
-from engines import EvalSet, InferInput, Outputs, Step, Stream, Task, UserError
+from engines import EvalSet, InferInput, Outputs, Step, Stream, UserError
 from funcs.image.evaluation import ScoreClasses, ScoreLabelSets
+from funcs.image.feature_cache import CachedImages
+from funcs.image.picture_task import PictureTask
 from funcs.image.settings import ClassifySettings
-from models.image.backbones import Backbone, describe_backbone
 from models.image.classifier import Classifier, SmallCNN
 
 
-class ClassifyTask(Task[ClassifySettings]):
+class ClassifyTask(PictureTask[ClassifySettings]):
     Settings = ClassifySettings
     eval_func_maps = {"classification": ScoreClasses, "multi_label": ScoreLabelSets}
     # Where the data is and how to read it: its fingerprint catches other data.
-    harmless_keys = ("root", "dataset", "labels", "max_matrix_classes")
+    harmless_keys = ("root", "dataset", "labels", "cache_dir", "max_matrix_classes")
     inference_keys = ("dataset_subset", "image_column", "label_column", "label_separator", "splits", "threshold")
-    input_suffixes = IMAGE_SUFFIXES
 
     @property
-    def _decode_size(self) -> int:
-        return 2 * self.settings.image_size  # leaves detail for the smallest crops
+    def backbone_size(self) -> int:
+        return self.settings.image_size
+
+    @cached_property
+    def _square(self) -> Square:
+        return Square(self.settings.image_size, self.settings.whole_picture)
 
     @property
     def _multi_label(self) -> bool:
@@ -50,18 +57,24 @@ class ClassifyTask(Task[ClassifySettings]):
             label_separator=s.label_separator,
             multi_label=s.multi_label,
             splits=s.splits,
+            group_column=s.group_column,
         )
+        flattens = bool(self.facts) and self.bands.flattens
         if s.dataset:
-            return sources.hub_source(s.dataset, s.dataset_subset, s.image_column, s.label_column, s.splits)
+            columns = s.image_column, s.label_column
+            return hub_source(s.dataset, s.dataset_subset, *columns, s.splits, s.group_column, flattens)
         if s.digits and not s.root:
             return sources.Source(sources.mnist_digits(), "MNIST")
         root = require_folder(s.root, "task.root", FOLDER_LAYOUT)
-        return sources.folder_source(root, read_layout(root, keys), self._decode_size)
+        layout = read_layout(root, keys)
+        if s.group_pattern:
+            layout = replace(layout, groups=self.groups_by_pattern(layout.labels.get("train", ())))
+        return sources.folder_source(root, layout, self._square.decode_size, flattens)
 
     @cached_property
     def _splits(self) -> sources.Splits:
-        s, splits = self.settings, self._source.splits
-        return sources.with_validation(splits, s.val_fraction, s.dataset or s.root) if s.val_fraction else splits
+        s = self.settings
+        return sources.with_validation(self._source.splits, s.val_fraction, self.hold_out, s.dataset or s.root)
 
     def prepare_data(self) -> None:
         if "train" not in self._splits:
@@ -69,10 +82,10 @@ class ClassifyTask(Task[ClassifySettings]):
             rest = f" Left out: {self._source.left_out}." if self._source.left_out else ""
             raise UserError(f"{origin} has no labelled train split.{rest} Add one, or name it with task.splits.train.")
         if self.settings.digits and not (self.settings.root or self.settings.dataset):
-            held_out, folder = self._splits["val"], self.run_dir / "samples"
-            folder.mkdir(exist_ok=True)
-            for key, label in list(zip(held_out.keys, held_out.labels, strict=True))[::50]:
-                held_out.read(key).save(folder / f"digit_{label}_row_{key}.png")
+            held_out = self._splits["val"]
+            with self.replacing("samples", shared=True) as folder:
+                for key, label in list(zip(held_out.keys, held_out.labels, strict=True))[::50]:
+                    cast(Image.Image, held_out.reader.read(key)).save(folder / f"digit_{label}_row_{key}.png")
 
     def derive_facts(self) -> dict[str, Any]:
         s, classes = self.settings, list(self._splits["train"].class_counts())
@@ -80,24 +93,40 @@ class ClassifyTask(Task[ClassifySettings]):
         multi_label = any(len(classes_of(label)) != 1 for label in labels) if s.multi_label is None else s.multi_label
         if len(classes) < (1 if multi_label else 2):
             raise UserError(f"The training data has only the class {classes}. task.root should hold {FOLDER_LAYOUT}.")
-        backbone = s.backbone and describe_backbone(s.backbone)
-        return {"class_names": classes, "multi_label": multi_label, "backbone": backbone}
+        train = self._splits["train"]
+        return {"class_names": classes, "multi_label": multi_label, **self.picture_facts(train.reader.read, train.keys)}
 
     def describe_data(self) -> str:
         sizes = {name: len(self._splits[name].keys) for name in SPLITS if name in self._splits}
         origin = self._source.origin + (", with any number of classes each" if self._multi_label else "")
-        return describe_dataset(origin, sizes, "images", self._splits["train"].class_counts(), self._source.left_out)
+        said = describe_dataset(origin, sizes, "images", self._splits["train"].class_counts(), self._source.left_out)
+        return f"{said}\nThe model takes {self.bands}."
+
+    def images(self, split: str, view: Callable[[Picture], Tensor] | None = None) -> ClassificationDataset:
+        classes = self.facts["class_names"]
+        return ClassificationDataset(
+            self._splits[split], classes, self.bands, view or self._square.plain, self._multi_label
+        )
+
+    @cached_property
+    def _cached(self) -> dict[str, CachedImages]:
+        cache = self.feature_cache(asdict(self._square), as_maps=False)
+        return {split: CachedImages(self.images(split), cache) for split in ("train", "val") if split in self._splits}
+
+    def fill_caches(self, rank: int, ranks: int) -> None:
+        for cached in self._cached.values() if self.uses_cache else ():
+            cached.cache.fill(cached.keys, cached.images.view, rank, ranks, self.config.train.num_workers)
 
     def streams(self) -> Mapping[str, Stream]:
-        view = partial(random_view, size=self.settings.image_size, augment=self.settings.augment)
-        dataset = ClassificationDataset(self._splits["train"], self.facts["class_names"], view, self._multi_label)
-        return {"train": Stream(dataset)}
+        self.in_training = True
+        view = partial(self._square.random, augment=self.settings.augment, is_photo=not self.bands.low)
+        return {"train": Stream(self._cached["train"] if self.uses_cache else self.images("train", view))}
 
     def eval_sets(self) -> Mapping[str, EvalSet]:
-        view = partial(centre_view, size=self.settings.image_size)
+        cached = self._cached if self.uses_cache and self.in_training else {}
         return {
             name: EvalSet(
-                ClassificationDataset(self._splits[name], self.facts["class_names"], view, self._multi_label),
+                cached.get(name) or self.images(name),
                 kind="multi_label" if self._multi_label else "classification",
                 in_training=name != "test",
             )
@@ -107,16 +136,8 @@ class ClassifyTask(Task[ClassifySettings]):
 
     def build_model(self) -> Classifier:
         s = self.settings
-        backbone = (
-            Backbone(self.facts["backbone"], s.image_size, s.freeze_backbone)
-            if self.facts["backbone"]
-            else SmallCNN(s.widths)
-        )
+        backbone = self.build_backbone() or SmallCNN(s.widths, self.bands.count)
         return Classifier(backbone, backbone.width, len(self.facts["class_names"]), s.dropout)
-
-    def init_weights(self, model: Classifier) -> None:
-        if self.settings.backbone and isinstance(model.backbone, Backbone):
-            model.backbone.load_pretrained(self.settings.backbone)
 
     def loss(self, model: Classifier, batch: tuple[Tensor, Tensor], step: Step) -> Tensor:
         images, labels = batch
@@ -126,10 +147,10 @@ class ClassifyTask(Task[ClassifySettings]):
         return F.cross_entropy(model(images), labels, label_smoothing=smoothing)
 
     def read_input(self, item: InferInput) -> Tensor:
-        return centre_view(read_rgb(item.path, at_least=self._decode_size), self.settings.image_size)
+        return self._square.plain(self.bands.open(item.path, self.page_of(item), at_least=self._square.decode_size))
 
     def convert_input(self, value: Any) -> Tensor:
-        return centre_view(rgb_from(value), self.settings.image_size)
+        return self._square.plain(self.bands.from_memory(value))
 
     def infer_batch(
         self, model: Classifier, loaded: Sequence[Tensor], outputs: Sequence[Outputs]
@@ -152,7 +173,8 @@ class ClassifyTask(Task[ClassifySettings]):
         network = f"a {len(s.widths)}-stage convolutional network"
         if s.backbone:
             network = f"a linear head on the {'frozen' if s.freeze_backbone else 'fine-tuned'} backbone {s.backbone}"
+        loss = "binary cross-entropy" if self._multi_label else "cross-entropy"
         return (
-            f"Images were classified into {len(self.facts['class_names'])} classes by {network}, trained with "
-            f"{'binary ' if self._multi_label else ''}cross-entropy on random {s.image_size} px crops."
+            f"Images were classified into {len(self.facts['class_names'])} classes by {network}, trained with {loss} "
+            f"at {s.image_size} px, {'without' if self.uses_cache else 'with'} augmentation."
         )

@@ -4,13 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
-from engines import EvalFunc, Metrics, Task, Totals
+from data.formats.rasters import size_of
+from data.segmentation.samples import MaskedPhoto
+from engines import EvalFunc, Metrics, Totals
 from funcs.confusion import confusion_matrix, iou_summary
 from funcs.palette import blend_labels
-from funcs.segmentation.inference import labels_at, mask_colours, probabilities
+from funcs.segmentation.inference import mask_colours
+from funcs.segmentation.prediction import BlockPredictor
+from funcs.segmentation.previews import ClassMap, fitted, shown
 from funcs.segmentation.settings import SegmentSettings
 
 _PICTURES = 4
@@ -22,26 +27,34 @@ def ignored_classes(settings: SegmentSettings, facts: Mapping[str, Any]) -> Sequ
     return () if facts["colours"] or settings.label_ids else settings.ignore_labels
 
 
-class PixelScores(EvalFunc[Task]):
-    def score(self, model: Any, batch: list[tuple[Tensor, Tensor]], indices: Sequence[int]) -> Totals:
-        matrices = []
-        for index, (photo, mask) in zip(indices, batch, strict=True):
-            labels = labels_at(probabilities(self.task, model, photo), mask.shape)
-            matrices.append(confusion_matrix(mask, labels, len(self.task.facts["class_names"])))
+class PixelScores(EvalFunc[Any]):
+    def score(self, model: Any, batch: list[MaskedPhoto], indices: Sequence[int]) -> Totals:
+        predictor, count = (
+            BlockPredictor.of(self.task, self.task.with_cache(model)),
+            len(self.task.facts["class_names"]),
+        )
+        matrix = torch.zeros(count, count, dtype=torch.int64)
+        for index, photo in zip(indices, batch, strict=True):
+            size = fitted(size_of(photo.box), _PANEL_SIDE)
+            panels = ClassMap(photo.box, size), ClassMap(photo.box, size)
+            for box, predicted in (
+                piece for block in predictor.blocks(photo.picture, photo.box) for piece in block.classes()
+            ):
+                truth, predicted = photo.classes(box), predicted.cpu()
+                matrix += confusion_matrix(torch.tensor(truth), predicted, count)
+                panels[0].add(box, truth)
+                panels[1].add(box, predicted.numpy())
             if index < _PICTURES:
-                self._draw(photo, mask, labels).save(self.picture_path(f"photo_truth_prediction_{index}"))
-        return {"confusion": sum(matrices)}
+                sheet = self._draw(shown(photo.picture, photo.box, size), *(panel.classes for panel in panels))
+                sheet.save(self.picture_path(f"photo_truth_prediction_{index}"))
+        return {"confusion": matrix}
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
         ignored = ignored_classes(self.task.settings, self.task.facts)
         metrics = iou_summary(totals["confusion"], self.task.facts["class_names"], ("pixels", "iou", "f1"), ignored)
         return {"pixel_accuracy" if name == "accuracy" else name: value for name, value in metrics.items()}
 
-    def _draw(self, photo: Tensor, *masks: Tensor) -> Image.Image:
-        height, width = (max(side * _PANEL_SIDE // max(photo.shape[1:]), 1) for side in photo.shape[1:])
-        plain = np.asarray(Image.fromarray(photo.permute(1, 2, 0).cpu().numpy()).resize((width, height)))
-        small = [
-            Image.fromarray(mask.cpu().numpy()).resize((width, height), Image.Resampling.NEAREST) for mask in masks
-        ]
-        panels = [blend_labels(plain, np.asarray(mask), mask_colours(self.task.facts)) for mask in small]
-        return Image.fromarray(np.hstack([plain, *panels]))
+    def _draw(self, plain: NDArray[np.uint8], *masks: NDArray[np.uint8]) -> Image.Image:
+        sheet = np.hstack([plain, *(blend_labels(plain, mask, mask_colours(self.task.facts)) for mask in masks)])
+        times = max(_PANEL_SIDE // max(plain.shape[:2]), 1)
+        return Image.fromarray(sheet.repeat(times, axis=0).repeat(times, axis=1))

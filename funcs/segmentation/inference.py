@@ -1,30 +1,39 @@
-"""A photo's mask, overlay and score map."""
+"""A picture's mask, overlay and score map."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
-from data.formats.images import read_rgb
-from data.segmentation.orientation import as_stored, exif_orientation
-from data.segmentation.samples import as_tensor
-from engines import Outputs, Task, UserError
+from data.formats.images import MAX_PIXELS
+from data.formats.orientation import as_stored, exif_orientation
+from data.formats.rasters import Box, Size, class_raster
+from data.image.pictures import Photo, Picture, scaled
+from data.segmentation.masks import IGNORED
+from engines import Outputs
 from funcs.palette import blend_labels, class_colours
-from funcs.segmentation.settings import SegmentSettings
-from models.segmentation.segmenter import PIXELS_PER_FORWARD, stacked_probabilities
+from funcs.segmentation.prediction import Block, BlockPredictor
+from funcs.segmentation.previews import ClassMap, ScoreMap, fitted, shown
 
-MAX_SCORES = 10**9  # classes times pixels: 4 GB
+_RASTER_OVERLAY_SIDE = 2048
 
-Loaded = tuple[Path | None, Image.Image]  # no path for a photo that was given in memory
+
+class Loaded(NamedTuple):
+    picture: Picture
+    orientation: int = 1  # the EXIF turn that reading has applied
+
+
+def load(task: Any, path: Path, page: int | None = None) -> Loaded:
+    picture = task.bands.open(path, page, task.settings.upright)
+    is_turned = task.settings.upright and not picture.place
+    return Loaded(picture, exif_orientation(path, page) if is_turned else 1)
 
 
 def mask_colours(facts: Mapping[str, Any]) -> NDArray[np.uint8]:
@@ -32,84 +41,75 @@ def mask_colours(facts: Mapping[str, Any]) -> NDArray[np.uint8]:
     return np.array(facts["colours"] or class_colours(len(facts["class_names"])), np.uint8)
 
 
-@dataclass
-class PhotoSegmenter:
-    model: Any
-    settings: SegmentSettings
-    facts: Mapping[str, Any]
-    device: torch.device
-
-    @classmethod
-    def of(cls, task: Task, model: Any) -> "PhotoSegmenter":
-        return cls(model, task.settings, task.facts, task.device)
-
-    def probabilities(self, photos: Sequence[Tensor]) -> Iterator[Tensor]:
-        """(C, h, w) for each (3, h, w) uint8 photo, which `task.scale` has been applied to."""
-        settings, classes = self.settings, len(self.facts["class_names"])
-        tile = settings.tile or (settings.crop if settings.backbone else 1024)
-        overlap = int(tile * settings.tile_overlap)
-        for (height, width), group in groupby(photos, lambda photo: photo.shape[1:]):
-            if classes * height * width > MAX_SCORES:
-                raise UserError(
-                    f"{classes} classes at {width}×{height} pixels are over the limit of {MAX_SCORES:,} scores. "
-                    "Cut the photo into parts, or train with a lower task.scale."
-                )
-            for stack in torch.stack(list(group)).split(max(PIXELS_PER_FORWARD // (height * width), 1)):
-                yield from stacked_probabilities(
-                    self.model, stack.to(self.device), tile, overlap, fixed_size=bool(settings.backbone)
-                )
-
-    def stored_scores(self, scores: Tensor, path: Path | None) -> NDArray[np.float16]:
-        """Over the photo's stored pixels, without its EXIF rotation, because camera poses refer to those."""
-        shrink = self.settings.inference.score_max_side / max(scores.shape[1:])
-        if shrink < 1:
-            size = [max(round(side * shrink), 1) for side in scores.shape[1:]]
-            scores = F.interpolate(scores[None], size, mode="bilinear", antialias=True)[0]
-        orientation = exif_orientation(path) if path and self.settings.upright else 1
-        return np.ascontiguousarray(as_stored(scores.half().cpu().numpy(), orientation))
-
-    def segment(self, loaded: Sequence[Loaded], outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
-        all_scores = self.probabilities([as_tensor(photo, self.settings.scale) for _, photo in loaded])
-        return [self._write(*item, scores, out) for item, scores, out in zip(loaded, all_scores, outputs, strict=True)]
-
-    def _write(self, path: Path | None, photo: Image.Image, scores: Tensor, outputs: Outputs) -> dict[str, Any]:
-        labels, names = labels_at(scores, (photo.height, photo.width)).cpu().numpy(), self.facts["class_names"]
-        colours, wanted = mask_colours(self.facts), self.settings.inference.outputs
-        if "mask" in wanted:
-            mask = Image.fromarray(labels)
-            mask.putpalette(colours.tobytes())
-            outputs.write("mask", ".png", mask.save)
-        if "overlay" in wanted:
-            overlay = partial(blend_labels, np.asarray(photo), labels, colours)
-            outputs.write("overlay", ".jpg", lambda target: Image.fromarray(overlay()).save(target, quality=90))
-        if "scores" in wanted:
-            outputs.write("scores", ".npy", partial(np.save, arr=self.stored_scores(scores, path)))
-        shares = np.bincount(labels.ravel(), minlength=len(names)) / labels.size
-        return {
-            "width": photo.width,
-            "height": photo.height,
-            "class_shares": dict(zip(names, shares.tolist(), strict=True)),
-        }
-
-
-def labels_at(scores: Tensor, size: tuple[int, ...]) -> Tensor:
-    """(H, W) uint8. Enlarges one class at a time, since all of them at full size may not fit in memory."""
-    best = torch.full(size, -1.0, device=scores.device)
-    labels = torch.zeros(size, dtype=torch.uint8, device=scores.device)
-    for index, plane in enumerate(scores):
-        resized = plane if plane.shape == size else F.interpolate(plane[None, None], size, mode="bilinear")[0, 0]
-        labels.masked_fill_(resized > best, index)
-        best = torch.maximum(best, resized)
-    return labels
-
-
-def probabilities(task: Task, model: Any, photo: Tensor) -> Tensor:
-    """(C, h, w) for a (3, h, w) uint8 photo that `task.scale` has been applied to."""
-    return next(PhotoSegmenter.of(task, model).probabilities([photo]))
+def segment(task: Any, model: Any, loaded: Sequence[Loaded], outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
+    all_blocks = BlockPredictor.of(task, model).blocks_of_each([each.picture for each in loaded])
+    return [_write(task, *each) for each in zip(loaded, all_blocks, outputs, strict=True)]
 
 
 @torch.no_grad()
-def score_map(task: Task, model: Any, path: Path) -> NDArray[np.float16]:
+def score_map(task: Any, model: Any, path: Path) -> NDArray[np.float16]:
     """What inference saves as the photo's `scores`."""
-    photo = as_tensor(read_rgb(path, task.settings.upright), task.settings.scale)
-    return PhotoSegmenter.of(task, model).stored_scores(probabilities(task, model, photo), path)
+    picture, orientation = load(task, path)
+    scores = ScoreMap(len(task.facts["class_names"]), picture.size, _score_size(task, picture))
+    for block in BlockPredictor.of(task, model).blocks(picture):
+        scores.add(block)
+    return np.ascontiguousarray(as_stored(scores.scores, orientation))
+
+
+def _score_size(task: Any, picture: Picture) -> Size:
+    return fitted(scaled(picture.size, task.settings.scale), task.settings.inference.score_max_side)
+
+
+def _write(task: Any, loaded: Loaded, blocks: Iterator[Block], outputs: Outputs) -> dict[str, Any]:
+    (picture, orientation), names, colours = loaded, task.facts["class_names"], mask_colours(task.facts)
+    whole, wanted = (0, 0, *picture.size), task.settings.inference.outputs
+    is_tiff = bool(picture.place) or math.prod(picture.size) > MAX_PIXELS
+    sizes = {
+        "mask": picture.size,
+        "overlay": picture.size if isinstance(picture, Photo) else fitted(picture.size, _RASTER_OVERLAY_SIDE),
+        "scores": _score_size(task, picture),
+    }
+    scores = ScoreMap(len(names), picture.size, sizes["scores"]) if "scores" in wanted else None
+    maps = {sizes[kind]: ClassMap(whole, sizes[kind]) for kind in wanted if not (kind == "mask" and is_tiff)}
+    writers: list[Callable[[Box, NDArray[np.uint8]], None]] = [each.add for each in maps.values()]
+    counts = np.zeros(IGNORED + 1, np.int64)
+    with ExitStack() as stack:
+        if is_tiff and "mask" in wanted:
+            target = class_raster(outputs.path("mask", ".tif"), picture.size, picture.place, colours, IGNORED)
+            writers.append(stack.enter_context(target))
+        for block in outputs.progress(blocks, unit="block") if max(picture.size) > _RASTER_OVERLAY_SIDE else blocks:
+            if scores:
+                scores.add(block)
+            for box, predicted in block.classes():
+                classes = predicted.cpu().numpy()
+                if (valid := picture.valid(box)) is not None:
+                    classes[~valid] = IGNORED
+                counts += np.bincount(classes.ravel(), minlength=IGNORED + 1)
+                for write in writers:
+                    write(box, classes)
+
+    if "mask" in wanted and not is_tiff:
+        mask = Image.fromarray(maps[picture.size].classes)
+        mask.putpalette(colours.tobytes())
+        if counts[IGNORED]:  # Pillow stores only as many bits as the palette needs
+            mask.putpalette(colours.tobytes().ljust(768, b"\0"))
+            mask.info["transparency"] = IGNORED
+        outputs.write("mask", ".png", mask.save)
+    if "overlay" in wanted:
+        size = sizes["overlay"]
+        plain = np.asarray(picture.image) if isinstance(picture, Photo) else shown(picture, whole, size)
+        overlay = partial(blend_labels, plain, maps[size].classes, colours)
+        outputs.write("overlay", ".jpg", lambda target: Image.fromarray(overlay()).save(target, quality=90))
+    if scores:
+        scores.scores[:, maps[sizes["scores"]].classes == IGNORED] = 0
+        # Over the stored pixels, without the EXIF rotation, because camera poses refer to those.
+        outputs.write(
+            "scores", ".npy", partial(np.save, arr=np.ascontiguousarray(as_stored(scores.scores, orientation)))
+        )
+    shares = counts[: len(names)] / max(counts[:IGNORED].sum(), 1)
+    line = {
+        "width": picture.size[0],
+        "height": picture.size[1],
+        "class_shares": dict(zip(names, shares.tolist(), strict=True)),
+    }
+    return line | ({"no_data_share": counts[IGNORED] / counts.sum()} if counts[IGNORED] else {})

@@ -7,6 +7,7 @@ from annotated_types import Ge, Interval, Len, MinLen
 
 from data.segmentation.samples import Augmentation
 from data.split_names import SplitChoice
+from funcs.image.picture_task import PictureSettings
 
 OUTPUT_KINDS = ("mask", "overlay", "scores")
 Colour = Annotated[list[Annotated[int, Interval(ge=0, le=255)]], Len(3, 3)]  # red, green, blue
@@ -23,8 +24,7 @@ class InferenceSettings:
 
 
 @dataclass
-class SegmentSettings:
-    root: str | None = None
+class SegmentSettings(PictureSettings):
     images: str = "images"  # the name of the folders that hold photos
     masks: str = "masks"
     mask_suffix: str = ""  # "_mask" pairs a.jpg with a_mask.png
@@ -43,18 +43,22 @@ class SegmentSettings:
     class_balance: Annotated[float, Interval(ge=0, le=1)] = 0.0  # else a class weighs its share to the minus this
 
     widths: Annotated[list[Annotated[int, Ge(1)]], MinLen(1)] = field(default_factory=lambda: [16, 32, 64, 128, 192])
-    backbone: str | None = None  # a transformers model's name or folder
-    freeze_backbone: bool = False
     linear_probe: bool | None = None  # also classify the backbone's features directly; unset: if there is a backbone
     scale: Annotated[float, Ge(0.001)] = 1.0  # photos are resized by this before the network sees them
     crop: int = 256
+    context: Annotated[int, Ge(32)] = 518  # the side of the regions and tiles of which features are cached
     augment: Augmentation = field(default_factory=Augmentation)
 
-    tile: Annotated[int, Ge(16)] | None = None  # in evaluation and inference; unset: 1024, or `crop` with a backbone
+    tile: Annotated[int, Ge(16)] | None = None  # in evaluation and inference; unset: what a backbone saw, else 1024
     tile_overlap: Annotated[float, Interval(ge=0, le=0.9)] = 0.25  # of a tile's side
     inference: InferenceSettings = field(default_factory=InferenceSettings)
 
+    @property
+    def region(self) -> int:
+        return max(self.context, self.crop)
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.crop < (smallest := 2 ** len(self.widths)):
             raise ValueError(f"task.crop is {self.crop}; with these task.widths, set it to {smallest} or more.")
         if self.linear_probe and not self.backbone:

@@ -1,47 +1,55 @@
 """Semantic segmentation: a class for each pixel of a photo."""
 
+import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from data.file_lists import describe_dataset, require_folder
-from data.formats.images import IMAGE_SUFFIXES, as_rgb, read_rgb
+from data.formats.rasters import sidecars
 from data.segmentation.folders import Layout, Pair, is_below, read_layout
 from data.segmentation.masks import IGNORED, MaskCoding, balancing_weights, survey_masks
+from data.segmentation.parts import Part, held_out_tenth, labelled, pages_of, regions_of
 from data.segmentation.samples import MaskedPhotos, RandomCrops
 from data.segmentation.shapes import write_shapes
-from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError
+from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, UserError
+from engines.files import content_digests, digest
+from funcs.image.feature_cache import FeatureCache
+from funcs.image.picture_task import PictureTask
+from funcs.segmentation import inference
+from funcs.segmentation.cached_crops import CachedCrops
 from funcs.segmentation.evaluation import PixelScores
-from funcs.segmentation.inference import Loaded, PhotoSegmenter
+from funcs.segmentation.inference import Loaded
 from funcs.segmentation.settings import SegmentSettings
-from models.image.backbones import Backbone, describe_backbone
 from models.segmentation.segmenter import Segmenter
 
+log = logging.getLogger("stepkeel.data")
 
-class SegmentTask(Task[SegmentSettings]):
+_CELL = 8  # pixels of a crop to each cell of its cached features
+
+
+class SegmentTask(PictureTask[SegmentSettings]):
     Settings = SegmentSettings
     eval_func_maps = {"segmentation": PixelScores}
-    harmless_keys = ("root", "inference")
+    harmless_keys = ("root", "cache_dir", "inference")
     inference_keys = ("images", "masks", "mask_suffix", "splits", "annotations", "tile", "tile_overlap")
-    input_suffixes = IMAGE_SUFFIXES
 
     # Data
 
     def prepare_data(self) -> None:
-        count, folder = self.settings.demo_photos, self.run_dir / "shapes"
-        if count and not self.settings.root:
-            shutil.rmtree(folder, ignore_errors=True)
-            write_shapes(folder / "train", count, seed=0)
-            write_shapes(folder / "val", count // 8 * 2 + 1, seed=1)
-            write_shapes(folder / "test", 3, seed=2)
-            shutil.copytree(folder / "test" / "images", self.run_dir / "samples", dirs_exist_ok=True)
+        if (count := self.settings.demo_photos) and not self.settings.root:
+            with self.replacing("shapes") as folder:
+                write_shapes(folder / "train", count, seed=0)
+                write_shapes(folder / "val", count // 8 * 2 + 1, seed=1)
+                write_shapes(folder / "test", 3, seed=2)
+            with self.replacing("samples", shared=True) as folder:
+                shutil.copytree(self.run_dir / "shapes/test/images", folder, dirs_exist_ok=True)
 
     @cached_property
     def root(self) -> Path:
@@ -57,28 +65,61 @@ class SegmentTask(Task[SegmentSettings]):
         )
 
     @cached_property
+    def parts(self) -> dict[str, list[Part]]:
+        """Each split's samples. Those of training, and any held out of it, are regions where a raster is large."""
+        s, pairs = self.settings, self.layout.pairs
+        if self.facts and self.bands.flattens:
+            parts = {split: list(map(Part, pairs[split])) for split in pairs}
+        else:
+            parts = {split: list(pages_of(pairs[split])) for split in pairs}
+            parts["train"] = list(regions_of(parts["train"], self._region_side, s.upright))
+        if parts["train"] and not parts["val"]:
+            names = {pair.photo.relative_to(self.root).as_posix(): pair.photo for pair in pairs["train"]}
+            groups = {names[name]: group for name, group in self.groups_by_pattern(names).items()}
+            train, val = held_out_tenth(parts["train"], self.root, groups, self.hold_out, self._labelled)
+            log.info(f"{self.root} has no val split, so {len(val)} of {len(parts['train'])} samples are held out.")
+            parts |= {"train": train, "val": val}
+        return parts
+
+    @property
     def pairs(self) -> dict[str, list[Pair]]:
-        return self.layout.pairs
+        return {split: list(dict.fromkeys(part.pair for part in parts)) for split, parts in self.parts.items()}
+
+    @property
+    def _region_side(self) -> int:
+        s = self.settings
+        is_tile = self.facts["cached_weights"] if self.facts else s.may_cache
+        return round((s.region if is_tile else 2 * s.crop) / s.scale)
+
+    def _labelled(self, parts: Iterable[Part]) -> Iterator[Part]:
+        return labelled(parts, self._coding, self.settings.upright)
+
+    @cached_property
+    def _classes(self) -> tuple[list[str], list[list[int]]]:
+        """Their names, and their colours in the masks."""
+        if self.facts:
+            return self.facts["class_names"], self.facts["colours"]
+        return (self._category_names(), []) if self.layout.categories else self._mask_classes()
 
     def derive_facts(self) -> dict[str, Any]:
         settings = self.settings
-        if not self.pairs["train"]:
+        if not self.layout.pairs["train"]:
             raise UserError(f"task.root: {self.root} has no training photo with a mask. Put some in train/.")
-        names, colours = (self._category_names(), []) if self.layout.categories else self._mask_classes()
+        names, colours = self._classes
         if len(settings.class_weights) not in (0, len(names)):
             raise UserError(f"task.class_weights needs a weight for each of the masks' {len(names)} classes.")
-        backbone = describe_backbone(settings.backbone) if settings.backbone else None
-        facts = {"class_names": names, "colours": colours, "backbone": backbone}
+        pages = list(dict.fromkeys(Part(pair, page) for pair, page, _ in self.parts["train"]))
+        facts = {"class_names": names, "colours": colours, **self.picture_facts(Part.open, pages)}
         if settings.class_balance and not settings.class_weights:
-            masks = [pair.mask for pair in self.pairs["train"]]
-            facts["class_weights"] = balancing_weights(masks, self._coding(facts), settings.class_balance)
+            masks = [(part.pair.mask, part.page) for part in pages]
+            facts["class_weights"] = balancing_weights(masks, self._coding, settings.class_balance)
         return facts
 
     def _mask_classes(self) -> tuple[list[str], list[list[int]]]:
         settings = self.settings
         count, colours = len(settings.class_names or settings.label_ids or settings.colours), settings.colours
         if not count:
-            masks = (pair.mask for pairs in self.pairs.values() for pair in pairs if isinstance(pair.mask, Path))
+            masks = (pair.mask for pairs in self.layout.pairs.values() for pair in pairs if isinstance(pair.mask, Path))
             count, colours = survey_masks(masks, settings.ignore_labels, settings.ignore_colours)
         return settings.class_names or [f"#{bytes(rgb).hex()}" for rgb in colours] or [*map(str, range(count))], colours
 
@@ -98,45 +139,83 @@ class SegmentTask(Task[SegmentSettings]):
         return names
 
     def describe_data(self) -> str:
-        sizes = {split: len(pairs) for split, pairs in self.pairs.items() if pairs}
-        unit = "photos with " + ("COCO annotations" if self.layout.categories else "masks")
-        return describe_dataset(self.root, sizes, unit, self.facts["class_names"], self.layout.left_out)
+        sizes = {split: len(parts) for split, parts in self.parts.items() if parts}
+        unit = "photos" if all(part == Part(part.pair) for part in self.parts["train"]) else "photos, pages or regions"
+        unit += " with " + ("COCO annotations" if self.layout.categories else "masks")
+        said = describe_dataset(self.root, sizes, unit, self.facts["class_names"], self.layout.left_out)
+        return f"{said}\nThe model takes {self.bands}."
 
-    def _coding(self, facts: Mapping[str, Any]) -> MaskCoding:
-        settings, names = self.settings, facts["class_names"]
-        ignored = settings.ignore_labels, settings.ignore_colours
-        return MaskCoding(len(names), facts["colours"], settings.label_ids, *ignored, names, settings.background)
+    @cached_property
+    def _coding(self) -> MaskCoding:
+        s, (names, colours) = self.settings, self._classes
+        return MaskCoding(len(names), colours, s.label_ids, s.ignore_labels, s.ignore_colours, names, s.background)
 
-    def _photos(self, split: str) -> MaskedPhotos:
-        settings = self.settings
-        return MaskedPhotos(self.root, self.pairs[split], self._coding(self.facts), settings.scale, settings.upright)
+    def _photos(self, parts: Sequence[Part]) -> MaskedPhotos:
+        return MaskedPhotos(self.root, parts, self._coding, self.bands, self.settings.upright)
+
+    @cached_property
+    def _crops(self) -> RandomCrops | CachedCrops:
+        s, parts = self.settings, self.parts["train"]
+        if self.uses_cache:
+            parts = list(regions_of(parts, self._region_side, s.upright, photos_too=True))
+        parts = list(self._labelled(parts))
+        if not parts:
+            raise UserError(
+                f"The training masks in {self.root} label no pixel. Check task.label_ids and task.ignore_labels."
+            )
+        crops = RandomCrops(self._photos(parts), s.crop, s.scale, s.augment)
+        if not self.uses_cache:
+            return crops
+        files = {photo: (photo, *sidecars(photo)) for photo in dict.fromkeys(part.pair.photo for part in parts)}
+        digests = iter(content_digests([path for paths in files.values() for path in paths]))
+        contents = {photo: [next(digests) for _ in paths] for photo, paths in files.items()}
+        keys = [f"{contents[pair.photo]} {page} {box}" for pair, page, box in parts]
+        return CachedCrops(crops, self._cache, keys, max(s.crop // _CELL, 1))
+
+    @cached_property
+    def _cache(self) -> FeatureCache:
+        return self.feature_cache({"scale": self.settings.scale, "upright": self.settings.upright}, as_maps=True)
+
+    def fill_caches(self, rank: int, ranks: int) -> None:
+        if self.uses_cache and isinstance(crops := self._crops, CachedCrops):
+            self._cache.fill(crops.keys, crops.view, rank, ranks, self.config.train.num_workers)
+
+    def with_cache(self, model: Any) -> Callable[[Tensor], Tensor]:
+        """The model on tiles. Between training steps, a tile's features are computed the first time only."""
+
+        def features(tile: Tensor) -> Tensor:
+            return self._cache.get(digest(str(tile.shape), tile.cpu().contiguous().numpy().data), lambda: tile)
+
+        if not (self.uses_cache and self.in_training):
+            return model
+        return lambda tiles: model(tiles, torch.stack([features(tile) for tile in tiles]).to(tiles.device))
 
     def streams(self) -> dict[str, Stream]:
-        return {"crops": Stream(RandomCrops(self._photos("train"), self.settings.crop, self.settings.augment))}
+        self.in_training = True
+        return {"crops": Stream(self._crops)}
 
     def eval_sets(self) -> dict[str, EvalSet]:
         return {
-            split: EvalSet(self._photos(split), list, "segmentation", in_training=split == "val")
+            split: EvalSet(self._photos(self.parts[split]), list, "segmentation", in_training=split == "val")
             for split in ("val", "test")
-            if self.pairs[split]
+            if self.parts[split]
         }
 
     # Model
 
-    def build_model(self) -> Segmenter:
-        settings, description = self.settings, self.facts["backbone"]
-        backbone = Backbone(description, settings.crop, settings.freeze_backbone) if description else None
-        return Segmenter(len(self.facts["class_names"]), settings.widths, backbone, settings.linear_probe is not False)
+    @property
+    def backbone_size(self) -> int:
+        return self.settings.crop
 
-    def init_weights(self, model: Segmenter) -> None:
-        if model.backbone and self.settings.backbone:
-            model.backbone.load_pretrained(self.settings.backbone)
+    def build_model(self) -> Segmenter:
+        s, count = self.settings, len(self.facts["class_names"])
+        return Segmenter(count, s.widths, self.build_backbone(), s.linear_probe is not False, self.bands.count)
 
     def counts(self, batch: Sequence[Tensor]) -> dict[str, float]:
         return {"pixels": int((batch[1] != IGNORED).sum())}
 
     def loss(self, model: Any, batch: Sequence[Tensor], step: Step) -> dict[str, Summed]:
-        logits = model(batch[0]).float()
+        logits = model(batch[0], *batch[2:]).float()
         # Summed afterwards, since the reducing kernel for images is not deterministic on a GPU.
         losses = F.cross_entropy(logits, batch[1].long(), self._class_weights, ignore_index=IGNORED, reduction="none")
         return {"cross_entropy": Summed(losses.sum(), "pixels")}
@@ -153,13 +232,13 @@ class SegmentTask(Task[SegmentSettings]):
         return [item for item in super().infer_inputs(folder) if not is_below(Path(item.name), self.settings.masks)]
 
     def read_input(self, item: InferInput) -> Loaded:
-        return item.path, read_rgb(item.path, self.settings.upright)
+        return inference.load(self, item.path, self.page_of(item))
 
     def convert_input(self, value: Any) -> Loaded:
-        return None, as_rgb(value if isinstance(value, Image.Image) else Image.fromarray(value))
+        return Loaded(self.bands.from_memory(value, self.settings.upright))
 
     def infer_batch(self, model: Any, loaded: Sequence[Loaded], outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
-        return PhotoSegmenter.of(self, model).segment(loaded, outputs)
+        return inference.segment(self, model, loaded, outputs)
 
     def describe(self) -> str:
         settings = self.settings

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 
 class SmallCNN(nn.Module):
-    """RGB images (B, 3, H, W) in 0..1 -> features (B, width). Each stage but the last halves the image."""
+    """Images (B, bands, H, W) in about 0..1 -> features (B, width). Each stage but the last halves the image."""
 
-    def __init__(self, widths: Sequence[int]) -> None:
+    def __init__(self, widths: Sequence[int], bands: int = 3) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for before, after in zip([3, *widths], widths, strict=False):
+        for before, after in zip([bands, *widths], widths, strict=False):
             pool = nn.MaxPool2d(2, ceil_mode=True)
             layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True), pool]
         self.stages = nn.Sequential(*layers[:-1])
@@ -24,7 +24,7 @@ class SmallCNN(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Images -> logits (B, classes)."""
+    """Images, or the backbone's features (B, width) of them -> logits (B, classes)."""
 
     def __init__(self, backbone: nn.Module, width: int, num_classes: int, dropout: float) -> None:
         super().__init__()
@@ -35,4 +35,4 @@ class Classifier(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.dropout(self.backbone(images)))
+        return self.head(self.dropout(images if images.ndim == 2 else self.backbone(images)))

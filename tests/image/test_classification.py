@@ -9,7 +9,8 @@ from PIL import Image
 from sklearn import metrics
 
 import engines
-from data.image.sources import hub_source, mnist_digits
+from data.image.hub_rows import hub_source
+from data.image.sources import mnist_digits
 from data.split_names import SplitChoice
 from engines.errors import InputError
 from engines.runtime.storage import read_json_lines
@@ -65,7 +66,7 @@ def test_several_labels_are_learnt_from_a_table_and_predicted_from_memory(tmp_pa
     colours = {"red": (220, 0, 0), "red;blue": (220, 0, 220), "blue": (0, 0, 220), "[]": (0, 0, 0)}
     rows = [(f"{number:03}", labels) for number, labels in enumerate([*colours] * 6)]
     for name, labels in rows:
-        Image.new("RGB", (9, 9), colours[labels]).save(tmp_path / f"{name}.png")
+        Image.new("RGB", (9, 9 + int(name)), colours[labels]).save(tmp_path / f"{name}.png")
     (tmp_path / "labels.csv").write_text("\n".join(map(",".join, [("id", "labels"), *rows])))
     run_dir, root = tmp_path / ".run", f"task.root={tmp_path}"
     assert train(run_dir, root, "task.augment.rotation=0", "task.augment.shift=0").metrics["val/macro_f1"] == 1
@@ -123,7 +124,10 @@ def test_split_folders_and_a_class_unknown_to_training(root, tmp_path):
 
 def test_a_datasets_dataset(tmp_path):
     features = datasets.Features({"photo": datasets.Image(), "label": datasets.ClassLabel(names=list(COLOURS))})
-    rows = {"photo": [Image.new("RGB", (9, 9), colour) for colour in COLOURS.values()] * 4, "label": [0, 1, 2] * 4}
+    rows = {
+        "photo": [Image.new("RGB", (9, 9 + n), colour) for n in range(4) for colour in COLOURS.values()],
+        "label": [0, 1, 2] * 4,
+    }
     datasets.Dataset.from_dict(rows, features).save_to_disk(tmp_path / "rows")
     with pytest.raises(InputError, match=r"task\.image_column"):
         train(tmp_path / "run", f"task.dataset={tmp_path / 'rows'}")

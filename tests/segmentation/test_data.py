@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from data.image.bands import Bands
 from data.segmentation.folders import Pair, read_layout
 from data.segmentation.masks import MaskCoding, survey_masks
+from data.segmentation.parts import Part
 from data.segmentation.samples import Augmentation, MaskedPhotos, RandomCrops
 from engines.errors import InputError
 from funcs.palette import blend_labels, class_colours
@@ -82,22 +84,15 @@ def test_pairs_are_found_in_the_usual_layouts(tmp_path, layout):
         read_layout(tmp_path, "images", "masks")
 
 
-def test_a_tenth_is_held_out_when_there_is_no_val_split(tmp_path):
-    for kind in ("images", "masks"):
-        (tmp_path / kind).mkdir()
-        for index in range(20):
-            (tmp_path / kind / f"{index}.png").touch()
-    pairs = read_layout(tmp_path, "images", "masks").pairs
-    assert (len(pairs["train"]), len(pairs["val"]), len({*pairs["train"], *pairs["val"]})) == (18, 2, 20)
-
-
 @pytest.mark.parametrize("scale", [0.3, 1.0])
 def test_crops_keep_photo_and_mask_aligned_and_ignore_their_padding(tmp_path, scale):
     labels = np.kron(np.random.default_rng(0).integers(2, size=(4, 6)), np.ones((16, 16))).astype(np.uint8)
     pair = Pair(tmp_path / "photo.png", tmp_path / "mask.png")
     Image.fromarray(labels * 255).save(pair.photo)
     Image.fromarray(labels).save(pair.mask)
-    crops = RandomCrops(MaskedPhotos(tmp_path, [pair], MaskCoding(2), scale, True), 40, Augmentation())
+    crops = RandomCrops(
+        MaskedPhotos(tmp_path, [Part(pair)], MaskCoding(2), Bands()), 40, scale, Augmentation(flip=True)
+    )
     np.random.seed(0)
     for _ in range(20):
         crop, mask = crops[0]

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,13 +8,20 @@ from PIL import ExifTags, Image
 from sklearn.metrics import jaccard_score
 
 import engines
+from data.image.bands import Bands
+from data.segmentation.folders import Pair
+from data.segmentation.masks import MaskCoding
+from data.segmentation.parts import Part
+from data.segmentation.samples import Augmentation, MaskedPhotos, RandomCrops
 from engines import Engine, load_config
+from funcs.segmentation.cached_crops import CachedCrops
 from funcs.segmentation.inference import score_map
-from models.segmentation.segmenter import Segmenter, stacked_probabilities
+from models.segmentation.segmenter import Segmenter
+from models.segmentation.tiling import Tiling
 
 
 def tiled_probabilities(model, image, *tiling):
-    return stacked_probabilities(model, image[None], *tiling)[0]
+    return Tiling(model, *tiling).probabilities(image[None] / 255)[0]
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +99,24 @@ def test_a_transformers_backbone_is_loaded_and_then_lives_in_the_checkpoint(tmp_
     published = ViTModel(ViTConfig(image_size=32, patch_size=8, **sizes))
     published.save_pretrained(tmp_path / "vit")
     settings = [f"task.backbone={tmp_path / 'vit'}", "task.freeze_backbone=true", "task.tile=null", "train.max_steps=2"]
-    settings.append("task.linear_probe=true")
+    settings += [f"task.cache_dir={tmp_path / 'cache'}", "task.context=48"]
     Engine(load_config("segmentation/smoke", settings), "train", run_dir=tmp_path / "run").train()
     shutil.rmtree(tmp_path / "vit")
     predictor = engines.load(tmp_path / "run")
     torch.testing.assert_close(predictor.model.backbone.network.state_dict(), published.state_dict())
     assert predictor.model.probe.weight.any()
     assert predictor.predict(tmp_path / "run/samples/0000.png")["width"] == 80
+
+
+@pytest.mark.parametrize("scale", [0.5, 1])
+def test_cached_features_lie_under_their_crops_pixels(tmp_path, scale):
+    ramps = np.stack([*np.mgrid[:120, :200], np.zeros((120, 200))], axis=2).astype(np.uint8)
+    pair = Pair(tmp_path / "photo.png", tmp_path / "mask.png")
+    Image.fromarray(ramps).save(pair.photo), Image.new("L", (200, 120)).save(pair.mask)
+    photos = MaskedPhotos(tmp_path, [Part(pair, box=(80, 0, 200, 100))], MaskCoding(2), Bands())
+    pooling = SimpleNamespace(get=lambda key, pixels: torch.nn.functional.avg_pool2d(pixels(), 5))
+    crops = CachedCrops(RandomCrops(photos, 32, scale, Augmentation(1.4, True, 0, 0)), pooling, ["key"], 8)
+    np.random.seed(0)
+    for pixels, _, features in (crops[0] for _ in range(20)):
+        error = features - torch.nn.functional.avg_pool2d(pixels, 4)
+        assert error[:, 1:-1, 1:-1].abs().max() * 255 < 1  # pixel of the photo

@@ -1,0 +1,17 @@
+# Classify your own images with a linear head on frozen DINOv2-small features, computed once (task.root=FOLDER).
+base: image/folder
+task:
+  backbone: facebook/dinov2-small
+  freeze_backbone: true
+  image_size: 140
+train:
+  epochs: 20
+  num_workers: 0
+optimizer:
+  lr: 3e-4
+checkpoint:
+  every_epochs: 20
+eval:
+  every_epochs: 20
+infer:
+  batch_size: 16
