@@ -12,18 +12,15 @@ from data.formats.tiff import tiff_pages
 from engines.errors import InputError, warn
 
 COMMON_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm")
-HEIF_SUFFIXES = (".heic", ".heif", ".hif", ".heics", ".heifs")
-# What else Pillow decodes itself. Not `.pcd`, which today is a point cloud, nor PostScript, which runs Ghostscript.
-_RARE_SUFFIXES = (
-    ".apng", ".avifs", ".blp", ".bw", ".cur", ".dcx", ".dds", ".dib", ".fit", ".fits", ".flc", ".fli", ".ftc", ".ftu",
-    ".gbr", ".icb", ".icns", ".ico", ".im", ".j2c", ".j2k", ".jp2", ".jpc", ".jpe", ".jpf", ".jpx", ".mpo", ".msp",
-    ".pbm", ".pcx", ".pfm", ".pnm", ".psd", ".pxr", ".qoi", ".ras", ".rgb", ".rgba", ".sgi", ".tga", ".vda", ".vst",
-    ".xbm", ".xpm",
-)  # fmt: skip
-IMAGE_SUFFIXES = COMMON_SUFFIXES + HEIF_SUFFIXES + _RARE_SUFFIXES
+# Pillow only names the first six. PostScript runs Ghostscript, and `.pcd` today is a point cloud.
+_UNDECODED = {"BUFR", "GRIB", "HDF5", "IPTC", "MPEG", "WMF", "EPS", "PCD"}
+_DECODED = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN.keys() - _UNDECODED}
+IMAGE_SUFFIXES = (
+    *COMMON_SUFFIXES,
+    *sorted({".heic", ".heif", ".hif", ".heics", ".heifs", ".mpo", *_DECODED} - {*COMMON_SUFFIXES}),
+)
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
 
-_STRIP_PIXELS = 2**22
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -60,30 +57,24 @@ def open_image(path: Path, upright: bool = True, at_least: int | None = None, pa
 
 
 def read_rgb(path: Path, upright: bool = True, at_least: int | None = None) -> Image.Image:
-    image = open_image(path, upright, at_least)
-    return image if image.mode == "RGB" and not image.has_transparency_data else as_rgb(image)
+    return as_rgb(open_image(path, upright, at_least))
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """The picture as a viewer shows it: 8-bit RGB, with transparency over white."""
-    is_deep = image.mode.startswith("I") or image.mode == "F"  # Pillow's own conversion clips these to white
-    if not is_deep and not image.has_transparency_data:
-        return image.convert("RGB")
-    # In strips, since the steps below would hold four copies of the whole.
-    rows = max(_STRIP_PIXELS // max(image.width, 1), 1)
-    boxes = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
-    white = 65535
-    if is_deep and not image.mode.startswith("I;16"):
-        brightest = max((_values(image.crop(box)).max() for box in boxes), default=0)
-        white = next((level for level in (1, 255) if brightest <= level), white)
-    rgb = Image.new("RGB", image.size)
-    for box in boxes:
-        strip = image.crop(box)
-        if is_deep:
-            strip = Image.fromarray(np.rint(np.clip(_values(strip) / white, 0, 1) * 255).astype(np.uint8))
-        else:
-            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
-        rgb.paste(strip.convert("RGB"), box)
+    if is_deep(image):  # Pillow's own conversion clips these to white
+        values = np.nan_to_num(np.array(image, np.float32), copy=False)
+        levels = () if image.mode.startswith("I;16") else (1, 255)
+        values /= next((white for white in levels if values.max(initial=0) <= white), 65535)
+        image = Image.fromarray(np.rint(values.clip(0, 1, out=values) * 255).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    rgb, layer = Image.new("RGB", image.size, "white"), image if image.mode == "RGBA" else image.convert("RGBA")
+    rgb.paste(layer, mask=layer)
     return rgb
 
 
@@ -148,7 +139,3 @@ def _has_heif_decoder() -> bool:
         return False
     pillow_heif.register_heif_opener()
     return True
-
-
-def _values(image: Image.Image) -> np.ndarray:
-    return np.nan_to_num(np.asarray(image, dtype=np.float32))

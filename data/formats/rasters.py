@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from data.formats.images import open_image
+from data.formats.images import is_deep, open_image
 from data.formats.orientation import as_upright
 from data.formats.tiff import TIFF_SUFFIXES, tiff_pages
 from engines.errors import InputError, warn
@@ -87,10 +87,6 @@ class Raster:
             np.linspace(0, room, _SAMPLE_GRID, dtype=int) for room in np.subtract(self.size, (width, height))
         )
         return [(left, top, left + width, top + height) for top, left in product(tops.tolist(), lefts.tolist())]
-
-
-def is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith("I") or image.mode == "F"
 
 
 def size_of(box: Box) -> Size:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from data.formats.images import as_rgb, open_image, rgb_from
-from data.formats.rasters import COLOURS, Raster, is_deep, open_stored
+from data.formats.images import as_rgb, is_deep, open_image, rgb_from
+from data.formats.rasters import COLOURS, Raster, open_stored
 from data.image.pictures import Photo, Picture, ScaledRaster
 from engines.errors import InputError
 
@@ -65,9 +65,8 @@ class Bands:
     def picture(self, stored: Image.Image | Raster, name: str) -> Picture:
         if isinstance(stored, Image.Image):
             if not self.low and (self.flattens or not (is_deep(stored) or self.no_data is not None)):
-                if stored.has_transparency_data:
-                    return Photo(as_rgb(stored), stored.convert("RGBA").getchannel("A"))
-                return Photo(stored if stored.mode == "RGB" else as_rgb(stored))
+                is_masked = stored.has_transparency_data and not self.flattens
+                return Photo(as_rgb(stored), _alpha_plane(stored) if is_masked else None)
             stored = Raster.of_image(stored, name)
         if not self.low:
             raster = self._with_no_data(stored)
@@ -145,6 +144,10 @@ def _range(values: NDArray[np.float32], index: int, example: str) -> tuple[float
     if low == high:  # most of the band is one value
         low, high = float(values.min()), float(values.max())
     return low, high if high > low else low + max(abs(low), 1)
+
+
+def _alpha_plane(image: Image.Image) -> Image.Image:
+    return (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
 
 
 def _thinned(image: Image.Image, name: str) -> Raster:

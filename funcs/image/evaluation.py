@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engines import Confusion, EvalFunc, Metrics, Table, Task, Totals
-from funcs.confusion import ClassScores, confusion_matrix, mean_of_defined, scores_from_counts
+from funcs.confusion import ClassScores, mean_of_defined, scores_from_counts
 from funcs.image.pictures import prediction_sheet
 
 _LISTED_MISTAKES = 50
@@ -23,27 +25,25 @@ class ScoreClasses(EvalFunc[Task]):
         classes = self.task.facts["class_names"]
         logits = model(images).float()
         loss = F.cross_entropy(logits, labels, reduction="sum")
-        labels, predicted = labels.cpu(), logits.argmax(dim=1).cpu()
+        pairs = list(zip(labels.tolist(), logits.argmax(dim=1).tolist(), strict=True))
         if indices[0] == 0:
-            sheet = prediction_sheet(_views(self, images), labels.tolist(), predicted.tolist(), classes)
-            sheet.save(self.picture_path("first_batch"))
-        if len(classes) <= self.task.settings.max_matrix_classes:
-            return {"loss": loss, "confusion": confusion_matrix(labels, predicted, len(classes))}
-        right = labels == predicted
-        mistakes = Counter(zip(labels[~right].tolist(), predicted[~right].tolist(), strict=True))
-        counts = [torch.bincount(items, minlength=len(classes)) for items in (labels[right], labels, predicted)]
-        return {"loss": loss, "counts": torch.stack(counts), "mistakes": mistakes}
+            captions = [(classes[truth], classes[predicted]) for truth, predicted in pairs]
+            prediction_sheet(_views(self, images), captions).save(self.picture_path("first_batch"))
+        return {"loss": loss, "pairs": Counter(pairs)}
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
-        classes = self.task.facts["class_names"]
+        classes, pairs = self.task.facts["class_names"], totals["pairs"]
+        (truths, predictions), counts = np.transpose(list(pairs)), np.array(list(pairs.values()))
+        sums = (truths, counts * (truths == predictions)), (truths, counts), (predictions, counts)
+        scores = scores_from_counts(*(np.bincount(of, terms, len(classes)).astype(int) for of, terms in sums))
         detail: dict[str, Any]
-        if (matrix := totals.get("confusion")) is not None:
-            scores = scores_from_counts(matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0))
+        if len(classes) <= self.task.settings.max_matrix_classes:
+            matrix = np.zeros((len(classes), len(classes)), int)
+            matrix[truths, predictions] = counts
             detail = {"confusion": Confusion(classes, matrix)}
         else:
-            scores = scores_from_counts(*totals["counts"])
-            commonest = sorted(totals["mistakes"].items(), key=lambda item: (-item[1], item[0]))[:_LISTED_MISTAKES]
-            rows = [(classes[truth], classes[predicted], count) for (truth, predicted), count in commonest]
+            mistakes = sorted((-count, *pair) for pair, count in pairs.items() if pair[0] != pair[1])
+            rows = [(classes[truth], classes[other], -count) for count, truth, other in mistakes[:_LISTED_MISTAKES]]
             detail = {"commonest_mistakes": Table(["class", "predicted", "images"], rows)}
         return {
             "accuracy": scores.accuracy,
@@ -63,11 +63,8 @@ class ScoreLabelSets(EvalFunc[Task]):
         truth, predicted = targets.bool(), logits.sigmoid() >= self.task.settings.threshold
         if indices[0] == 0:
             classes = self.task.facts["class_names"]
-            rows = torch.cat([truth, predicted]).cpu()
-            captions = ["+".join(classes[index] for index in row.nonzero()[:, 0]) or "-" for row in rows]
-            numbers = [captions.index(caption) for caption in captions]
-            sheet = prediction_sheet(_views(self, images), numbers[: len(images)], numbers[len(images) :], captions)
-            sheet.save(self.picture_path("first_batch"))
+            named = (["+".join(compress(classes, row)) or "-" for row in rows.tolist()] for rows in (truth, predicted))
+            prediction_sheet(_views(self, images), [*zip(*named, strict=True)]).save(self.picture_path("first_batch"))
         return {
             "loss": F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / logits.shape[1],
             "right": (truth == predicted).all(dim=1).sum(),

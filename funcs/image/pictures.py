@@ -11,11 +11,9 @@ from data.image.pictures import as_shown
 _TILE, _CAPTION, _COLUMNS, _MOST = 96, 16, 8, 32  # pixels, pixels, tiles, tiles
 
 
-def prediction_sheet(
-    view: Callable[[int], Tensor], truths: Sequence[int], predictions: Sequence[int], classes: Sequence[str]
-) -> Image.Image:
-    """The images that `view` gives by index, mistakes first, each captioned "prediction" or "prediction (truth)"."""
-    shown = sorted(range(len(truths)), key=lambda index: truths[index] == predictions[index])[:_MOST]
+def prediction_sheet(view: Callable[[int], Tensor], answers: Sequence[tuple[str, str]]) -> Image.Image:
+    """The images that `view` gives by index, mistakes first. `answers` are each one's truth and prediction."""
+    shown = sorted(range(len(answers)), key=lambda index: answers[index][0] == answers[index][1])[:_MOST]
     sheet = Image.new(
         "RGB", (min(len(shown), _COLUMNS) * _TILE, math.ceil(len(shown) / _COLUMNS) * (_TILE + _CAPTION)), "white"
     )
@@ -23,7 +21,7 @@ def prediction_sheet(
         tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
         pixels = as_shown(view(index).cpu().numpy())
         tile.paste(Image.fromarray(pixels).resize((_TILE - 2, _TILE - 2)), (1, 1))
-        truth, prediction = classes[truths[index]], classes[predictions[index]]
+        truth, prediction = answers[index]
         caption, colour = (prediction, "darkgreen") if truth == prediction else (f"{prediction} ({truth})", "red")
         ImageDraw.Draw(tile).text((2, _TILE), caption, fill=colour)
         sheet.paste(tile, (place % _COLUMNS * _TILE, place // _COLUMNS * (_TILE + _CAPTION)))

@@ -1,7 +1,7 @@
 """The `task:` section of the segmentation presets."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Interval, Len, MinLen
 
@@ -9,18 +9,14 @@ from data.segmentation.samples import Augmentation
 from data.split_names import SplitChoice
 from funcs.image.picture_task import PictureSettings
 
-OUTPUT_KINDS = ("mask", "overlay", "scores")
+OutputKind = Literal["mask", "overlay", "scores"]
 Colour = Annotated[list[Annotated[int, Interval(ge=0, le=255)]], Len(3, 3)]  # red, green, blue
 
 
 @dataclass
 class InferenceSettings:
-    outputs: list[str] = field(default_factory=lambda: list(OUTPUT_KINDS))
+    outputs: list[OutputKind] = field(default_factory=lambda: ["mask", "overlay", "scores"])
     score_max_side: Annotated[int, Ge(1)] = 2048  # larger score maps are shrunk
-
-    def __post_init__(self) -> None:
-        if unknown := set(self.outputs) - set(OUTPUT_KINDS):
-            raise ValueError(f"task.inference.outputs has '{min(unknown)}'; choose from {', '.join(OUTPUT_KINDS)}.")
 
 
 @dataclass

@@ -78,11 +78,8 @@ def test_damaged_and_huge_files_are_named(tmp_path):
         read_rgb(tmp_path / "huge.pgm")
 
 
-def test_every_ending_that_pillow_decodes_is_read():
-    pillow_heif.register_heif_opener()
-    undecoded = {"BUFR", "GRIB", "HDF5", "MPEG", "WMF", "IPTC", "EPS", "PCD"}
-    endings = {end for end, name in Image.registered_extensions().items() if name in Image.OPEN.keys() - undecoded}
-    assert endings - set(IMAGE_SUFFIXES) == set()
+def test_rare_endings_are_read_and_those_of_other_files_are_not():
+    assert {".qoi", ".psd", ".mpo", ".hif"} <= set(IMAGE_SUFFIXES) and {".pcd", ".eps", ".pdf", ".h5"}.isdisjoint(IMAGE_SUFFIXES)
 
 
 def test_heic_without_its_decoder_names_the_package(tmp_path, monkeypatch):
@@ -99,13 +96,12 @@ def test_further_pages_are_mentioned(tmp_path, caplog, name, warned):
     assert ("only the first is read" in caplog.text) == warned
 
 
-def test_strips_join_into_the_whole(monkeypatch):
-    monkeypatch.setattr(image_files, "_STRIP_PIXELS", 20)
+def test_half_transparent_and_float_pixels():
     pixels = np.random.default_rng(0).integers(0, 256, (11, 7, 4), np.uint8)
     opacity = pixels[..., 3:] / 255
     expected = pixels[..., :3] * opacity + 255 * (1 - opacity)
     np.testing.assert_allclose(as_rgb(Image.fromarray(pixels)), expected, atol=0.51)
-    ramp = np.arange(77, dtype=np.float32).reshape(11, 7) ** 3 // 2000  # the first strip alone would pass for 0..1
+    ramp = np.arange(77, dtype=np.float32).reshape(11, 7) ** 3 // 2000
     np.testing.assert_array_equal(np.asarray(as_rgb(Image.fromarray(ramp)))[..., 0], ramp)
 
 

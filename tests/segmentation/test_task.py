@@ -120,3 +120,8 @@ def test_cached_features_lie_under_their_crops_pixels(tmp_path, scale):
     for pixels, _, features in (crops[0] for _ in range(20)):
         error = features - torch.nn.functional.avg_pool2d(pixels, 4)
         assert error[:, 1:-1, 1:-1].abs().max() * 255 < 1  # pixel of the photo
+
+
+def test_an_unknown_output_is_refused():
+    with pytest.raises(engines.UserError, match="masks"):
+        load_config("segmentation/smoke", ["task.inference.outputs=[masks]"])
