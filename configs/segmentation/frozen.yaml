@@ -5,10 +5,11 @@ task:
   freeze_backbone: true
   class_balance: 0.3
   widths: [12, 24, 48, 64]
-  crop: 224
+  crop: 128
   augment: {zoom: 1.3}
-train: {max_steps: 300, batch_size: 4}
+train: {max_steps: 300, batch_size: 6}
 optimizer:
   lr: 6.0e-3
   lr_by_name: {probe: 1.5e-3}
 eval: {every_epochs: null}
+checkpoint: {every_epochs: 10}
