@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from engines.errors import InputError
-from engines.files import walk
+from engines.files import content_digests, walk
 
 log = logging.getLogger("stepkeel.data")
 
@@ -116,6 +116,24 @@ def without_second_routes(folder: Path, files: Sequence[Path], left_out: LeftOut
         elif left_out is not None:
             left_out.add("file(s) met a second time through a link", path)
     return kept
+
+
+def copies_among(training: Sequence[Path], evaluated: Sequence[Path]) -> set[Path]:
+    """The training files that are identical to one that is evaluated."""
+    scored = set(content_digests(evaluated)) - {"unreadable"}
+    found = zip(training, content_digests(training), strict=True) if scored else ()
+    return {path for path, content in found if content in scored}
+
+
+def require_apart(groups: Mapping[str, Iterable[str]], key: str) -> None:
+    """`groups` are those of each split that the user has given, by the config `key`."""
+    trained = set(groups.get("train", ()))
+    for split in groups.keys() - {"train"}:
+        if shared := sorted(trained.intersection(groups[split])):
+            raise InputError(
+                f"{len(shared):,} group(s) of {key}, such as {shared[0]}, are in both train and {split}, which would "
+                "flatter the score. Move each to one side, or unset the key."
+            )
 
 
 def fingerprint_files(root: Path, paths: Iterable[Path]) -> str:

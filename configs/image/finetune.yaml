@@ -1,7 +1,7 @@
 # Classify your own images by fine-tuning a transformers backbone (task.root=FOLDER).
 base: image/folder
 task:
-  backbone: facebook/dinov2-small
+  backbone: facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056
   image_size: 140
   augment: {min_area: 0.5}
 train:

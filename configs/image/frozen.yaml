@@ -1,7 +1,7 @@
 # Classify your own images with a linear head on frozen DINOv2-small features, computed once (task.root=FOLDER).
 base: image/folder
 task:
-  backbone: facebook/dinov2-small
+  backbone: facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056
   freeze_backbone: true
   image_size: 140
 train:

@@ -1,7 +1,7 @@
 # Semantic segmentation on a frozen DINOv2-small: minutes on a CPU, and enough for a hundred photos. Pass task.root=FOLDER.
 base: segmentation/unet
 task:
-  backbone: facebook/dinov2-small
+  backbone: facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056
   freeze_backbone: true
   class_balance: 0.3
   widths: [12, 24, 48, 64]

@@ -27,6 +27,7 @@ def hub_source(
     choice: SplitChoice,
     group_column: str | None = None,
     by_labels_alone: bool = False,
+    revision: str | None = None,
 ) -> Source:
     """A Hub name, a folder that `load_dataset` reads, or one written by `save_to_disk`.
 
@@ -36,10 +37,7 @@ def hub_source(
 
     try:
         saved = any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json"))
-        path, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
-        loaded = (
-            datasets.load_from_disk(name) if saved else datasets.load_dataset(path, subset, revision=revision or None)
-        )
+        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, revision=revision)
     except Exception as error:  # the library and its HTTP client share no narrower base class
         raise InputError(f"task.dataset: cannot load '{name}' ({error}). Check the name or path.") from error
     parts = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}

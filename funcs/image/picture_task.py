@@ -81,7 +81,7 @@ class PictureTask(Task[SettingsT]):
         matches = {name: re.search(pattern, name) for name in names}
         if unmatched := [name for name, match in matches.items() if not match]:
             raise UserError(f"task.group_pattern '{pattern}' does not match {unmatched[0]}. Make it fit every file.")
-        return {name: str(match.groups() or match[0]) for name, match in matches.items() if match}
+        return {name: " ".join(match.groups("")) or match[0] for name, match in matches.items() if match}
 
     def build_backbone(self) -> Backbone | None:
         description = self.facts["backbone"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -10,17 +11,18 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from data.file_lists import describe_dataset, require_folder
+from data.file_lists import describe_dataset, require_apart, require_folder
 from data.image import sources
 from data.image.class_folders import FOLDER_LAYOUT
 from data.image.hub_rows import hub_source
 from data.image.label_tables import LayoutKeys
-from data.image.labelled import ClassificationDataset, classes_of
+from data.image.labelled import ClassificationDataset, LabelledImages, classes_of
 from data.image.layouts import read_layout
 from data.image.pictures import Picture
 from data.image.transforms import Square
 from data.split_names import SPLITS
 from engines import EvalSet, InferInput, Outputs, Step, Stream, UserError
+from engines.hub import split_revision
 from funcs.image.evaluation import ScoreClasses, ScoreLabelSets
 from funcs.image.feature_cache import CachedImages
 from funcs.image.picture_task import PictureTask
@@ -61,20 +63,28 @@ class ClassifyTask(PictureTask[ClassifySettings]):
         )
         flattens = bool(self.facts) and self.bands.flattens
         if s.dataset:
-            columns = s.image_column, s.label_column
-            return hub_source(s.dataset, s.dataset_subset, *columns, s.splits, s.group_column, flattens)
+            (name, revision), columns = split_revision(s.dataset), (s.image_column, s.label_column)
+            return hub_source(name, s.dataset_subset, *columns, s.splits, s.group_column, flattens, revision)
         if s.digits and not s.root:
             return sources.Source(sources.mnist_digits(), "MNIST")
         root = require_folder(s.root, "task.root", FOLDER_LAYOUT)
         layout = read_layout(root, keys)
         if s.group_pattern:
-            layout = replace(layout, groups=self.groups_by_pattern(layout.labels.get("train", ())))
+            layout = replace(layout, groups=self.groups_by_pattern(chain(*layout.labels.values())))
+        if s.group_pattern or s.group_column:
+            groups = {split: filter(None, map(layout.groups.get, names)) for split, names in layout.labels.items()}
+            require_apart(groups, "task.group_pattern" if s.group_pattern else "task.group_column")
         return sources.folder_source(root, layout, self._square.decode_size, flattens)
 
     @cached_property
     def _splits(self) -> sources.Splits:
         s = self.settings
         return sources.with_validation(self._source.splits, s.val_fraction, self.hold_out, s.dataset or s.root)
+
+    @cached_property
+    def _training_images(self) -> LabelledImages:
+        is_given = self._source.splits.keys() - {"train"} and not self.bands.flattens
+        return sources.without_copies(self._splits) if is_given else self._splits["train"]
 
     def prepare_data(self) -> None:
         if "train" not in self._splits:
@@ -98,15 +108,14 @@ class ClassifyTask(PictureTask[ClassifySettings]):
 
     def describe_data(self) -> str:
         sizes = {name: len(self._splits[name].keys) for name in SPLITS if name in self._splits}
+        sizes["train"] = len(self._training_images.keys)
         origin = self._source.origin + (", with any number of classes each" if self._multi_label else "")
-        said = describe_dataset(origin, sizes, "images", self._splits["train"].class_counts(), self._source.left_out)
+        said = describe_dataset(origin, sizes, "images", self._training_images.class_counts(), self._source.left_out)
         return f"{said}\nThe model takes {self.bands}."
 
     def images(self, split: str, view: Callable[[Picture], Tensor] | None = None) -> ClassificationDataset:
-        classes = self.facts["class_names"]
-        return ClassificationDataset(
-            self._splits[split], classes, self.bands, view or self._square.plain, self._multi_label
-        )
+        images, classes = self._training_images if split == "train" else self._splits[split], self.facts["class_names"]
+        return ClassificationDataset(images, classes, self.bands, view or self._square.plain, self._multi_label)
 
     @cached_property
     def _cached(self) -> dict[str, CachedImages]:

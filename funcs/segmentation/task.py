@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data.file_lists import describe_dataset, require_folder
+from data.file_lists import copies_among, describe_dataset, require_apart, require_folder
 from data.formats.rasters import sidecars
 from data.segmentation.folders import Layout, Pair, is_below, read_layout
 from data.segmentation.masks import IGNORED, MaskCoding, balancing_weights, survey_masks
 from data.segmentation.parts import Part, held_out_tenth, labelled, pages_of, regions_of
 from data.segmentation.samples import MaskedPhotos, RandomCrops
 from data.segmentation.shapes import write_shapes
-from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, UserError
+from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, UserError, warn
 from engines.files import content_digests, digest
 from funcs.image.feature_cache import FeatureCache
 from funcs.image.picture_task import PictureTask
@@ -73,13 +73,17 @@ class SegmentTask(PictureTask[SegmentSettings]):
         else:
             parts = {split: list(pages_of(pairs[split])) for split in pairs}
             parts["train"] = list(regions_of(parts["train"], self._region_side, s.upright))
+        groups = {split: self._groups(pairs[split]) for split in pairs}
+        require_apart({split: found.values() for split, found in groups.items()}, "task.group_pattern")
         if parts["train"] and not parts["val"]:
-            names = {pair.photo.relative_to(self.root).as_posix(): pair.photo for pair in pairs["train"]}
-            groups = {names[name]: group for name, group in self.groups_by_pattern(names).items()}
-            train, val = held_out_tenth(parts["train"], self.root, groups, self.hold_out, self._labelled)
+            train, val = held_out_tenth(parts["train"], self.root, groups["train"], self.hold_out, self._labelled)
             log.info(f"{self.root} has no val split, so {len(val)} of {len(parts['train'])} samples are held out.")
             parts |= {"train": train, "val": val}
         return parts
+
+    def _groups(self, pairs: Sequence[Pair]) -> dict[Path, str]:
+        names = (pair.photo.relative_to(self.root).as_posix() for pair in pairs)
+        return {self.root / name: group for name, group in self.groups_by_pattern(names).items()}
 
     @property
     def pairs(self) -> dict[str, list[Pair]]:
@@ -153,9 +157,22 @@ class SegmentTask(PictureTask[SegmentSettings]):
     def _photos(self, parts: Sequence[Part]) -> MaskedPhotos:
         return MaskedPhotos(self.root, parts, self._coding, self.bands, self.settings.upright)
 
+    def _without_copies(self, parts: list[Part]) -> list[Part]:
+        given = (
+            []
+            if self.bands.flattens
+            else [pair.photo for split in ("val", "test") for pair in self.layout.pairs[split]]
+        )
+        if not (copies := copies_among([part.pair.photo for part in parts], given)):
+            return parts
+        kept = [part for part in parts if part.pair.photo not in copies]
+        outcome = "are left out of training" if kept else "there is no other. The score says nothing of new pictures"
+        warn(f"{len(copies):,} training photo(s), such as {min(copies)}, are also evaluated, and {outcome}.")
+        return kept or parts
+
     @cached_property
     def _crops(self) -> RandomCrops | CachedCrops:
-        s, parts = self.settings, self.parts["train"]
+        s, parts = self.settings, self._without_copies(self.parts["train"])
         if self.uses_cache:
             parts = list(regions_of(parts, self._region_side, s.upright, photos_too=True))
         parts = list(self._labelled(parts))

@@ -83,3 +83,19 @@ def test_one_orthophoto_is_validated_on_labelled_regions_of_its_own(tmp_path):
     train, val = sides(trained("segmentation/smoke", tmp_path / "run", f"task.root={tmp_path / 'data'}"))
     train, val = ({name.partition(" at ")[2] for name in side} for side in (train, val))
     assert len(val) == 1 and sorted([*train, *val]) == sorted(f"x={x} y=0" for x in range(0, 256, 64))
+
+
+def test_given_splits_share_no_picture_and_no_named_group(tmp_path):
+    for name, value in {
+        "train/a/p1_0": 1,
+        "train/a/p2_0": 2,
+        "train/b/p3_0": 3,
+        "val/a/p4_0": 2,
+        "val/b/p3_1": 4,
+    }.items():
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (9, 9), value).save(tmp_path / "data" / f"{name}.png")
+    root = f"task.root={tmp_path / 'data'}"
+    assert sides(trained("image/smoke", tmp_path / "run", root))[0] == {"train/a/p1_0.png", "train/b/p3_0.png"}
+    with pytest.raises(engines.UserError, match="such as p3, are in both train and val"):
+        trained("image/smoke", tmp_path / "other", root, "task.group_pattern='p[0-9]'")
