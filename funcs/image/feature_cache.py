@@ -53,11 +53,14 @@ class FeatureCache:
         return self._compute([key], pixels()[None])[0].float()
 
     def fill(self, keys: Sequence[str], pixels: Callable[[int], Tensor], rank: int, ranks: int, workers: int) -> None:
-        """This rank's share. Batches are the same whatever is missing, since a batch's size can move a last bit."""
+        """This rank's share. Batches are cut before asking what is missing, because a batch's size can move a last
+        bit, and an interrupted filling should give what a whole one does.
+        """
         size = 1 if self._as_maps else 16
         distinct = list({key: index for index, key in reversed(list(enumerate(keys)))}.values())[::-1]
         batches = [distinct[start : start + size] for start in range(0, len(distinct), size)][rank::ranks]
-        batches = [batch for batch in batches if not all(self._path(keys[index]).exists() for index in batch)]
+        missing = ([index for index in batch if not self._path(keys[index]).exists()] for batch in batches)
+        batches = list(filter(None, missing))
         if not batches:
             return
         log.info(f"Computing the backbone's features once, into {self.folder}.")

@@ -29,17 +29,14 @@ def ignored_classes(settings: SegmentSettings, facts: Mapping[str, Any]) -> Sequ
 
 class PixelScores(EvalFunc[Any]):
     def score(self, model: Any, batch: list[MaskedPhoto], indices: Sequence[int]) -> Totals:
-        predictor, count = (
-            BlockPredictor.of(self.task, self.task.with_cache(model)),
-            len(self.task.facts["class_names"]),
-        )
+        predictor = BlockPredictor.of(self.task, self.task.with_cache(model))
+        count = len(self.task.facts["class_names"])
         matrix = torch.zeros(count, count, dtype=torch.int64)
         for index, photo in zip(indices, batch, strict=True):
             size = fitted(size_of(photo.box), _PANEL_SIDE)
             panels = ClassMap(photo.box, size), ClassMap(photo.box, size)
-            for box, predicted in (
-                piece for block in predictor.blocks(photo.picture, photo.box) for piece in block.classes()
-            ):
+            pieces = (piece for block in predictor.blocks(photo.picture, photo.box) for piece in block.classes())
+            for box, predicted in pieces:
                 truth, predicted = photo.classes(box), predicted.cpu()
                 matrix += confusion_matrix(torch.tensor(truth), predicted, count)
                 panels[0].add(box, truth)

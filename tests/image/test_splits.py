@@ -45,7 +45,7 @@ def test_a_patients_pictures_stay_on_one_side(tmp_path, link):
         (root / "labels.csv").write_text(
             "\n".join(",".join(map(str, row)) for row in [table, *zip(*table.values(), strict=True)])
         )
-        keys = [f"task.root={root}", *["task.group_pattern='^(p[0-9]+)_'"] * (link == "pattern")]
+        keys = [f"task.root={root}", *["task.group_pattern=^(p[0-9]+)_"] * (link == "pattern")]
     found = sides(trained("image/smoke", tmp_path / "run", *keys))
     train, val = ({int(name) // 3 if "dataset" in link else int(name[1]) for name in side} for side in found)
     assert (len(train), len(val), len(train | val)) == (8, 2, 10)
@@ -98,4 +98,4 @@ def test_given_splits_share_no_picture_and_no_named_group(tmp_path):
     root = f"task.root={tmp_path / 'data'}"
     assert sides(trained("image/smoke", tmp_path / "run", root))[0] == {"train/a/p1_0.png", "train/b/p3_0.png"}
     with pytest.raises(engines.UserError, match="such as p3, are in both train and val"):
-        trained("image/smoke", tmp_path / "other", root, "task.group_pattern='p[0-9]'")
+        trained("image/smoke", tmp_path / "other", root, "task.group_pattern=p[0-9]")

@@ -16,9 +16,9 @@ PHOTOS = {"train": ["a", "b"], "val": ["c"], "test": ["d"]}
 PLAIN = ("train", "val", "test")
 
 
-def touch(path):
+def touch(path, shade=0):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (8, 6)).save(path)
+    Image.new("RGB", (8, 6), shade).save(path)
 
 
 def stems(layout):
@@ -148,8 +148,8 @@ def test_malformed_shapes_are_named(tmp_path, dog, message):
 
 def test_training_on_coco_says_what_it_understood(tmp_path):
     names = [f"{index}.jpg" for index in range(5)]
-    for name in names:
-        touch(tmp_path / "data/images" / name)
+    for shade, name in enumerate(names):
+        touch(tmp_path / "data/images" / name, shade * 40)
     for name in ("instances", "keypoints"):
         write_coco(tmp_path / f"data/{name}.json", names)
     settings = [f"task.root={tmp_path / 'data'}", "task.class_names=[]", "task.class_balance=1", "train.max_steps=1"]

@@ -61,6 +61,7 @@ def test_the_mask_lies_on_its_input_and_is_what_evaluation_scores(folder, tmp_pa
     areas, read = [], Raster.read
     monkeypatch.setattr(Raster, "read", lambda self, *args: areas.append((v := read(self, *args))[0].size) or v)
     monkeypatch.setattr(prediction, "_MOST_VALUES", 2**15)
+    monkeypatch.setattr(prediction, "PIXELS_PER_FORWARD", 1)
     monkeypatch.setattr(evaluation, "_PANEL_SIDE", 20)
     metrics = engines.Engine(None, "eval", run_dir=folder / "run").eval()["val"]
     line = engines.load(folder / "run", ["task.inference.outputs=[mask]"]).predict(
@@ -83,6 +84,7 @@ def test_outputs_by_blocks_are_those_of_the_whole(folder, tmp_path, monkeypatch)
     )
     whole = predictor.predict(path, tmp_path / "whole")
     monkeypatch.setattr(prediction, "_MOST_VALUES", 2**15)
+    monkeypatch.setattr(prediction, "PIXELS_PER_FORWARD", 1)
     monkeypatch.setattr(prediction, "_MOST_ENLARGED", 2**11)
     assert predictor.predict(path, tmp_path / "blocks") == whole
     for kind, read in (("mask", Image.open), ("overlay", Image.open), ("scores", np.load)):
