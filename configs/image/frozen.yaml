@@ -6,7 +6,7 @@ task:
   image_size: 140
 train:
   epochs: 20
-  num_workers: 0
+  cpu_workers: 0
 optimizer:
   lr: 3e-4
 checkpoint:

@@ -124,7 +124,7 @@ class ClassifyTask(PictureTask[ClassifySettings]):
 
     def fill_caches(self, rank: int, ranks: int) -> None:
         for cached in self._cached.values() if self.uses_cache else ():
-            cached.cache.fill(cached.keys, cached.images.view, rank, ranks, self.config.train.num_workers)
+            cached.cache.fill(cached.keys, cached.images.view, rank, ranks, self.num_workers)
 
     def streams(self) -> Mapping[str, Stream]:
         self.in_training = True

@@ -195,7 +195,7 @@ class SegmentTask(PictureTask[SegmentSettings]):
 
     def fill_caches(self, rank: int, ranks: int) -> None:
         if self.uses_cache and isinstance(crops := self._crops, CachedCrops):
-            self._cache.fill(crops.keys, crops.view, rank, ranks, self.config.train.num_workers)
+            self._cache.fill(crops.keys, crops.view, rank, ranks, self.num_workers)
 
     def with_cache(self, model: Any) -> Callable[[Tensor], Tensor]:
         """The model on tiles. Between training steps, a tile's features are computed the first time only."""
