@@ -79,7 +79,8 @@ def test_damaged_and_huge_files_are_named(tmp_path):
 
 
 def test_rare_endings_are_read_and_those_of_other_files_are_not():
-    assert {".qoi", ".psd", ".mpo", ".hif"} <= set(IMAGE_SUFFIXES) and {".pcd", ".eps", ".pdf", ".h5"}.isdisjoint(IMAGE_SUFFIXES)
+    assert {".qoi", ".psd", ".mpo", ".hif"} <= set(IMAGE_SUFFIXES)
+    assert {".pcd", ".eps", ".pdf", ".h5"}.isdisjoint(IMAGE_SUFFIXES)
 
 
 def test_heic_without_its_decoder_names_the_package(tmp_path, monkeypatch):
