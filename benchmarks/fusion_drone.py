@@ -1,7 +1,7 @@
-"""An OpenDroneMap project against its hand conversion to a pose table, and with its cloud at wrong heights.
+"""An OpenDroneMap project against its hand conversion to a pose table, and with its cloud out of place.
 
 The project is made from classified aerial LiDAR tiles: their surface, intensity and classes are
-photographed by four oblique cameras through OpenSfM's Brown model. Under a CPU-minute.
+photographed by four oblique cameras through OpenSfM's Brown model. About a CPU-minute.
 """
 
 import argparse
@@ -23,6 +23,8 @@ from engines import Engine
 ZONE, ORIGIN = 32631, np.array([650_000.0, 5_400_000.0, 0.0])
 WIDTH, HEIGHT, CELL = 900, 600, 0.4
 BROWN = {"focal_x": 0.68, "focal_y": 0.68, "c_x": 0.004, "c_y": -0.006, "k1": -0.1, "k2": 0.03, "p1": 1e-3, "p2": -5e-4}
+SHIFTS = [(0, 0, -47), (0, 0, -20), (0, 0, -2), (0, 0, 20), (5, 0, 0), (0, -2, 0), (-8, 11, -20), (70, 0, 0)]  # metres
+TURNS = [10, 90]  # degrees
 CLASS_OF_CODE = {3: 1, 4: 1, 5: 1, 6: 2}  # vegetation and buildings; the rest is ground
 
 
@@ -99,18 +101,17 @@ def write_project(folder, heights, brightness, classes):
     (folder / "by_hand/lens.xml").write_text(f"<calibration>{elements}</calibration>")
 
 
-def fuse(folder, heights, *overrides):
-    xyz = np.column_stack([CELL * (np.argwhere(np.isfinite(heights)) + 0.5), heights.ravel()]) + ORIGIN
+def fuse(folder, xyz, *overrides):
+    """The line of `predictions.jsonl`, and the labels unless the scene is refused."""
     las.write_points(folder / "odm_georeferencing/odm_georeferenced_model.laz", xyz, {}, crs=CRS(ZONE))
     output = Path(tempfile.mkdtemp(dir=folder.parent))
     (line,) = Engine("fusion/mean", "infer", run_dir=output, output_dir=output, overrides=overrides).infer(folder)
-    return line, np.array(laspy.read(output / line["outputs"]["cloud"]).pred_class)
+    return line, None if "error" in line else np.array(laspy.read(output / line["outputs"]["cloud"]).pred_class)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tiles", nargs="+", type=Path, help="adjacent LAS or LAZ tiles, in metres, with ASPRS classes")
-    parser.add_argument("--offsets", type=float, nargs="+", default=[-47, -20, -5, -2, 5, 20], help="in metres")
     parser.add_argument("--keep", type=Path, help="a new folder in which the project and the outputs stay")
     args = parser.parse_args()
     logging.getLogger("stepkeel").setLevel(logging.ERROR)
@@ -118,20 +119,21 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.keep or Path(scratch)) / "project"
         write_project(folder, heights, brightness, classes)
-        line, labels = fuse(folder, heights)
-        by_hand = fuse(folder, heights, "task.prepare.cameras=by_hand/poses.csv")[1]
+        xyz = np.column_stack([CELL * (np.argwhere(np.isfinite(heights)) + 0.5), heights.ravel()]) + ORIGIN
+        line, labels = fuse(folder, xyz)
+        by_hand = fuse(folder, xyz, "task.prepare.cameras=by_hand/poses.csv")[1]
         right = (labels == classes.ravel())[labels != 255].mean()
         print(f"{len(labels):,} points, {line['coverage']:.1%} seen, {right:.1%} of those right")
+        print(f"In place, it is moved by {line['applied_offset']}")
         print(f"The same label from the hand conversion: {(labels == by_hand).mean():.2%}")
-        for offset in (0, *args.offsets):
-            line, shifted = fuse(folder, heights + offset)
-            advice = line["suggested_height_offset"]
-            mended = fuse(folder, heights + offset, f"task.prepare.height_offset={advice}")[1] if advice else shifted
-            print(
-                f"Cloud at {offset:+g} m: agreement {line['class_agreement']} (classes), {line['texture_agreement']} "
-                f"(texture); {(shifted != labels).mean():.1%} of labels change; advice {advice}, "
-                f"after which {(mended != labels).mean():.1%}"
-            )
+        wrong = {f"Shifted by {shift} m": xyz + shift for shift in SHIFTS}
+        for angle in TURNS:
+            turn = Rotation.from_euler("z", angle, degrees=True)
+            wrong[f"Turned by {angle}°"] = turn.apply(xyz - xyz.mean(0)) + xyz.mean(0)
+        for name, cloud in wrong.items():
+            as_it_lies, (line, aligned) = fuse(folder, cloud, "task.prepare.align=false")[1], fuse(folder, cloud)
+            outcome = "refused" if aligned is None else f"{(aligned != labels).mean():.1%} at {line['applied_offset']}"
+            print(f"{name}: {(as_it_lies != labels).mean():.1%} of labels change as it lies; aligned, {outcome}")
 
 
 if __name__ == "__main__":

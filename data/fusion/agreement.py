@@ -1,4 +1,4 @@
-"""How well the views of a point agree, and whether they would agree better with the cloud higher or lower.
+"""How well the views of a point agree, and whether they would agree better with the cloud moved.
 
 Heights above the geoid and above the ellipsoid differ by up to 100 m, and a cloud in one with poses in the other
 still lands in the photos. So a sample of points is moved up and down, and looked up in each of its views.
@@ -13,12 +13,14 @@ from PIL import Image
 from scipy import ndimage
 
 from data.fusion.cameras import Camera, Floats
+from data.fusion.relief import Fit, Scores, fit_relief
 
-PROBE_POINTS, PROBE_VIEWS = 1000, 6
+PROBE_POINTS, PROBE_VIEWS = 4000, 6
 
 # Shares of the viewing distance, in steps that move a point by about a pixel of a thumbnail: from a cloud at a third
 # of its true distance from the cameras to one at three times that.
-_STEPS = 1 - 1.012 ** -np.arange(-96, 97.0)
+_RATIO = 1.012
+_STEPS = 1 - _RATIO ** -np.arange(-96, 97.0)
 _IN_PLACE = len(_STEPS) // 2
 _THUMBNAIL_SIDE = 256
 _NO_CLASS = 255
@@ -31,26 +33,13 @@ class Agreement(NamedTuple):
 
     classes: float | None = None  # Scott's pi of the classes that pairs of views give a point
     texture: float | None = None  # correlation of the fine brightness pattern at a point, between pairs of views
-    better_offset: float | None = None  # to add to the cloud's heights, if the views clearly agree better there
+    better_offset: Floats | None = None  # (3,) to add to the cloud, if the views clearly agree better there
+    stands_out: bool = False  # no other place on the map comes near the best one
+    turn: float | None = None  # degrees by which the cloud fits better than at any offset
 
-    def suggested_offset(self, given: float) -> float | None:
-        """In place of the `height_offset` that was given."""
-        return None if self.better_offset is None else float(f"{given + self.better_offset:.3g}")
-
-    def warnings(self, cloud_name: str, given_offset: float) -> list[str]:
-        if self.better_offset is not None:
-            return [
-                f"The photos agree best with {cloud_name} {abs(self.better_offset):.3g} units "
-                f"{'higher' if self.better_offset > 0 else 'lower'}, so the labels are probably shifted. Its heights "
-                "and the poses' may differ as geoid and ellipsoid do. Pass "
-                f"task.prepare.height_offset={self.suggested_offset(given_offset):g}."
-            ]
-        if self.classes is not None and self.classes < 0.3 and (self.texture or 0) < 0.1:
-            return [
-                f"Photos of the same point hardly agree on its class ({self.classes}, where 0 is chance and 1 is "
-                "always) or on its look. Check the poses and lenses in the alignment picture, and then the 2D scores."
-            ]
-        return []
+    @property
+    def is_poor(self) -> bool:
+        return self.classes is not None and self.classes < 0.3 and (self.texture or 0) < 0.1
 
 
 def sightings(
@@ -77,9 +66,9 @@ def _texture(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     return detail / np.sqrt(ndimage.gaussian_filter(detail**2, 8) + 1)
 
 
-def measure_agreement(found: NDArray[np.void], distance: float) -> Agreement:
-    """From all photos' `sightings`."""
-    shape = (PROBE_VIEWS, len(_STEPS), int(found["point"].max(initial=0)) + 1)
+def measure_agreement(found: NDArray[np.void], probes: Floats, distance: float, relief: Floats | None) -> Agreement:
+    """From all photos' `sightings` of the `probes`. `relief` is the whole cloud, if it is seen from above."""
+    shape = (PROBE_VIEWS, len(_STEPS), len(probes))
     labels, texture = np.full(shape, _NO_CLASS, np.uint8), np.full(shape, np.nan, np.float32)
     labels[found["slot"], :, found["point"]] = found["label"]
     texture[found["slot"], :, found["point"]] = found["texture"]
@@ -92,14 +81,48 @@ def measure_agreement(found: NDArray[np.void], distance: float) -> Agreement:
         round(float(curve[_IN_PLACE]), 3) if points[_IN_PLACE] >= _FEWEST_POINTS else np.nan for curve, points in curves
     ]
     classes, brightness = (value if np.isfinite(value) else None for value in here)
+    height, is_better = _best_height(curves)
+    fit = Fit()
+    if relief is not None and height is not None:
+        fit = fit_relief(relief, probes, distance, height * distance, _probe_scores(labels, texture, distance))
+    if height is not None and is_better and (fit.offset is None or not fit.stands_out):
+        fit = Fit(np.array([0, 0, height * distance]), fit.stands_out)  # first, since other photos see the probes there
+    return Agreement(classes, brightness, *fit)
+
+
+def _best_height(curves: list[tuple[Floats, NDArray[np.intp]]]) -> tuple[float | None, bool]:
+    """The step at which the views agree best, if they agree anywhere, and whether that is clearly better than none."""
     for curve, points in reversed(curves):  # texture has the sharper peak, where the photos have any
         # Less three standard errors, so that a height at which few points are left in view cannot win by chance.
         sure = np.where((points >= _FEWEST_POINTS) & np.isfinite(curve), curve - 3 / np.sqrt(points.clip(min=1)), -1)
         if sure.max() > 0.1:
             best = int(np.median(np.flatnonzero(sure >= sure.max() - 0.005)))
             is_better = abs(best - _IN_PLACE) > 1 and sure[best] > np.nan_to_num(curve[_IN_PLACE]) + 0.05
-            return Agreement(classes, brightness, _peak(curve, best) * distance if is_better else None)
-    return Agreement(classes, brightness)
+            return _peak(curve, best), is_better
+    return None, False
+
+
+def _probe_scores(labels: NDArray[np.uint8], texture: NDArray[np.float32], distance: float) -> Scores:
+    """How alike each probe's views are in class and look, at any height, above that probe's mean over the heights."""
+    alike, pairs = np.zeros((2, *labels.shape[1:]), np.float32)
+    for first, second in combinations(range(len(labels)), 2):
+        a, b = texture[first], texture[second]
+        both = np.isfinite(a) & np.isfinite(b)
+        alike += np.where(both, 2 * a * b / (a * a + b * b + 0.3) + (labels[first] == labels[second]), 0)
+        pairs += both
+    alike /= pairs.clip(min=1)
+    table = np.where(pairs > 0, alike - alike.sum(0) / (pairs > 0).sum(0, dtype=np.float32).clip(min=1), 0)
+    table = np.pad(table, ((1, 2), (0, 0)))  # for heights that were not tried
+
+    def scores(rises: NDArray[np.float32], some: slice) -> NDArray[np.float32]:
+        steps = np.log((1 - rises / np.float32(distance)).clip(min=1e-3)) / np.float32(-np.log(_RATIO))
+        place = (steps + _IN_PLACE + 1).clip(0, len(_STEPS) + 1)
+        below = place.astype(np.int32)
+        cells = below * table.shape[1] + np.arange(table.shape[1], dtype=np.int32)[some]
+        low, high = table.take(cells), table.take(cells + table.shape[1])
+        return low + (high - low) * (place % 1)
+
+    return scores
 
 
 def _peak(curve: Floats, best: int) -> float:

@@ -205,7 +205,10 @@ class BatchFile:
 
 def write_batch_file(path: Path, contents: Mapping[str, Any], rows: Tensor) -> None:
     """Save these rows of a tile."""
-    torch.save({key: value[rows] if key in PER_POINT_KEYS else value for key, value in contents.items()}, path)
+    kept = {key: value[rows] if key in PER_POINT_KEYS else value for key, value in contents.items()}
+    if isinstance(sources := contents["source_path"], list):
+        kept["source_path"] = [sources[row] for row in rows.tolist()]
+    torch.save(kept, path)
 
 
 class BatchFiles:

@@ -1,17 +1,19 @@
 """Point clouds from LAS/LAZ, PLY, PCD, E57 or a COLMAP model, in float64 and in the file's order."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import laspy
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 from pyproj import CRS
 
 from data.formats import las
 from data.formats.clouds import POINT_SUFFIXES, check_count, read_points
-from data.formats.crs import metres_per_unit, read_crs
+from data.formats.crs import read_crs
+from data.formats.metric_frames import MetricFrame, metric_frame
 from data.fusion import colmap
 from data.fusion.batch_files import UNLABELLED
 from data.fusion.cameras import Floats
@@ -22,12 +24,30 @@ CLOUD_SUFFIXES = (*las.LAS_SUFFIXES, *POINT_SUFFIXES)
 BYTES_PER_POINT = 150  # what preparing a scene keeps in memory, with 8 views
 
 
+class WorkFrame(NamedTuple):
+    """Where cameras meet a cloud: in its own coordinates, or in metres if those are not Cartesian or mix units."""
+
+    metric: MetricFrame
+    system: CRS | None = None  # as the file states it
+
+    @property
+    def is_converted(self) -> bool:
+        return self.metric.is_reprojected or not np.allclose(self.metric.units, self.metric.units[0], rtol=0.01)
+
+    @property
+    def metres_per_unit(self) -> float:
+        return 1.0 if self.is_converted else float(self.metric.units[0])
+
+    def convert(self, xyz: Floats) -> Floats:
+        return self.metric.to_metres(xyz) if self.is_converted else xyz
+
+
 @dataclass
 class Cloud:
-    xyz: Floats  # (N, 3)
+    xyz: Floats  # (N, 3) in the file's coordinates
     fields: dict[str, NDArray[Any]] = field(default_factory=dict)  # each (N,); of a LAS file, only the one asked for
     step: float = 0.001  # of the coordinates in batch files
-    metres_per_unit: float = 1.0
+    frame: WorkFrame = field(default_factory=lambda: WorkFrame(MetricFrame.of_unit(1)))
 
 
 def is_las(path: Path) -> bool:
@@ -38,43 +58,34 @@ def is_cloud(path: Path) -> bool:
     return path.suffix.lower() in CLOUD_SUFFIXES or path.stem == "points3D"
 
 
-def read_cloud(path: Path, wanted_field: str | None = None) -> Cloud:
+def read_cloud(path: Path, wanted_field: str | None = None, points_held: int = 0) -> Cloud:
+    """It is refused if it does not fit into memory beside the `points_held` of a scene's other files."""
+    room = min(psutil.virtual_memory().total // BYTES_PER_POINT, 2**32 - 1) - points_held
     if is_las(path):
-        cloud = _read_las(path, wanted_field)
-    elif path.suffix.lower() in POINT_SUFFIXES:
-        cloud = _with_returns(path, *read_points(path, _most_points()))
-    elif path.stem == "points3D":
-        points = colmap.read_points(path)
-        cloud = Cloud(points.xyz, dict(zip(("red", "green", "blue"), points.rgb.T, strict=True)))
-    else:
+        return _read_las(path, wanted_field, room)
+    if path.suffix.lower() in POINT_SUFFIXES:
+        return _with_positions(path, *read_points(path, room))
+    if path.stem != "points3D":
         raise InputError(f"{path} is not a cloud that can be read. Convert it to LAS, LAZ or PLY.")
-    if not len(cloud.xyz):
-        raise InputError(f"{path} holds no points. Export the cloud again.")
-    if not np.isfinite(cloud.xyz).all():
-        raise InputError(f"{path} has points whose coordinates are NaN or infinite. Remove them.")
-    return cloud
+    points = colmap.read_points(path)
+    return _with_positions(path, points.xyz, dict(zip(("red", "green", "blue"), points.rgb.T, strict=True)))
 
 
-def _with_returns(path: Path, xyz: Floats, fields: dict[str, NDArray[Any]]) -> Cloud:
+def _with_positions(path: Path, xyz: Floats, fields: dict[str, NDArray[Any]]) -> Cloud:
     """A scanner's grid holds NaN where nothing came back, and LAS has no place for that."""
-    found = ~np.isnan(xyz).any(axis=1)
-    if found.all():
-        return Cloud(xyz, fields)
-    warn(f"{path.name}: {(~found).sum():,} of {len(xyz):,} points have NaN coordinates, and are left out.")
-    return Cloud(xyz[found], {name: values[found] for name, values in fields.items()})
+    found = np.isfinite(xyz).all(axis=1)
+    if not found.all():
+        warn(f"{path.name}: {(~found).sum():,} of {len(xyz):,} points have no position, and are left out.")
+        xyz, fields = xyz[found], {name: values[found] for name, values in fields.items()}
+    header = laspy.LasHeader()  # these formats state no system, but their extent may tell
+    if len(xyz):
+        header.point_count, header.mins, header.maxs = len(xyz), xyz.min(axis=0), xyz.max(axis=0)
+    return Cloud(xyz, fields, frame=WorkFrame(metric_frame(path, header)))
 
 
-def _most_points() -> int:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**40
-    return min(memory // BYTES_PER_POINT, 2**32 - 1)
-
-
-def _read_las(path: Path, wanted_field: str | None) -> Cloud:
+def _read_las(path: Path, wanted_field: str | None, room: int) -> Cloud:
     header = las.read_header(path)
-    check_count(path, header.point_count, _most_points())
-    units = metres_per_unit(path, header)
-    if units and not np.isclose(*units, rtol=0.01):
-        warn(f"{path.name} has heights in another unit than x and y, which no camera pose fits. Convert its heights.")
+    check_count(path, header.point_count, room)
     xyz, values, start = np.empty((header.point_count, 3)), [], 0
     for chunk in las.read_chunks(path):
         xyz[start : start + len(chunk)] = las.coordinates(chunk)
@@ -82,15 +93,8 @@ def _read_las(path: Path, wanted_field: str | None) -> Cloud:
         if wanted_field in chunk.point_format.dimension_names:
             values.append(np.array(chunk[wanted_field]))
     fields = {wanted_field: np.concatenate(values)} if wanted_field and values else {}
-    return Cloud(xyz[:start], fields, min(0.001, float(header.scales.min())), units[0] if units else 1.0)
-
-
-def locate_cloud(path: Path) -> tuple[CRS | None, Floats]:
-    """The coordinate system that a cloud states, and its middle. Of a LAS file, only the header is read."""
-    if not is_las(path):
-        return None, np.median(read_cloud(path).xyz, axis=0)
-    header = las.read_header(path)
-    return read_crs(header), (header.mins + header.maxs) / 2
+    frame = WorkFrame(metric_frame(path, header), read_crs(header))
+    return Cloud(xyz, fields, min(0.001, float(header.scales.min())), frame)
 
 
 def point_classes(cloud: Cloud, path: Path, options: PrepareOptions) -> NDArray[np.int32] | None:

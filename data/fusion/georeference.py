@@ -10,7 +10,7 @@ from pyproj import CRS, Transformer
 from pyproj.exceptions import ProjError
 
 from data.fusion.cameras import Camera, Floats
-from data.fusion.clouds import locate_cloud
+from data.fusion.clouds import WorkFrame
 from engines.errors import InputError
 
 EARTH_CENTRED = CRS.from_epsg(4978)
@@ -23,6 +23,8 @@ class Poses(NamedTuple):
     crs: CRS | None = None  # unset: the cameras are in the cloud's coordinates
     to_crs: Floats = np.eye(4)  # a rigid motion, from the cameras' coordinates into `crs`
     map_crs: CRS | None = None  # the projected system in which the project exports its clouds
+    own_cloud: Path | None = None  # one that the poses' file names
+    to_own_cloud: Floats = np.eye(4)  # from the cameras' coordinates into that cloud's
 
 
 def moved(camera: Camera, motion: Floats) -> Camera:
@@ -48,39 +50,65 @@ def east_north_up(latitude: float, longitude: float, altitude: float) -> Floats:
     return np.vstack([np.column_stack([east, np.cross(up, east), up, origin]), [0, 0, 0, 1]])
 
 
-def in_cloud_frame(poses: Poses, cloud: Path) -> list[Camera]:
-    """A cloud that states no system may be in the project's own frame, its map system or UTM: the nearest is taken."""
+def in_cloud_frame(poses: Poses, cloud: Path, frame: WorkFrame, middle: Floats) -> list[Camera]:
+    """Where the files leave a choice of frames, the one that puts the cameras nearest to the cloud's `middle`.
+
+    A cloud that states no system may be in the project's own frame, its map system or UTM. The poses of a cloud in
+    degrees may be in degrees too, or in its UTM zone.
+    """
+    if poses.own_cloud and poses.own_cloud.resolve() == cloud.resolve():
+        return [moved(camera, poses.to_own_cloud) for camera in poses.cameras]
     if poses.crs is None:
-        return poses.cameras
-    on_earth = [moved(camera, poses.to_crs) for camera in poses.cameras]
-    stated, middle = locate_cloud(cloud)
+        converted = [_converted(poses.cameras, frame)] if frame.is_converted else []
+        return _nearest([poses.cameras] * (not converted or frame.metric.is_reprojected) + converted, middle)
+    on_earth, stated = [moved(camera, poses.to_crs) for camera in poses.cameras], frame.metric.crs
     try:
         if stated is not None and stated.is_projected:
-            return _reprojected(on_earth, poses.crs, stated, cloud)
+            return _reprojected(on_earth, poses.crs, stated, cloud, frame.metres_per_unit)
         x, y, z = on_earth[0].centre
         latitude, longitude, _ = Transformer.from_crs(poses.crs, 4979).transform(x, y, z)
-        systems = filter(None, (poses.map_crs, utm_zone(latitude, longitude)))
-        options = [poses.cameras, *(_reprojected(on_earth, poses.crs, system, cloud) for system in systems)]
+        options = [
+            _reprojected(on_earth, poses.crs, system, cloud, system.axis_info[0].unit_conversion_factor)
+            for system in filter(None, (poses.map_crs, utm_zone(latitude, longitude)))
+        ]
     except ProjError as error:
         raise InputError(
             f"The poses cannot be moved from '{poses.crs.name}' into the coordinates of {cloud} ({error}). "
             "Export them as an omega-phi-kappa table in the cloud's system."
         ) from error
-    return min(options, key=lambda cameras: float(np.linalg.norm(cameras[0].centre - middle)))
+    return _nearest([poses.cameras, *options], middle)
 
 
-def _reprojected(cameras: Sequence[Camera], source: CRS, target: CRS, cloud: Path) -> list[Camera]:
-    """Heights stay those of the project: a geoid is not applied, as PROJ would need to download one."""
+def _nearest(options: Sequence[list[Camera]], middle: Floats) -> list[Camera]:
+    return min(filter(None, options), key=lambda cameras: float(np.linalg.norm(cameras[0].centre - middle)))
+
+
+def _converted(cameras: Sequence[Camera], frame: WorkFrame) -> list[Camera]:
+    """From the cloud file's coordinates, whose axes the rotations refer to. Empty if they cannot be in those."""
+    points = np.array([camera.centre + np.vstack([np.zeros(3), np.eye(3) / 1000]) for camera in cameras])
+    points = frame.convert(points.reshape(-1, 3)).reshape(points.shape)
+    if not np.isfinite(points).all():
+        return []
+    axes = points[:, 1:] - points[:, :1]
+    axes /= np.linalg.norm(axes, axis=2, keepdims=True)
+    return [
+        _placed(camera, centre, camera.rotation @ turned)
+        for camera, centre, turned in zip(cameras, points[:, 0], axes, strict=True)
+    ]
+
+
+def _reprojected(cameras: Sequence[Camera], source: CRS, target: CRS, cloud: Path, unit: float) -> list[Camera]:
+    """In a `unit` of so many metres. Heights stay the project's: PROJ would need to download a geoid."""
     transformer = Transformer.from_crs(source.to_3d(), target.to_2d().to_3d(), always_xy=True)
     points = np.array([camera.centre + np.vstack([np.zeros(3), camera.rotation]) for camera in cameras])
     x, y, z = np.moveaxis(points, 2, 0)
     points = np.stack(transformer.transform(x, y, z, errcheck=True), axis=2)
-    points[..., 2] /= target.axis_info[-1].unit_conversion_factor
+    points *= np.array([*[target.axis_info[0].unit_conversion_factor] * 2, 1]) / unit
     axes = points[:, 1:] - points[:, :1]  # each camera's own, which shows how the map turns and stretches there
     longest, _, shortest = np.linalg.svd(axes[0], compute_uv=False)
     if longest > 1.01 * shortest:
         raise InputError(
             f"{cloud} is in '{target.name}', where distances across and up differ in scale by a factor of "
-            f"{longest / shortest:.2f}. Reproject it to its UTM zone, with heights in metres."
+            f"{longest / shortest:.2f}. Reproject it to its UTM zone."
         )
     return [_placed(camera, *pose) for camera, *pose in zip(cameras, points[:, 0], axes, strict=True)]

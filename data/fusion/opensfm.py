@@ -19,9 +19,8 @@ _MODELS = ("perspective", "simple_radial", "radial", "brown")
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
 
-def read_reconstruction(path: Path) -> Poses:
+def parse_reconstruction(path: Path, stated: Any) -> Poses:
     """Partial reconstructions share a frame only if they are georeferenced; otherwise the first is read."""
-    stated = read_json(path)
     try:
         reference = stated[0].get("reference_lla") or {}
         place = [float(reference.get(key, 0)) for key in ("latitude", "longitude", "altitude")]

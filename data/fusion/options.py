@@ -35,15 +35,16 @@ class PrepareOptions:
     # A scene's parts, relative to its folder or absolute. Unset: found by their usual names.
     images: str | None = None
     scores: str | None = None
-    cameras: str | None = None  # a COLMAP model's folder, reconstruction.json, cameras.xml or a pose table
+    cameras: str | None = None  # a COLMAP model's folder, reconstruction.json, transforms.json, cameras.xml or a table
     calibration: str | None = None  # for a pose table: Metashape XML, a folder of those, or cameras.json
-    cloud: str | None = None
+    cloud: str | None = None  # a file, or a folder of tiles
 
     segmenter: str | None = None  # a segmentation run or checkpoint that scores the photos, in place of score maps
     score_kind: Literal["probs", "logits"] = "probs"  # what the score maps hold
     masks: MaskOptions = field(default_factory=MaskOptions)
     label_field: str = "ground_truth"
     label_ids: list[list[int]] = field(default_factory=list)  # each class's raw ids; unset: the ids are the classes
+    align: bool = True  # project the cloud where the views agree best, and refuse a scene where they agree nowhere
     height_offset: Annotated[float, Interval(ge=-1e7, le=1e7)] = 0.0  # added to the cloud's heights for projecting it
 
     views: Annotated[int, Interval(ge=1, le=255)] = 8  # the nearest visible cameras kept for a point

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from data.fusion import colmap, metashape, opensfm
+from data.formats.text import read_json
+from data.fusion import colmap, metashape, nerfstudio, opensfm
 from data.fusion.cameras import Lens
 from data.fusion.georeference import Poses
 from data.fusion.omega_phi_kappa import read_pose_table
@@ -15,7 +16,7 @@ from data.fusion.scene_parts import LAYOUT, files_in, named_part, only_file, som
 from engines.errors import InputError
 
 _MODEL_FOLDERS = ("sparse/0", "sparse", "reconstruction", "colmap", ".")
-_RECONSTRUCTIONS = ("opensfm/reconstruction.json", "reconstruction.json")
+_RECONSTRUCTIONS = ("opensfm/reconstruction.json", "reconstruction.json", "transforms.json")
 _TABLES = (".txt", ".csv", ".tsv")
 
 
@@ -26,7 +27,9 @@ def read_scene_poses(folder: Path, options: PrepareOptions) -> tuple[Poses, list
         files = [path for name in ("images", "cameras") if (path := colmap.model_file(source, name))]
         return Poses([image.camera for image in colmap.read_images(source)]), files, []
     if source.suffix.lower() == ".json":
-        return opensfm.read_reconstruction(source), [source], []
+        stated = read_json(source)
+        parse = nerfstudio.parse_transforms if isinstance(stated, dict) else opensfm.parse_reconstruction
+        return parse(source, stated), [source], []
     if source.suffix.lower() == ".xml":
         return metashape.read_cameras(source), [source], []
     files = _calibration_files(folder, source, options)
@@ -59,8 +62,9 @@ def _find_source(folder: Path) -> Path:
         next((folder / name for name in _MODEL_FOLDERS if colmap.is_model(folder / name)), None)
         or only_file(places[:1], _TABLES, "cameras")
         or next((folder / name for name in _RECONSTRUCTIONS if (folder / name).is_file()), None)
-        or only_file(places, (".xml",), "cameras", metashape.is_camera_export)
+        or only_file(places, (".xml",), "cameras", metashape.has_poses)
         or only_file(places[1:], _TABLES, "cameras")
+        or only_file(places, (".xml",), "cameras", metashape.is_camera_export)  # which says why it cannot be used
     )
     if source is None:
         raise InputError(f"{folder} has no camera poses. {LAYOUT} Or set task.prepare.cameras.")
@@ -84,6 +88,8 @@ def _lenses(files: Sequence[Path]) -> Mapping[str, Callable[[], Lens]]:
         if path.suffix.lower() == ".json":
             found = opensfm.read_lenses(path)
             lenses |= {name: partial(found.__getitem__, name) for name in found}
+        elif metashape.is_camera_export(path):
+            lenses |= metashape.sensor_lenses(path)
         else:
             lenses[path.stem] = cache(partial(metashape.read_calibration, path))
     return lenses

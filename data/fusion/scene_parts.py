@@ -8,7 +8,7 @@ from engines.files import is_stray
 
 LAYOUT = (
     "A scene is an OpenDroneMap project, or a folder with images/, a cloud, and poses: a COLMAP model in sparse/, "
-    "Metashape's cameras.xml, or a table in pose/."
+    "Metashape's cameras.xml, nerfstudio's transforms.json, or a table in pose/."
 )
 
 

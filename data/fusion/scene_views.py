@@ -6,76 +6,110 @@ leave a file per photo in a work folder, so memory does not grow with the photos
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 from tqdm import tqdm
 
 from data.fusion.agreement import PROBE_POINTS, PROBE_VIEWS, Agreement, measure_agreement, sightings
 from data.fusion.batch_files import CUE_NAMES, UNLABELLED
 from data.fusion.cameras import Camera, Floats
-from data.fusion.clouds import point_classes, read_cloud
 from data.fusion.cues import geometry_cues, image_cues, surface_normals
-from data.fusion.ground import SolidGround, looks_down
+from data.fusion.ground import looks_down
 from data.fusion.options import PrepareOptions
 from data.fusion.photo_samples import read_photo, read_score_map, sample_mask, sample_scores
+from data.fusion.scene_cloud import SceneCloud
 from data.fusion.scenes import Photo, Scene, no_coverage
 from data.fusion.score_masks import ScoreMasks, has_mask
-from data.fusion.visibility import BlockedCloud, NearestViews
+from data.fusion.visibility import NearestViews
 from engines.errors import InputError
 from engines.files import staged
 
 Segmenter = Callable[[Path], NDArray[Any]]  # a photo's (C, h, w) probabilities
 Progress = Callable[[Iterable[int], str], Iterable[int]]  # goes through the numbers of a named stage
 
-_BLOCK_POINTS = 8192
-_MAX_TILE_POINTS = 2**19
 _LABEL_MAP_SIDE = 512
-_WANTED_TILES = 16  # enough for a validation split by tile
+_MOST_MOVES = 3
+
+
+def aligned_views(
+    scene: Scene,
+    options: PrepareOptions,
+    work: Path,
+    segmenter: Segmenter | None = None,
+    num_classes: int = 0,
+    progress: Progress | None = None,
+) -> "SceneViews":
+    """The views with the cloud where they agree. Each move of the cloud is checked by going through the photos again.
+
+    `work` must be empty, or left by a run with the same arguments. `num_classes` is needed only for masks that do not
+    show the last class.
+    """
+    cloud, offset = SceneCloud(scene.clouds, options), np.array([0, 0, options.height_offset], float)
+    masks = ScoreMasks(scene.photos, options.masks, num_classes) if has_mask(scene.photos[0]) else None
+    for move in range(_MOST_MOVES + 1):
+        (work / f"pass_{move}").mkdir(exist_ok=True)
+        views = SceneViews(scene, cloud, offset, options, work / f"pass_{move}", masks, segmenter, progress)
+        agreement, cause = views.agreement, views.misfit
+        if offset[:2].any() and not agreement.stands_out:  # a move sideways must end where no other place comes near
+            cause = "its relief is not where they show it, and no shift mends that"
+            break
+        if not (options.align and cause):
+            return views
+        if agreement.better_offset is None or agreement.turn is not None:
+            break
+        offset = (offset + agreement.better_offset).round(6)
+        del views  # before the next are made
+    raise InputError(
+        f"The photos do not fit {scene.cloud_name}: {cause}. "
+        f"{''.join(f'{text} ' for text in scene.warnings)}Check that the poses, the lenses and the 2D scores belong to "
+        "these photos, and that the cloud is in the poses' system. With task.prepare.align=false it is projected as it "
+        "lies, and the alignment picture shows how."
+    )
+
+
+def _in_words(offset: Floats) -> str:
+    return ", ".join(f"{value:+.3g} in {axis}" for axis, value in zip("xyz", offset, strict=True) if value)
 
 
 class SceneViews:
     def __init__(
         self,
         scene: Scene,
+        cloud: SceneCloud,
+        offset: Floats,
         options: PrepareOptions,
         work: Path,
-        segmenter: Segmenter | None = None,
-        num_classes: int = 0,
-        progress: Progress | None = None,
+        masks: ScoreMasks | None,
+        segmenter: Segmenter | None,
+        progress: Progress | None,
     ) -> None:
-        """Runs the two passes over the photos. `work` must be empty, or left by a run with the same arguments.
-
-        `num_classes` is needed only for masks that do not show the last class.
-        """
-        self.scene, self.options, self._work, self._segmenter = scene, options, work, segmenter
-        self._progress = progress
-        self._masks = ScoreMasks(scene.photos, options.masks, num_classes) if has_mask(scene.photos[0]) else None
-        cloud = read_cloud(scene.cloud, options.label_field)
-        self._step, self._metres_per_unit = cloud.step, cloud.metres_per_unit
-        self.cloud = BlockedCloud(cloud.xyz, min(_BLOCK_POINTS, options.points_per_file))
-        classes = point_classes(cloud, scene.cloud, options)
-        self.labels = None if classes is None else classes[self.cloud.source_rows]
-        self._stored = self._sample_rows()
-        self._nearest = NearestViews(self.cloud.xyz, options.views)
+        """Runs the two passes over the photos, as if `offset` were added to the cloud."""
+        self.scene, self.cloud, self.offset, self.options, self._work = scene, cloud, offset, options, work
+        self._masks, self._segmenter, self._progress = masks, segmenter, progress
+        self.photos = [  # the cameras move, so that the cloud is written as it came
+            photo._replace(camera=replace(photo.camera, centre=photo.camera.centre - offset))
+            for photo in scene.placed_photos(cloud.frame, cloud.middle)
+        ]
+        self._is_aerial = looks_down([photo.camera for photo in self.photos])
+        self._nearest = NearestViews(cloud.xyz, options.views)
 
         self.points_seen = []  # by each photo
-        for number in self.progress(range(len(scene.photos)), "visibility"):
+        for number in self.progress(range(len(self.photos)), "visibility"):
             visible = self.visible(number)
             self.points_seen.append(len(visible))
-            self._nearest.offer(number, scene.photos[number].camera, visible[self._stored[visible]])
-        self.used_photos = sorted({int(n) for tile in self.tiles for n in self._nearest.cameras(tile)})
+            self._nearest.offer(number, self.photos[number].camera, visible[self.cloud.stored[visible]])
+        self.used_photos = sorted({int(n) for tile in self.cloud.tiles for n in self._nearest.cameras(tile)})
         if not self.used_photos:
-            raise no_coverage(scene, self.cloud.low.min(0), self.cloud.high.max(0))
+            raise no_coverage(scene, self.photos, self.cloud.low.min(0), self.cloud.high.max(0))
         counts = {self._samples(n)["scores"].shape[1]: n for n in self.progress(self.used_photos, "sampling")}
         if len(counts) > 1:
-            found = " and ".join(f"{scene.photos[n].scores} has {count}" for count, n in counts.items())
+            found = " and ".join(f"{self.photos[n].scores} has {count}" for count, n in counts.items())
             raise InputError(f"The score maps differ in their number of classes: {found}. Use one network for all.")
         (self.num_classes,) = counts
 
@@ -86,10 +120,11 @@ class SceneViews:
 
     def visible(self, number: int) -> NDArray[np.uint32]:
         """Ascending rows of the points that a photo sees, and has an answer for."""
-        return self._kept_on_disk(f"visible_{number}", partial(self._find_visible, self.scene.photos[number]))
+        return self._kept_on_disk(f"visible_{number}", partial(self._find_visible, self.photos[number]))
 
     def _find_visible(self, photo: Photo) -> NDArray[np.uint32]:
-        rows = self.cloud.visible(photo.camera, self.options, self._metres_per_unit, self._ground)
+        ground = self.cloud.ground if self.options.occlusion == "surface" and self._is_aerial else None
+        rows = self.cloud.visible(photo.camera, self.options, self.cloud.frame.metres_per_unit, ground)
         if self._masks and len(rows):
             mask, (x, y) = self._masks.read(photo), self._in_photo(photo.camera, rows)
             return rows[mask[(y * mask.shape[0]).astype(np.intp), (x * mask.shape[1]).astype(np.intp)] != UNLABELLED]
@@ -100,48 +135,34 @@ class SceneViews:
         u, v = camera.pixels(self.cloud.xyz[rows])
         return np.clip(u / camera.lens.width, 0, 1 - 1e-9), np.clip(v / camera.lens.height, 0, 1 - 1e-9)
 
-    @cached_property
-    def _ground(self) -> SolidGround | None:
-        is_aerial = looks_down([photo.camera for photo in self.scene.photos])
-        return SolidGround(self.cloud.xyz) if self.options.occlusion == "surface" and is_aerial else None
-
-    @cached_property
-    def tiles(self) -> list[slice]:
-        """Compact parts of the cloud. A scene that fills several files has several tiles."""
-        count, blocks, stored = 1, len(self.cloud.edges) - 1, self._stored.sum()
-        while count < blocks and (
-            len(self._stored) / count > _MAX_TILE_POINTS
-            or (count < _WANTED_TILES and stored / count > self.options.points_per_file)
-        ):
-            count *= 2
-        return [
-            slice(*ends) for ends in pairwise(self.cloud.edges[:: blocks // count]) if self._stored[slice(*ends)].any()
-        ]
-
     def tile(self, index: int) -> dict[str, Any]:
         """The contents of a batch file, for all of a tile's points."""
-        tile = self.tiles[index]
-        rows = tile.start + np.flatnonzero(self._stored[tile])
+        tile = self.cloud.tiles[index]
+        rows = tile.start + np.flatnonzero(self.cloud.stored[tile])
         xyz, mask = self.cloud.xyz[rows], self._nearest.mask(rows)
         normals = np.zeros_like(xyz)
-        normals[mask[:, 0]] = surface_normals(self._tree, xyz[mask[:, 0]], self.options.normal_neighbours)
+        normals[mask[:, 0]] = surface_normals(self.cloud.tree, xyz[mask[:, 0]], self.options.normal_neighbours)
         cues = np.zeros((*mask.shape, len(CUE_NAMES)), np.float32)
         scores = np.zeros((*mask.shape, self.num_classes), np.float16)
-        position = np.cumsum(self._stored[tile]) - 1
+        position = np.cumsum(self.cloud.stored[tile]) - 1
         for number in self._nearest.cameras(tile):
             samples = self._samples(int(number))
             samples = np.array(
                 samples[bisect_left(samples["row"], tile.start) : bisect_left(samples["row"], tile.stop)]
             )
             points, slots = position[samples["row"] - tile.start], samples["slot"]
-            centre = self.scene.photos[number].camera.centre
-            cues[points, slots, :2] = geometry_cues(xyz[points], normals[points], centre, self._metres_per_unit)
+            centre = self.photos[number].camera.centre
+            cues[points, slots, :2] = geometry_cues(
+                xyz[points], normals[points], centre, self.cloud.frame.metres_per_unit
+            )
             cues[points, slots, 2:] = samples["cues"]
             scores[points, slots] = samples["scores"]
 
-        origin, step = xyz[0].copy(), self._step  # a point of the cloud, so that a LAS file's grid is kept exactly
+        origin, step = xyz[0].copy(), self.cloud.step  # a point of the cloud, so that a LAS file's grid is kept exactly
         while np.abs(xyz - origin).max() / step >= 2**31 - 1:
             step *= 10
+        files, rows_in_file = self.cloud.in_files(rows)
+        sources = [str(path.resolve()) for path in self.cloud.paths]
         arrays = {
             "visibility": cues,
             "logits": scores,
@@ -149,13 +170,13 @@ class SceneViews:
             "coords_int": np.rint((xyz - origin) / step).astype(np.int32),
             "coords_scale": np.array(step),
             "coords_offset": origin,
-            "point_index": self.cloud.source_rows[rows].astype(np.int64),
+            "point_index": rows_in_file,
         }
-        if self.labels is not None:
-            arrays["target"] = self.labels[rows].astype(np.int64)
+        if self.cloud.labels is not None:
+            arrays["target"] = self.cloud.labels[rows].astype(np.int64)
         return {key: torch.from_numpy(array) for key, array in arrays.items()} | {
             "tile_name": f"{self.scene.folder.resolve().name}.{index:04}",
-            "source_path": str(self.scene.cloud.resolve()),
+            "source_path": sources[0] if len(sources) == 1 else [sources[number] for number in files],
             "feature_names": list(CUE_NAMES),
             "score_kind": "probs",
         }
@@ -163,11 +184,11 @@ class SceneViews:
     def report(self) -> dict[str, Any]:
         """Coverage of the stored points, and the photos that were left out, by cause."""
         histogram = sum(
-            np.bincount(self._nearest.mask(tile).sum(axis=1)[self._stored[tile]], minlength=self.options.views + 1)
-            for tile in self.tiles
+            np.bincount(self._nearest.mask(tile).sum(axis=1)[self.cloud.stored[tile]], minlength=self.options.views + 1)
+            for tile in self.cloud.tiles
         )
-        counts, offset = np.asarray(histogram), self.options.height_offset
-        blind = [photo.camera.name for photo, seen in zip(self.scene.photos, self.points_seen, strict=True) if not seen]
+        counts, better = np.asarray(histogram), self.agreement.better_offset
+        blind = [photo.camera.name for photo, seen in zip(self.photos, self.points_seen, strict=True) if not seen]
         return {
             "points": int(counts.sum()),
             "unseen_points": int(counts[0]),
@@ -176,38 +197,51 @@ class SceneViews:
             "points_by_view_count": counts.tolist(),
             "photos_used": len(self.used_photos),
             "classes": self.num_classes,
-            "labelled": self.labels is not None,
+            "labelled": self.cloud.labels is not None,
             "class_agreement": self.agreement.classes,
             "texture_agreement": self.agreement.texture,
-            "suggested_height_offset": self.agreement.suggested_offset(offset),
-            "warnings": [*self.scene.warnings, *self.agreement.warnings(self.scene.cloud.name, offset)],
+            "applied_offset": self.offset.round(3).tolist(),
+            "suggested_height_offset": None if better is None else float(f"{self.offset[2] + better[2]:.3g}"),
+            "warnings": [*self.scene.warnings, *self._alignment_notes()],
             "unmatched": self.scene.unmatched | ({"photos_seeing_no_point": blind} if blind else {}),
         }
+
+    @property
+    def misfit(self) -> str | None:
+        """Why the cloud does not belong at this offset."""
+        agreement = self.agreement
+        if agreement.turn is not None:
+            return f"they agree better with it turned by about {agreement.turn:.2g}° around z"
+        if agreement.better_offset is not None:
+            return f"they agree better with it moved by {_in_words(agreement.better_offset)}"
+        if agreement.is_poor:
+            return f"they hardly agree on a point's class ({agreement.classes}, where 1 is always) or on its look"
+        return None
+
+    def _alignment_notes(self) -> list[str]:
+        name, moved = self.scene.cloud_name, self.offset - (0, 0, self.options.height_offset)
+        if self.misfit:
+            return [f"The photos do not fit {name}: {self.misfit}. Its labels are wrong. Set task.prepare.align=true."]
+        done = f"The photos fit {name} moved by {_in_words(moved)}. It was projected so, and is written unmoved."
+        return [done] if moved.any() else []
 
     @cached_property
     def agreement(self) -> Agreement:
         paths = [self._work / f"sightings_{number}.npy" for number in self.used_photos]
         found = [np.load(path) for path in paths if path.exists()]
-        return measure_agreement(np.concatenate(found), self._probes[1]) if found else Agreement()
+        if not found:
+            return Agreement()
+        (rows, distance), xyz = self._probes, self.cloud.xyz
+        return measure_agreement(np.concatenate(found), xyz[rows], distance, xyz if self._is_aerial else None)
 
     @cached_property
     def _probes(self) -> tuple[NDArray[np.intp], float]:
         """The rows of an even sample of the points that have several views, and how far they typically are."""
-        rows = np.concatenate([t.start + np.flatnonzero(self._nearest.mask(t).sum(axis=1) > 1) for t in self.tiles])
+        rows = np.concatenate(
+            [t.start + np.flatnonzero(self._nearest.mask(t).sum(axis=1) > 1) for t in self.cloud.tiles]
+        )
         rows = rows[:: len(rows) // PROBE_POINTS + 1]
         return rows, float(np.median(self._nearest.distances(rows))) if len(rows) else 0.0
-
-    @cached_property
-    def _tree(self) -> KDTree:
-        return KDTree(self.cloud.xyz, leafsize=32, balanced_tree=False)
-
-    def _sample_rows(self) -> NDArray[np.bool_]:
-        """Evenly spread, since the rows are in spatial order."""
-        total = len(self.cloud.xyz)
-        count = min(self.options.sample_points or total, total)
-        stored = np.zeros(total, bool)
-        stored[np.arange(count) * total // count] = True
-        return stored
 
     def _kept_on_disk(self, name: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         path = self._work / f"{name}.npy"
@@ -221,8 +255,8 @@ class SceneViews:
         return self._kept_on_disk(f"samples_{number}", partial(self._sample_photo, number))
 
     def _sample_photo(self, number: int) -> NDArray[np.void]:
-        photo, visible = self.scene.photos[number], self.visible(number)
-        rows, slots = self._nearest.chosen(number, photo.camera, visible[self._stored[visible]])
+        photo, visible = self.photos[number], self.visible(number)
+        rows, slots = self._nearest.chosen(number, photo.camera, visible[self.cloud.stored[visible]])
         pixels, (x, y) = read_photo(photo), self._in_photo(photo.camera, rows)
         scores, labels = self._scores(photo, x, y)
         probes, distance = self._probes

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +15,11 @@ from data.formats.images import IMAGE_SUFFIXES
 from data.formats.text import encoding_advice
 from data.fusion import colmap
 from data.fusion.cameras import Camera, Floats
-from data.fusion.clouds import CLOUD_SUFFIXES
-from data.fusion.georeference import in_cloud_frame
+from data.fusion.clouds import CLOUD_SUFFIXES, WorkFrame
+from data.fusion.georeference import Poses, in_cloud_frame
 from data.fusion.options import PrepareOptions
 from data.fusion.poses import read_scene_poses
-from data.fusion.scene_parts import LAYOUT, named_part, only_file, some
+from data.fusion.scene_parts import LAYOUT, files_in, named_part, some
 from data.split_names import find_splits, read_folder_splits
 from engines.errors import InputError, warn
 from engines.files import is_stray
@@ -39,14 +39,25 @@ class Photo(NamedTuple):
 @dataclass(frozen=True)
 class Scene:
     folder: Path
-    cloud: Path
+    clouds: list[Path]  # one cloud, whole or in tiles
+    poses: Poses
     pose_files: list[Path]
     photos: list[Photo]  # by name
     unmatched: dict[str, list[str]]  # cause -> the names left out for it
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def cloud_name(self) -> str:
+        return str(self.clouds[0]) if len(self.clouds) == 1 else f"the cloud in {self.clouds[0].parent}"
+
     def files(self) -> list[Path]:
-        return [self.cloud, *self.pose_files, *(path for photo in self.photos for path in photo[1:] if path)]
+        return [*self.clouds, *self.pose_files, *(path for photo in self.photos for path in photo[1:] if path)]
+
+    def placed_photos(self, frame: WorkFrame, middle: Floats) -> list[Photo]:
+        """With their cameras in the `frame` of the cloud, which lies around `middle`."""
+        poses = self.poses._replace(cameras=[photo.camera for photo in self.photos])
+        cameras = in_cloud_frame(poses, self.clouds[0], frame, middle)
+        return [photo._replace(camera=camera) for photo, camera in zip(self.photos, cameras, strict=True)]
 
 
 def find_scenes(root: Path, options: PrepareOptions) -> list[Path]:
@@ -95,18 +106,16 @@ def _listed_scenes(listing: Path) -> list[tuple[str, Path]]:
 
 
 def open_scene(folder: Path, options: PrepareOptions) -> Scene:
-    """Reads the poses and moves them into the cloud's coordinates, but reads no photo."""
+    """Reads the poses, but neither the cloud nor a photo."""
     poses, pose_files, warnings = read_scene_poses(folder, options)
-    cloud = _find_cloud(folder, options, pose_files[0].parent)
-    lowered = (0, 0, options.height_offset)  # the cameras move, so that the cloud is written as it came
-    cameras = [replace(camera, centre=camera.centre - lowered) for camera in in_cloud_frame(poses, cloud)]
+    clouds = _find_clouds(folder, options, pose_files[0].parent, poses.own_cloud)
     images = named_part(folder, options.images or "images", "images")
     photos = _NameIndex(images, IMAGE_SUFFIXES)
     score_maps = None if options.segmenter else _score_index(_find_scores(folder, options))
 
     posed: dict[Path, Camera] = {}
     matched, unmatched = [], defaultdict(list)
-    for camera in sorted(cameras, key=lambda camera: camera.name):
+    for camera in sorted(poses.cameras, key=lambda camera: camera.name):
         path = photos.find(camera.name)
         if path is None:
             unmatched["poses_without_photo"].append(camera.name)
@@ -123,7 +132,7 @@ def open_scene(folder: Path, options: PrepareOptions) -> Scene:
     ]
     if not posed:
         raise InputError(
-            f"No pose in {pose_files[0]} ({some([camera.name for camera in cameras])}) is named like a photo in "
+            f"No pose in {pose_files[0]} ({some([camera.name for camera in poses.cameras])}) is named like a photo in "
             f"{images} ({some([path.name for path in photos.paths])}). Rename them, or set task.prepare.images."
             + (encoding_advice(pose_files[0]) if pose_files[0].suffix != ".bin" else "")
         )
@@ -134,18 +143,18 @@ def open_scene(folder: Path, options: PrepareOptions) -> Scene:
             "task.prepare.scores."
         )
     left_out = {cause: names for cause, names in unmatched.items() if names}
-    return Scene(folder, cloud, pose_files, matched, left_out, warnings)
+    return Scene(folder, clouds, poses, pose_files, matched, left_out, warnings)
 
 
-def no_coverage(scene: Scene, low: Floats, high: Floats) -> InputError:
+def no_coverage(scene: Scene, photos: Sequence[Photo], low: Floats, high: Floats) -> InputError:
     """For a cloud that spans from `low` to `high`."""
 
     def extent(low: Floats, high: Floats) -> str:
         return ", ".join(f"{axis} {a:.1f} to {b:.1f}" for axis, a, b in zip("xyz", low, high, strict=True))
 
-    centres = np.array([photo.camera.centre for photo in scene.photos])
+    centres = np.array([photo.camera.centre for photo in photos])
     return InputError(
-        f"No photo sees any point of {scene.cloud}. The cloud spans {extent(low, high)}; the cameras of "
+        f"No photo sees any point of {scene.cloud_name}. The cloud spans {extent(low, high)}; the cameras of "
         f"{scene.pose_files[0]} span {extent(centres.min(0), centres.max(0))}. Export both in the same coordinate "
         "system and units; if only the heights differ, set task.prepare.height_offset. If they already agree, the "
         "cameras face away: check the angles' convention."
@@ -189,21 +198,33 @@ def _score_index(folder: Path) -> _NameIndex:
     return maps if maps.paths else _NameIndex(folder, (".png",), r"([._-]mask)?\.png$")
 
 
-def _find_cloud(folder: Path, options: PrepareOptions, pose_folder: Path) -> Path:
+def _find_clouds(folder: Path, options: PrepareOptions, pose_folder: Path, own_cloud: Path | None) -> list[Path]:
     if options.cloud:
-        return named_part(folder, options.cloud, "cloud")
-    cloud = (
-        only_file([folder / "lidar"], CLOUD_SUFFIXES, "cloud")
-        or next((folder / name for name in _ODM_CLOUDS if (folder / name).is_file()), None)
-        or only_file([folder], CLOUD_SUFFIXES, "cloud")
-        or colmap.model_file(pose_folder, "points3D")
-    )
-    if cloud is None:
-        raise InputError(
-            f"{folder} has no LAS, LAZ, PLY, PCD or E57 cloud, there, in lidar/ or in odm_georeferencing/. Add one, or "
-            "set task.prepare.cloud."
+        named = named_part(folder, options.cloud, "cloud")
+        clouds = _tiles(named) if named.is_dir() else [named]
+    else:
+        clouds = (
+            _tiles(folder / "lidar")
+            or [folder / name for name in _ODM_CLOUDS if (folder / name).is_file()][:1]
+            or _tiles(folder, own_cloud)
+            or [path for path in (own_cloud, colmap.model_file(pose_folder, "points3D")) if path][:1]
         )
-    return cloud
+    if not clouds:
+        raise InputError(
+            f"{folder / (options.cloud or '')} has no LAS, LAZ, PLY, PCD or E57 cloud, there, in lidar/ or in "
+            "odm_georeferencing/. Add one, or set task.prepare.cloud."
+        )
+    return clouds
+
+
+def _tiles(folder: Path, other: Path | None = None) -> list[Path]:
+    """A folder's clouds, less the labelled copies that inference writes. Mixed formats are no tiles of one cloud."""
+    found = files_in(folder, CLOUD_SUFFIXES) if folder.is_dir() else []
+    found = [path for path in found if path != other and not path.name.endswith((".cloud.laz", ".cloud.las"))]
+    formats = {path.suffix.lower().replace(".laz", ".las") for path in found}
+    if len(formats) > 1 or len({path.stem for path in found}) < len(found):
+        raise InputError(f"{folder} holds {some([path.name for path in found])}. Choose with task.prepare.cloud.")
+    return found
 
 
 def _find_scores(folder: Path, options: PrepareOptions) -> Path:

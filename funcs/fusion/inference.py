@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from data.file_lists import find_files
 from data.fusion.batch_files import UNLABELLED, BatchFile, Views
-from data.fusion.clouds import Cloud, is_cloud
-from data.fusion.labelled_clouds import LabelledCloud, place_on_source, read_source, unseen_predictions
+from data.fusion.cameras import Floats
+from data.fusion.clouds import Cloud, is_cloud, read_cloud
+from data.fusion.labelled_clouds import LabelledCloud, place_on_source, unseen_predictions
 from data.fusion.options import PrepareOptions
 from data.fusion.scene_parts import LAYOUT
-from data.fusion.scene_views import SceneViews
+from data.fusion.scene_views import aligned_views
 from data.fusion.scenes import find_scenes, open_scene
 from engines import InferInput, Outputs, Task, UserError, warn
 from engines.errors import InputError
@@ -29,7 +30,8 @@ from funcs.fusion.view_fusion import decide, known_class_names, selection
 from funcs.palette import class_colours
 
 _REPORTED = (
-    "mean_views", "photos_used", "unmatched", "class_agreement", "texture_agreement", "suggested_height_offset",
+    "mean_views", "photos_used", "unmatched", "class_agreement", "texture_agreement", "applied_offset",
+    "suggested_height_offset",
 )  # fmt: skip
 
 
@@ -81,24 +83,25 @@ class CloudLabeller:
 
     def label(self, item: InferInput) -> dict[str, Any]:
         if item.path.is_dir():
-            labelled, notes = self._from_scene(item.path)
-        else:
-            labelled, notes = self._from_batch_files(item.also_reads or [item.path], item.values.get("source_path"))
-        export, names = self.settings.inference, self.class_names
-        codes = export.class_codes or list(range(len(names)))
-        if len(codes) != len(names):
-            raise UserError(
-                f"task.inference.class_codes has {len(codes)} codes; give one for each of {len(names)} classes."
-            )
-        labelled.write(
-            self.outputs.path("cloud", f".{export.format}"), codes if export.overwrite_classification else None
-        )
+            return self._label_scene(item.path)
+        labelled, notes = self._from_batch_files(item.also_reads or [item.path], item.values.get("source_path"))
+        self._write(labelled, "cloud")
+        return notes | self._summarise(labelled.cloud.frame.convert(labelled.cloud.xyz), labelled.predictions)
 
-        labels = labelled.predictions["pred_class"]
-        picture = birds_eye(labelled.cloud.xyz, {self.settings.rule: labels}, names, class_colours(len(names)))
+    def _write(self, labelled: LabelledCloud, kind: str) -> None:
+        export, count = self.settings.inference, len(self.class_names)
+        codes = export.class_codes or list(range(count))
+        if len(codes) != count:
+            raise UserError(f"task.inference.class_codes has {len(codes)} codes; give one for each of {count} classes.")
+        labelled.write(self.outputs.path(kind, f".{export.format}"), codes if export.overwrite_classification else None)
+
+    def _summarise(self, xyz: Floats, predictions: NDArray[np.void]) -> dict[str, Any]:
+        """Draws the picture, and returns the counts."""
+        labels, names = predictions["pred_class"], self.class_names
+        picture = birds_eye(xyz, {self.settings.rule: labels}, names, class_colours(len(names)))
         picture.save(self.outputs.path("picture", ".png"))
         counts = np.bincount(labels, minlength=UNLABELLED + 1)
-        return notes | {
+        return {
             "points": len(labels),
             "unseen_points": int(counts[UNLABELLED]),
             "coverage": float(1 - counts[UNLABELLED] / len(labels)),
@@ -116,7 +119,7 @@ class CloudLabeller:
         predictions["n_views"] = views.mask.sum(1).clamp(max=255).cpu().numpy()
         return predictions
 
-    def _from_scene(self, folder: Path) -> tuple[LabelledCloud, dict[str, Any]]:
+    def _label_scene(self, folder: Path) -> dict[str, Any]:
         settings, segmenter = self.settings, self.segmenter
         options = replace(settings.prepare, sample_points=None, views=settings.max_views, label_field="")
         scene = open_scene(folder, options)
@@ -124,18 +127,20 @@ class CloudLabeller:
         alignment = self.outputs.path("alignment", ".png")
         # Beside the outputs, since the system's temporary folder may be too small.
         with tempfile.TemporaryDirectory(prefix=".work", dir=alignment.parent) as work:
-            views = SceneViews(scene, options, Path(work), segmenter, len(self.class_names), self._progress)
+            views = aligned_views(scene, options, Path(work), segmenter, len(self.class_names), self._progress)
             predictions = unseen_predictions(len(views.cloud.xyz))
-            for index in views.progress(range(len(views.tiles)), "fusing"):
-                tile = views.tile(index)
-                predictions[tile["point_index"].numpy()] = self._predict(BatchFile(folder, tile))
+            for index in views.progress(range(len(views.cloud.tiles)), "fusing"):
+                predictions[views.cloud.tiles[index]] = self._predict(BatchFile(folder, views.tile(index)))
             alignment_picture(views).save(alignment, compress_level=1)
-            report = views.report()
+            report, counts = views.report(), self._summarise(views.cloud.xyz, predictions)
+            by_file = views.cloud.by_file(predictions)
             del views
         for text in (*report["warnings"], *left_out(report)):
             warn(text)
-        labelled = replace(read_source(scene.cloud), predictions=predictions)
-        return labelled, {key: report[key] for key in _REPORTED}
+        for path, own in zip(scene.clouds, by_file, strict=True):
+            labelled = LabelledCloud(read_cloud(path, "classification"), own, path)
+            self._write(labelled, "cloud" if len(by_file) == 1 else f"{path.stem}.cloud")
+        return {key: report[key] for key in _REPORTED} | counts
 
     def _progress(self, numbers: Iterable[int], stage: str) -> Iterable[int]:
         numbers = list(numbers)

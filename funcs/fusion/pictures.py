@@ -22,7 +22,7 @@ def alignment_picture(views: SceneViews) -> Image.Image:
 
 
 def _column(views: SceneViews, number: int) -> Image.Image:
-    photo, rows = views.scene.photos[number], views.visible(number)
+    photo, rows = views.photos[number], views.visible(number)
     lens = photo.camera.lens
     height = max(round(_PANEL_WIDTH * lens.height / lens.width), 1)
     plain = np.asarray(Image.fromarray(read_photo(photo)).resize((_PANEL_WIDTH, height)))

@@ -17,7 +17,7 @@ from filelock import FileLock
 from data.file_lists import require_folder
 from data.fusion.batch_files import write_batch_file
 from data.fusion.options import PrepareOptions
-from data.fusion.scene_views import SceneViews
+from data.fusion.scene_views import SceneViews, aligned_views
 from data.fusion.scenes import Scene, open_scene, split_scenes
 from data.split_names import SPLITS
 from engines import Parser, UserError, load_config
@@ -118,10 +118,10 @@ class _SceneJob:
             )
         work = self.output / ".work" / signature
         work.mkdir(parents=True, exist_ok=True)
-        views = SceneViews(self.scene, self.options, work, self.segmenter, len(self.class_names))
+        views = aligned_views(self.scene, self.options, work, self.segmenter, len(self.class_names))
         files = [
             path
-            for index in views.progress(range(len(views.tiles)), "writing")
+            for index in views.progress(range(len(views.cloud.tiles)), "writing")
             for path in self._tile(views, index, work)
         ]
         report = {"folder": self.place} | views.report()

@@ -3,6 +3,7 @@ import numpy as np
 import plyfile
 import pytest
 import torch
+from pyproj import CRS, Transformer
 
 from data.formats import las
 from data.fusion import colmap
@@ -64,6 +65,30 @@ def test_a_ply_cloud_keeps_its_precision_and_properties(tmp_path, form):
     np.testing.assert_allclose(cloud.xyz, xyz, atol=1e-6, rtol=0)
     assert np.array_equal(cloud.blue, labels.astype(int) * 65535) and np.array_equal(cloud.source_intensity, labels / 2)
     assert np.array_equal(cloud.pred_class[5:], labels[5:])
+
+
+@pytest.mark.parametrize("route", ["scene", "batch files"])
+@pytest.mark.parametrize("system", [None, 4326], ids=["map", "degrees"])
+def test_a_cloud_in_tiles_gets_the_labels_of_the_whole_and_comes_back_as_it_came(tmp_path, route, system):
+    xyz, labels = field_scene(folder := tmp_path / "in")
+    (folder / "cloud.las").unlink()
+    if system:  # the scene goes to the middle of a UTM zone
+        (folder / "pose/poses.txt").write_text((folder / "pose/poses.txt").read_text().replace("2600000.", "500000."))
+        xyz = np.column_stack(Transformer.from_crs(32632, system, always_xy=True).transform(*(xyz - [2.1e6, 0, 0]).T))
+        xyz[:, 2] += np.linspace(0, 0.2, len(xyz))
+    north = xyz[:, 1] > np.median(xyz[:, 1])
+    parts = {"north": np.flatnonzero(north), "south": np.flatnonzero(~north)}
+    for name, rows in parts.items():
+        las.write_points(folder / f"{name}.laz", xyz[rows], {"ground_truth": labels[rows]}, crs=system and CRS(system))
+    if route == "batch files":
+        prepare_scenes(folder, folder := tmp_path / "batches", PrepareOptions(points_per_file=100))
+        assert sum((torch.load(path)["target"] == 1).sum() for path in folder.glob("*/*.pt")) == labels.sum()
+    Engine("fusion/mean", "infer", run_dir=tmp_path / "out", output_dir=tmp_path / "out").infer(folder)
+    for name, rows in parts.items():
+        (path,) = (tmp_path / "out").glob(f"*.{name}.cloud.laz")
+        cloud = laspy.read(path)
+        assert np.array_equal(cloud.xyz, laspy.read(tmp_path / f"in/{name}.laz").xyz)
+        assert cloud.pred_class.tolist() == np.where(rows < 5, 255, labels[rows]).tolist()
 
 
 def test_batch_files_alone_give_a_cloud_for_each_source_and_a_bad_file_fails_alone(tmp_path):

@@ -83,10 +83,10 @@ def test_only_changed_scenes_are_prepared_again_and_no_stale_file_stays(scene, t
     prepare.prepare_scenes(scene, output, SMALL_FILES)
     assert written == {path: path.stat().st_mtime_ns for path in output.glob("train/*")}
 
-    np.save(scene / "scores/p0.npy", np.full((2, 48, 64), 0.5, np.float32))
+    np.save(scene / "scores/p0.npy", np.where(np.load(scene / "scores/p0.npy") > 0.5, 0.75, 0.25))
     prepare.prepare_scenes(scene, output, SMALL_FILES)
     file = BatchFile(next(output.glob("train/field*"))).views(Selection())
-    assert (file.probs[file.mask[:, 0], 0] == 0.5).all()
+    assert (file.probs[file.mask[:, 0], 0].amax(1) == 0.75).all()
     prepare.prepare_scenes(scene, output, PrepareOptions(), default_split="val")
     assert sorted(path.relative_to(output).as_posix() for path in output.glob("*/*.pt")) == [
         "train/mine.pt",

@@ -1,10 +1,13 @@
 """Drone projects as their programs write them, each against a plain statement of where a point must land."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import laspy
 import numpy as np
+import plyfile
 import pytest
 from PIL import ExifTags, Image, ImageOps
 from pyproj import CRS, Transformer
@@ -16,8 +19,8 @@ from data.fusion.georeference import moved
 from data.fusion.metashape import write_calibration
 from data.fusion.omega_phi_kappa import write_poses
 from data.fusion.options import PrepareOptions
+from data.fusion.scene_cloud import SceneCloud
 from data.fusion.scenes import open_scene
-from data.fusion.synthetic_files import write_village
 from engines.errors import InputError
 from tests.fusion.builders import field_scene, infer
 
@@ -35,7 +38,7 @@ POINTS = np.random.default_rng(0).uniform([70, -120, 90], [130, -60, 91], (2000,
 
 def write_cloud(path, xyz=POINTS, crs=ZONE):
     header = laspy.LasHeader(version="1.4", point_format=6)
-    header.scales, header.offsets = np.full(3, 0.001), np.floor(xyz.min(0))
+    header.scales, header.offsets = np.array([1e-9 if crs == 4326 else 0.001] * 2 + [0.001]), np.floor(xyz.min(0))
     if crs:
         header.add_crs(CRS(crs))
     cloud = laspy.LasData(header)
@@ -54,6 +57,12 @@ def site(tmp_path):
         Image.new("RGB", (120, 80)).save(tmp_path / "site/images" / camera.name)
         np.save(tmp_path / f"site/scores/{camera.name}.npy", rng.dirichlet(np.ones(5), (80, 120)).transpose(2, 0, 1))
     return tmp_path / "site"
+
+
+def placed_cameras(site, **options):
+    scene = open_scene(site, PrepareOptions(**options))
+    cloud = SceneCloud(scene.clouds, PrepareOptions())
+    return [photo.camera for photo in scene.placed_photos(cloud.frame, cloud.middle)]
 
 
 def reframed(camera, to_frame):
@@ -132,8 +141,79 @@ def test_a_point_lands_on_its_pixel_whatever_the_systems(site, project, crs):
     write_cloud(site / "cloud.las", xyz, crs)
     PROJECTS[project](site)
     named = "reconstruction.topocentric.json" if project == "topocentric" else None
-    for photo, camera in zip(open_scene(site, PrepareOptions(cameras=named)).photos, CAMERAS, strict=True):
-        np.testing.assert_allclose(photo.camera.pixels(xyz), camera.pixels(POINTS), atol=0.03)
+    for found, camera in zip(placed_cameras(site, cameras=named), CAMERAS, strict=True):
+        np.testing.assert_allclose(found.pixels(xyz), camera.pixels(POINTS), atol=0.03)
+
+
+def to_system(code):
+    transformer = Transformer.from_crs(CRS(ZONE).to_3d(), CRS(code).to_3d(), always_xy=True)
+    return lambda xyz: np.column_stack(transformer.transform(*xyz.T))
+
+
+@pytest.mark.parametrize("poses", ["OpenDroneMap", "a table in UTM", "a table like the cloud"])
+@pytest.mark.parametrize("crs", [4326, 4978, 3857, "EPSG:32651+8228"], ids=["degrees", "Earth", "Mercator", "feet up"])
+def test_a_cloud_that_is_no_plain_map_is_projected_for_the_work(site, poses, crs):
+    to_file = to_system(crs) if isinstance(crs, int) else lambda xyz: xyz / [1, 1, 0.3048]
+    write_cloud(site / "cloud.las", to_file(POINTS), crs)
+    write_calibration(site / "lens.xml", LENS)
+    if poses == "OpenDroneMap":
+        PROJECTS[poses](site)
+    elif poses == "a table in UTM" and isinstance(crs, int):
+        write_poses(site / "poses.txt", CAMERAS)
+    else:  # whose angles refer to the Earth's axes, to true north, or to the map's
+        axes = {4978: to_earth, 4326: to_topocentric, 3857: to_topocentric}.get(crs, lambda xyz: xyz)
+        stored = [replace(c, rotation=reframed(c, axes)[0], centre=to_file(c.centre[None])[0]) for c in CAMERAS]
+        write_poses(site / "poses.txt", stored)
+    cloud = SceneCloud([site / "cloud.las"], PrepareOptions())
+    for found, camera in zip(placed_cameras(site), CAMERAS, strict=True):
+        np.testing.assert_allclose(found.pixels(cloud.xyz), camera.pixels(POINTS[cloud.source_rows]), atol=0.03)
+
+
+def write_transforms(site, **terms):
+    """As `ns-process-data` does: with the world turned, and the second photo's lens in its frame."""
+    turn = np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0]])
+    lens = {"w": 120, "h": 80, "fl_x": 84, "fl_y": 90, "cx": 61.2, "cy": 37.6, "k1": -0.2, "k2": 0.08, "k3": -0.02}
+    lens |= {"p1": 0.004, "p2": -0.002, "camera_model": "OPENCV"}
+    frames = []
+    for camera in CAMERAS:
+        right, down, forward = camera.rotation
+        to_world = turn[:, :3] @ np.column_stack([right, -down, -forward, camera.centre - ORIGIN])
+        frames.append({"file_path": f"./images/{camera.name}", "transform_matrix": [*to_world.tolist(), [0, 0, 0, 1]]})
+    frames[1]["fl_x"] = 42
+    stated = lens | {"frames": frames, "applied_transform": turn.tolist(), "ply_file_path": "sparse_pc.ply"}
+    (site / "transforms.json").write_text(json.dumps(stated | terms))
+    return turn[:, :3]
+
+
+@pytest.mark.parametrize("has_other_cloud", [False, True])
+def test_nerfstudios_poses_fit_its_own_cloud_and_one_in_the_original_frame(site, has_other_cloud):
+    clouds = {"sparse_pc.ply": (POINTS - ORIGIN) @ write_transforms(site).T, "dense.ply": POINTS - ORIGIN}
+    for name, xyz in list(clouds.items())[: 1 + has_other_cloud]:
+        vertices = plyfile.PlyElement.describe(np.rec.fromarrays(xyz.T, names="x,y,z"), "vertex")
+        plyfile.PlyData([vertices]).write(site / name)
+    assert open_scene(site, PrepareOptions()).clouds == [site / name]
+    expected = [CAMERAS[0], replace(CAMERAS[1], lens=replace(LENS, fx=42)), CAMERAS[2]]
+    for found, camera in zip(placed_cameras(site), expected, strict=True):
+        np.testing.assert_allclose(found.pixels(xyz), camera.pixels(POINTS), atol=1e-6)
+
+
+@pytest.mark.parametrize(("version", "p1", "p2"), [("1.1.0", 0.004, -0.002), ("1.2.0", -0.002, 0.004)])
+def test_older_photoscan_calibrations_count_from_the_corner(site, version, p1, p2):
+    write_cloud(site / "cloud.las")
+    write_metashape(path := site / "cameras.xml")
+    terms = f"<fx>84</fx><fy>90</fy><cx>61.2</cx><cy>37.6</cy><skew>0.1</skew><p1>{p1}</p1><p2>{p2}</p2>"
+    text = re.sub("<p1>.*</p2>", terms, re.sub("<f>90.*</cy>", "", path.read_text()))
+    path.write_text(text.replace("<document>", f'<document version="{version}">'))
+    assert placed_cameras(site)[0].lens == replace(LENS, skew=0.1)
+
+
+def test_a_real_photoscan_export_without_poses_calibrates_a_table(shared_data, site):
+    write_cloud(site / "cloud.las")
+    shutil.copy(shared_data / "fusion/poses/photoscan_1_2.xml", site)
+    with pytest.raises(InputError, match="no camera is aligned"):
+        placed_cameras(site)
+    write_poses(site / "poses.txt", CAMERAS)
+    assert placed_cameras(site)[0].lens == Lens(1280, 960, 603.78877, 602.11334, 575.92329, 495.30887)
 
 
 def test_a_project_just_outside_its_zone_keeps_that_zone(site):
@@ -143,7 +223,7 @@ def test_a_project_just_outside_its_zone_keeps_that_zone(site):
     write_cloud(site / "cloud.las", POINTS - ORIGIN + origin)
     write_reconstruction(path := site / "opensfm/reconstruction.json")
     path.write_text(path.read_text().replace(str(LATITUDE), str(latitude)).replace(str(LONGITUDE), str(longitude)))
-    found = open_scene(site, PrepareOptions()).photos[0].camera
+    found = placed_cameras(site)[0]
     np.testing.assert_allclose(found.pixels(POINTS - ORIGIN + origin), CAMERAS[0].pixels(POINTS), atol=1e-3)
 
 
@@ -154,7 +234,7 @@ def test_a_cloud_in_the_projects_local_frame(site, project):
         write_metashape(site / "cameras.xml", lambda xyz: xyz - ORIGIN, crs=None)
     else:
         PROJECTS[project](site)
-    found = open_scene(site, PrepareOptions()).photos[0].camera
+    found = placed_cameras(site)[0]
     np.testing.assert_allclose(found.pixels(POINTS - ORIGIN), CAMERAS[0].pixels(POINTS), atol=1e-6)
 
 
@@ -172,11 +252,12 @@ def test_an_opendronemap_project_gives_what_its_pose_table_gives(site, tmp_path)
         "odm_georeferencing/odm_georeferenced_model.copc.laz",
     ):
         (site / name).touch()
-    (line,), (cloud,) = infer(site, tmp_path / "a")
-    _, (expected,) = infer(by_hand, tmp_path / "b")
+    (line,), (cloud,) = infer(site, tmp_path / "a", "task.prepare.align=false")  # the scores are noise
+    _, (expected,) = infer(by_hand, tmp_path / "b", "task.prepare.align=false")
     assert line["coverage"] > 0.9 and (cloud.pred_class == expected.pred_class).mean() > 0.999
     assert cloud.header.parse_crs().to_epsg() == ZONE
     assert abs(line["class_agreement"]) < 0.1 and "hardly agree" in line["warnings"][0]
+    assert "hardly agree" in infer(site, tmp_path / "c")[0][0]["error"]
 
 
 @pytest.mark.parametrize(
@@ -187,14 +268,17 @@ def test_an_opendronemap_project_gives_what_its_pose_table_gives(site, tmp_path)
         (lambda p: (p / "reconstruction.json").write_text("[]"), "not as OpenSfM writes it"),
         (lambda p: (p / "cameras.xml").write_text("<document><chunk/></document>"), "no camera is aligned"),
         (lambda p: (p / "cameras.xml").write_text("<document><chunk/><chunk/></document>"), "has 2 chunks"),
-        (lambda p: [PROJECTS["Metashape"](p), write_cloud(p / "cloud.las", crs=3857)], "differ in scale"),
+        (lambda p: [PROJECTS["Metashape"](p), write_cloud(p / "cloud.las", crs=4087)], "differ in scale"),
+        (lambda p: write_transforms(p, camera_model="OPENCV_FISHEYE"), "a OPENCV_FISHEYE camera"),
+        (lambda p: write_transforms(p, frames=[{"file_path": "p0.jpg"}]), "'transform_matrix' is missing"),
+        (lambda p: [PROJECTS["Metashape"](p), write_cloud(p / "more.las", crs=32650)], "different coordinate systems"),
     ],
 )
 def test_unusable_projects_are_named(site, write, message):
     write_cloud(site / "cloud.las")
     write(site)
     with pytest.raises(InputError, match=message):
-        open_scene(site, PrepareOptions())
+        placed_cameras(site)
 
 
 def test_each_camera_of_a_table_gets_its_own_lens_or_a_warning(site):
@@ -217,27 +301,6 @@ def test_each_camera_of_a_table_gets_its_own_lens_or_a_warning(site):
     assert focal_lengths() == [90, 300]
 
 
-@pytest.mark.parametrize("grey_photos", [False, True])
-def test_a_cloud_at_the_wrong_height_is_noticed_and_the_advice_mends_it(tmp_path, grey_photos):
-    site = tmp_path / "site"
-    write_village(site, [5], photos=6, points=3000, degraded=True)
-    (site / "masks").rename(site / "scores")
-    for path in (site / "images").iterdir() if grey_photos else ():
-        Image.new("RGB", (96, 72), "grey").save(path)
-    (line,), (right,) = infer(site, tmp_path / "right")
-    assert "warnings" not in line and line["class_agreement"] > 0.7
-
-    cloud = laspy.read(site / "lidar/site.laz")
-    cloud.z = cloud.z - 20
-    cloud.write(site / "lidar/site.laz")
-    (line,), (wrong,) = infer(site, tmp_path / "wrong")
-    offset = line["suggested_height_offset"]
-    assert offset == pytest.approx(20, abs=0.6) and f"task.prepare.height_offset={offset:g}" in line["warnings"][0]
-    (line,), (mended,) = infer(site, tmp_path / "mended", f"task.prepare.height_offset={offset}")
-    assert "warnings" not in line and np.array_equal(mended.z, cloud.z)
-    assert (wrong.pred_class == right.pred_class).mean() < 0.8 < 0.9 < (mended.pred_class == right.pred_class).mean()
-
-
 def test_real_aerial_photos_give_the_offset_without_any_classes(shared_data, tmp_path):
     source, site = shared_data / "fusion/maupertuis", tmp_path / "site"
     cameras = [image.camera for image in colmap.read_images(source / "reconstruction")]
@@ -252,10 +315,10 @@ def test_real_aerial_photos_give_the_offset_without_any_classes(shared_data, tmp
     shutil.copytree(source / "images", site / "images")
     write_poses(site / "poses.txt", [moved(camera, level) for camera in cameras])
     write_calibration(site / "lens.xml", cameras[0].lens)
-    for offset, advice in ((0, None), (-20, pytest.approx(20, abs=1))):
-        write_cloud(site / "cloud.las", xyz @ level[:3, :3].T + [0, 0, offset], None)
-        (line,), _ = infer(site, tmp_path / str(offset))
-        assert line["suggested_height_offset"] == advice and (line["texture_agreement"] > 0.7) == (not offset)
+    for height in (0, -20):
+        write_cloud(site / "cloud.las", xyz @ level[:3, :3].T + [0, 0, height], None)
+        (line,), _ = infer(site, tmp_path / str(height))
+        assert line["applied_offset"] == [0, 0, pytest.approx(-height, rel=0.05)] and line["texture_agreement"] > 0.7
 
 
 EAST = np.tile(np.arange(64) >= 32, (48, 1)).astype(np.uint8)
