@@ -211,11 +211,24 @@ def write_batch_file(path: Path, contents: Mapping[str, Any], rows: Tensor) -> N
     torch.save(kept, path)
 
 
-class BatchFiles:
-    """A dataset whose samples are whole files."""
+def tensor_checksums(path: Path) -> list[int]:
+    """As stored in the file, which tell its content without reading it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [entry.CRC for entry in archive.infolist() if "/data/" in entry.filename]
+    except zipfile.BadZipFile:  # PyTorch's older format, or a damaged file that reading will name
+        return []
 
-    def __init__(self, paths: Sequence[Path], selection: Selection) -> None:
-        self.paths, self.selection = paths, selection
+
+class BatchFiles:
+    """A dataset whose samples are whole files.
+
+    Files that a run prepares for itself differ in their last bits between processors. `origins` then gives, for each
+    file's path, a digest of what it was made from, and stands for its content.
+    """
+
+    def __init__(self, paths: Sequence[Path], selection: Selection, origins: Mapping[Path, str] | None = None) -> None:
+        self.paths, self.selection, self._origins = paths, selection, origins or {}
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -227,13 +240,8 @@ class BatchFiles:
         return str(self.paths[index])
 
     def fingerprint(self) -> str:
-        """Of the names and the tensors' stored checksums, since files prepared anew often have the same size."""
-        parts = []
-        for path in self.paths:
-            try:
-                with zipfile.ZipFile(path) as archive:
-                    checksums = [entry.CRC for entry in archive.infolist() if "/data/" in entry.filename]
-            except zipfile.BadZipFile:  # PyTorch's older format, or a damaged file that reading will name
-                checksums = [path.stat().st_size]
-            parts.append(repr((path.name, checksums)))
-        return digest(*parts)[:16]
+        contents = (self._origins.get(path) or tensor_checksums(path) or [path.stat().st_size] for path in self.paths)
+        return digest(*(repr((path.name, content)) for path, content in zip(self.paths, contents, strict=True)))[:16]
+
+    def files(self) -> list[Path]:
+        return [path for path in self.paths if path not in self._origins]

@@ -59,6 +59,8 @@ class PrepareOptions:
     sample_points: Positive | None = None  # store an even sample of each cloud; all its points still occlude
 
     def __post_init__(self) -> None:
+        if self.scores and self.segmenter:
+            raise ValueError("task.prepare.segmenter takes the place of task.prepare.scores; set one of them to null.")
         ids = [raw for group in self.label_ids for raw in group]
         if len(set(ids)) != len(ids):
             raise ValueError("task.prepare.label_ids gives an id to two classes; list each id once.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from data.fusion.synthetic_files import write_village
-from engines import Engine, load_config
+from engines import Engine, Task, load_config
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import DemoSettings
 
@@ -22,32 +22,29 @@ def demo_scenes(run_dir: Path) -> Path:
     return run_dir / "demo" / "scenes"
 
 
-def build_demo(run_dir: Path, settings: DemoSettings, seed: int) -> None:
-    """Fills `demo_scenes(run_dir)` and `<run_dir>/samples/`. Each stage is skipped once it is done."""
-    folder, scenes = run_dir / "demo", demo_scenes(run_dir)
+def build_demo(task: Task, settings: DemoSettings) -> None:
+    """Fills `demo_scenes` and `<run_dir>/samples/`, unless these settings have done so."""
+    seed, stamp = task.config.seed, task.run_dir / "demo" / "rendered.json"
     recipe = json.dumps(dataclasses.asdict(settings) | {"seed": seed})
-    rendered, scored = folder / "rendered.json", folder / "scored"
-    if not rendered.exists() or rendered.read_text() != recipe:
-        logger.info("Rendering synthetic scenes.")
-        shutil.rmtree(folder, ignore_errors=True)
-        _render(folder / "photos", scenes, settings, seed)
-        rendered.write_text(recipe)
-    if scored.exists():
+    if stamp.with_name("scored").exists() and stamp.exists() and stamp.read_text() == recipe:
         return
+    with task.replacing("demo") as folder, task.replacing("samples", shared=True) as samples:
+        stamp.with_name("scored").unlink(missing_ok=True)
+        logger.info("Rendering synthetic scenes.")
+        _render(folder / "photos", folder / "scenes", settings, seed)
 
-    logger.info("Training the 2D network whose scores will be fused.")
-    overrides = [f"task.root={folder / 'photos'}", f"seed={seed}", *settings.segmenter_overrides]
-    config = load_config("fusion/demo_segmenter", overrides)
-    Engine(config, "train", run_dir=folder / "segmenter", single_process=True).train()
-    segmenter = TrainedSegmenter(folder / "segmenter")
-    for photo in sorted(scenes.glob("*/*/images/*.png")):
-        (photo.parents[1] / "scores").mkdir(exist_ok=True)
-        np.save(photo.parents[1] / "scores" / f"{photo.stem}.npy", segmenter(photo))
-    for scene in sorted((scenes / "test").iterdir())[:_SAMPLE_SCENES]:
-        shutil.copytree(
-            scene, run_dir / "samples" / scene.name, dirs_exist_ok=True, ignore=shutil.ignore_patterns("masks")
-        )
-    scored.touch()
+        logger.info("Training the 2D network whose scores will be fused.")
+        overrides = [f"task.root={folder / 'photos'}", f"seed={seed}", *settings.segmenter_overrides]
+        config = load_config("fusion/demo_segmenter", overrides)
+        Engine(config, "train", run_dir=folder / "segmenter", single_process=True).train()
+        segmenter = TrainedSegmenter(folder / "segmenter")
+        for photo in sorted(folder.glob("scenes/*/*/images/*.png")):
+            (photo.parents[1] / "scores").mkdir(exist_ok=True)
+            np.save(photo.parents[1] / "scores" / f"{photo.stem}.npy", segmenter(photo))
+        for scene in sorted((folder / "scenes/test").iterdir())[:_SAMPLE_SCENES]:
+            shutil.copytree(scene, samples / scene.name, ignore=shutil.ignore_patterns("masks"))
+        (folder / stamp.name).write_text(recipe)
+        (folder / "scored").touch()  # files are moved into place by name, so this follows the scenes
 
 
 def _render(photos: Path, scenes: Path, settings: DemoSettings, seed: int) -> None:

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -35,8 +36,9 @@ _REPORTED = (
 )  # fmt: skip
 
 
-def find_inputs(folder: Path, options: PrepareOptions) -> list[InferInput]:
-    inputs = [_scene_input(folder, scene, options) for scene in find_scenes(folder, options)] or _batch_inputs(folder)
+def find_inputs(folder: Path, settings: FusionSettings) -> list[InferInput]:
+    inputs = [_scene_input(folder, scene, settings.prepare) for scene in find_scenes(folder, settings.prepare)]
+    inputs = inputs or [with_source(item, settings.inference.source) for item in _batch_inputs(folder)]
     if not inputs:
         raise UserError(f"{folder} holds neither scenes nor .pt batch files. {LAYOUT}")
     return inputs
@@ -72,19 +74,53 @@ def _batch_inputs(root: Path) -> list[InferInput]:
     return inputs
 
 
+def with_source(item: InferInput, given: str | None) -> InferInput:
+    """Batch files' labels are written into a copy of their cloud, so that decides the result, even while it is gone."""
+    files = {str(index): path for index, path in enumerate(_batch_files(item))}
+    with suppress(InputError):  # labelling it gives its line the error
+        if source := _source_cloud(_source_path(item), given):
+            files["source"] = source
+    return replace(item, also_reads=files)
+
+
+def _batch_files(item: InferInput) -> list[Path]:
+    paths = item.also_reads.values() if isinstance(item.also_reads, Mapping) else item.also_reads
+    return [path for path in paths if path.suffix.lower() == ".pt"] or [item.path]
+
+
+def _source_path(item: InferInput) -> str:
+    """Empty for a file that is given by itself and has points of several clouds."""
+    if "source_path" in item.values:
+        return item.values["source_path"]
+    sources = set(BatchFile(item.path, lazy=True).names("source_path"))
+    return sources.pop() if len(sources) == 1 else ""
+
+
+def _source_cloud(source_path: str, given: str | None) -> Path | None:
+    if not given:
+        return Path(source_path) if is_cloud(Path(source_path)) else None
+    place, name = Path(given).expanduser(), PureWindowsPath(source_path).name
+    found = [place] if place.is_file() else [path for path in find_files(place, (name.lower(),)) if path.name == name]
+    if len(found) != 1:
+        raise InputError(
+            f"task.inference.source: {place} holds {len(found)} files named '{name}'. Name the cloud itself."
+        )
+    return found[0]
+
+
 class CloudLabeller:
-    def __init__(self, task: Task, model: Any, outputs: Outputs, segmenter: TrainedSegmenter | None = None) -> None:
-        """Pass the `segmenter` that `task.prepare` names, if it is loaded already."""
+    def __init__(
+        self, task: Task, model: Any, outputs: Outputs, options: PrepareOptions, segmenter: TrainedSegmenter | None
+    ) -> None:
         self.settings: FusionSettings = task.settings
         self.device, self.model, self.outputs = task.device, model, outputs
+        self.options, self.segmenter = options, segmenter
         self.class_names = known_class_names(task.settings, task.facts)
-        named = self.settings.prepare.segmenter
-        self.segmenter = segmenter or (TrainedSegmenter(named) if named else None)
 
     def label(self, item: InferInput) -> dict[str, Any]:
         if item.path.is_dir():
             return self._label_scene(item.path)
-        labelled, notes = self._from_batch_files(item.also_reads or [item.path], item.values.get("source_path"))
+        labelled, notes = self._from_batch_files(_batch_files(item), _source_path(item))
         self._write(labelled, "cloud")
         return notes | self._summarise(labelled.cloud.frame.convert(labelled.cloud.xyz), labelled.predictions)
 
@@ -121,7 +157,7 @@ class CloudLabeller:
 
     def _label_scene(self, folder: Path) -> dict[str, Any]:
         settings, segmenter = self.settings, self.segmenter
-        options = replace(settings.prepare, sample_points=None, views=settings.max_views, label_field="")
+        options = replace(self.options, sample_points=None, views=settings.max_views, label_field="")
         scene = open_scene(folder, options)
         self.class_names = self.class_names or (segmenter.class_names if segmenter else [])
         alignment = self.outputs.path("alignment", ".png")
@@ -146,12 +182,10 @@ class CloudLabeller:
         numbers = list(numbers)
         return self.outputs.progress(numbers, len(numbers), "tile" if stage == "fusing" else "photo")
 
-    def _from_batch_files(self, paths: Sequence[Path], source_path: str | None) -> tuple[LabelledCloud, dict[str, Any]]:
+    def _from_batch_files(self, paths: Sequence[Path], source_path: str) -> tuple[LabelledCloud, dict[str, Any]]:
         points, predictions, rows, step = [], [], [], 0.0
         for file in map(BatchFile, paths):
             sources = np.broadcast_to(file.names("source_path"), file.num_points)
-            if source_path is None:  # a file given by itself
-                source_path = str(sources[0]) if len(set(sources)) == 1 else ""
             ours = sources == source_path if source_path or len(paths) > 1 else slice(None)
             points.append(file.coordinates()[ours])
             predictions.append(self._predict(file)[ours])
@@ -162,7 +196,7 @@ class CloudLabeller:
         if not len(xyz):
             raise InputError(f"{paths[0]} holds no points. Remove it.")
         all_rows = np.concatenate(rows) if len(rows) == len(paths) else None
-        if source := self._find_source(source_path or ""):
+        if (source := _source_cloud(source_path, self.settings.inference.source)) and source.is_file():
             return place_on_source(source, xyz, predicted, all_rows, step), {"source_found": True}
         warn(
             f"The cloud '{source_path}' was not found, so its other attributes and its coordinate system are not "
@@ -170,17 +204,3 @@ class CloudLabeller:
         )
         order = slice(None) if all_rows is None else all_rows.argsort(kind="stable")
         return LabelledCloud(Cloud(xyz[order]), predicted[order]), {"source_found": False}
-
-    def _find_source(self, source_path: str) -> Path | None:
-        given = self.settings.inference.source
-        if not given:
-            return Path(source_path) if is_cloud(Path(source_path)) and Path(source_path).is_file() else None
-        place, name = Path(given).expanduser(), PureWindowsPath(source_path).name
-        found = (
-            [place] if place.is_file() else [path for path in find_files(place, (name.lower(),)) if path.name == name]
-        )
-        if len(found) != 1:
-            raise UserError(
-                f"task.inference.source: {place} holds {len(found)} files named '{name}'. Name the cloud itself."
-            )
-        return found[0]

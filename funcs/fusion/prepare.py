@@ -6,7 +6,9 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from data.fusion.scene_views import SceneViews, aligned_views
 from data.fusion.scenes import Scene, open_scene, split_scenes
 from data.split_names import SPLITS
 from engines import Parser, UserError, load_config
-from engines.files import digest, staged
+from engines.files import Written, content_digests, digest, file_digest, staged, unused_path
 from funcs.fusion.pictures import alignment_picture
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
@@ -29,6 +31,7 @@ from funcs.fusion.settings import FusionSettings
 logger = logging.getLogger("stepkeel.fusion")
 
 _PLACES = ("images", "scores", "cameras", "calibration", "cloud", "segmenter")
+_WORK = ".stepkeel/work"
 
 
 def prepare_scenes(
@@ -38,35 +41,61 @@ def prepare_scenes(
     class_names: Sequence[str] = (),
     default_split: str = "train",
     exclusive: bool = False,
+    overwrite: bool = False,
 ) -> list[dict[str, Any]]:
     """Write `<output>/<split>/*.pt`, with each scene's report and picture in `<output>/reports/<split>/`.
 
     Returns the reports. A scene is skipped when its files and the options are as they were. Scenes prepared into
-    `output` earlier stay, unless `exclusive` is set.
+    `output` earlier stay, unless `exclusive` is set. `overwrite` skips none, and keeps no changed file.
     """
     scenes = [(split, open_scene(folder, options)) for split, folder in split_scenes(root, options, default_split)]
     segmenter = TrainedSegmenter(options.segmenter) if options.segmenter else None
     names = list(class_names or (segmenter.class_names if segmenter else []))
-    jobs = [_SceneJob(scene, split, output, options, segmenter, names) for split, scene in scenes]
     output.mkdir(parents=True, exist_ok=True)
     with FileLock(output / ".lock"):
-        if exclusive:
-            wanted = {(job.split, job.place) for job in jobs}
-            for path in list(output.glob("reports/*/*.json")):
-                if (path.parent.name, json.loads(path.read_text())["folder"]) not in wanted:
-                    _withdraw(output, path.parent.name, path.stem)
+        folder = _OutputFolder(output, overwrite)
+        jobs = [_SceneJob(scene, split, folder, options, segmenter, names) for split, scene in scenes]
+        wanted = {(job.split, job.place) for job in jobs}
+        for path in list(output.glob("reports/*/*.json")) if exclusive else ():
+            report = folder.report(path.parent.name, path.stem)
+            if report and (path.parent.name, report["folder"]) not in wanted:
+                folder.withdraw(path.parent.name, path.stem)
         reports = [job.run() for job in jobs]
-        shutil.rmtree(output / ".work", ignore_errors=True)
+        shutil.rmtree(output / _WORK, ignore_errors=True)
     return reports
 
 
-def _withdraw(output: Path, split: str, scene_name: str) -> None:
-    ours = re.compile(re.escape(scene_name) + r"\.\d{4,}\.\d{3,}\.pt")
-    for path in list((output / split).glob("*.pt")):
-        if ours.fullmatch(path.name):
-            path.unlink()
-    for suffix in ("png", "json"):
-        (output / "reports" / split / f"{scene_name}.{suffix}").unlink(missing_ok=True)
+class _OutputFolder:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self.overwrite, self._written = path, overwrite, Written(path)
+
+    def report(self, split: str, scene_name: str) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError, ValueError):
+            found = json.loads((self.path / f"reports/{split}/{scene_name}.json").read_text())
+            return found if isinstance(found, dict) and found.keys() >= {"folder", "signature", "files"} else None
+        return None
+
+    def withdraw(self, split: str, scene_name: str) -> None:
+        """Deletes a scene's files. Any that is not as it was written goes to a hidden folder, which nothing reads."""
+        pattern = re.compile(re.escape(scene_name) + r"\.\d{4,}\.\d{3,}\.pt")
+        names = [f"reports/{split}/{scene_name}.{suffix}" for suffix in ("json", "png")]
+        names += [f"{split}/{path.name}" for path in (self.path / split).glob("*.pt") if pattern.fullmatch(path.name)]
+        aside = unused_path(self.path / ".kept")
+        for name in names:
+            if self.overwrite or self._written.is_free(name):
+                (self.path / name).unlink(missing_ok=True)
+            else:
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(self.path / name, aside / name)
+        if aside.exists():
+            logger.warning(f"Some files of {scene_name} were changed, or not known as Stepkeel's. They are in {aside}.")
+
+    def add(self, files: Mapping[str, Path]) -> None:
+        """Moves each here under its name, in their order."""
+        self._written.add({name: file_digest(path) for name, path in files.items()})
+        for name, path in files.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, self.path / name)
 
 
 def summary(name: str, report: dict[str, Any]) -> str:
@@ -91,7 +120,7 @@ class _SceneJob:
 
     scene: Scene
     split: str
-    output: Path
+    output: _OutputFolder
     options: PrepareOptions
     segmenter: TrainedSegmenter | None
     class_names: list[str]
@@ -102,21 +131,21 @@ class _SceneJob:
 
     @property
     def place(self) -> str:
-        return os.path.relpath(self.scene.folder.resolve(), self.output.resolve())
+        return os.path.relpath(self.scene.folder.resolve(), self.output.path.resolve())
 
     def run(self) -> dict[str, Any]:
-        signature, report = self._signature(), self._stored_report(self.split)
-        is_whole = report and all((self.output / self.split / name).exists() for name in report["files"])
-        if report and is_whole and report["signature"] == signature:
+        output, signature, report = self.output.path, self._signature(), self.output.report(self.split, self.name)
+        is_whole = report and all((output / self.split / name).exists() for name in report["files"])
+        if report and is_whole and report["signature"] == signature and not self.output.overwrite:
             if report["warnings"]:
                 logger.warning(summary(self.name, report))
             return report
-        if report and report["folder"] != self.place and (self.output / report["folder"]).exists():
+        if report and report["folder"] != self.place and self._is_another_scene(report):
             raise UserError(
-                f"{self.output / self.split} already holds a scene named {self.name}, from {report['folder']}. "
-                f"Rename {self.scene.folder}, or delete {self._report_path(self.split)} to replace that scene."
+                f"{output / self.split} already holds a scene named {self.name}, from {report['folder']}. Rename "
+                f"{self.scene.folder}, or pass --overwrite to replace that scene."
             )
-        work = self.output / ".work" / signature
+        work = output / _WORK / signature
         work.mkdir(parents=True, exist_ok=True)
         views = aligned_views(self.scene, self.options, work, self.segmenter, len(self.class_names))
         files = [
@@ -124,8 +153,9 @@ class _SceneJob:
             for index in views.progress(range(len(views.cloud.tiles)), "writing")
             for path in self._tile(views, index, work)
         ]
-        report = {"folder": self.place} | views.report()
-        report |= {"options": self._method(), "signature": signature, "files": [path.name for path in files]}
+        report = {"folder": self.place, "split": self.split} | views.report()
+        report |= {"options": self._method(), "origin": self._origin, "signature": signature}
+        report["files"] = [path.name for path in files]
         (work / "report.json").write_text(json.dumps(report, indent=1))
         alignment_picture(views).save(work / "alignment.png", compress_level=1)
         self._publish(work, files)
@@ -137,19 +167,18 @@ class _SceneJob:
     def _method(self) -> dict[str, Any]:
         return {key: value for key, value in dataclasses.asdict(self.options).items() if key not in _PLACES}
 
+    def _is_another_scene(self, report: dict[str, Any]) -> bool:
+        return not self.output.overwrite and (self.output.path / report["folder"]).exists()
+
+    @cached_property
+    def _origin(self) -> str:
+        """Of what the files are made from, wherever that lies."""
+        return digest(*content_digests(self.scene.files()), self.segmenter.identity if self.segmenter else "")[:16]
+
     def _signature(self) -> str:
-        # Sizes alone would miss score maps that a better network wrote again.
-        files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.scene.files()]
-        network = self.segmenter.identity if self.segmenter else None
-        inputs = [self.split, files, self.scene.unmatched, network, self._method(), self.class_names]
+        places = [str(path.resolve()) for path in self.scene.files()]  # batch files name their cloud
+        inputs = [self.split, places, self._origin, self.scene.unmatched, self._method(), self.class_names]
         return digest(json.dumps(inputs))[:16]
-
-    def _report_path(self, split: str) -> Path:
-        return self.output / "reports" / split / f"{self.name}.json"
-
-    def _stored_report(self, split: str) -> dict[str, Any] | None:
-        path = self._report_path(split)
-        return json.loads(path.read_text()) if path.exists() else None
 
     def _tile(self, views: SceneViews, index: int, work: Path) -> list[Path]:
         """Each file is a random draw from its tile, so that a training step meets several classes."""
@@ -166,20 +195,16 @@ class _SceneJob:
 
     def _publish(self, work: Path, files: list[Path]) -> None:
         for split in {*SPLITS, self.split}:  # a scene that changed its split must not stay in the old one
-            old = self._stored_report(split)
+            old = self.output.report(split, self.name)
             if split == self.split or (old and old["folder"] == self.place):
-                _withdraw(self.output, split, self.name)
-        report = self._report_path(self.split)
-        for folder in (self.output / self.split, report.parent):
-            folder.mkdir(parents=True, exist_ok=True)
+                self.output.withdraw(split, self.name)
         # Out of the work folder's reach first: a tile that is half moved must not look finished to the next run.
         moving = work.with_name(f"{work.name}.moving")
         shutil.rmtree(moving, ignore_errors=True)
         work.rename(moving)
-        for path in files:
-            shutil.move(moving / path.relative_to(work), self.output / self.split / path.name)
-        shutil.move(moving / "alignment.png", report.with_suffix(".png"))
-        shutil.move(moving / "report.json", report)
+        batches = {f"{self.split}/{path.name}": moving / path.relative_to(work) for path in files}
+        stem = f"reports/{self.split}/{self.name}"
+        self.output.add(batches | {f"{stem}.png": moving / "alignment.png", f"{stem}.json": moving / "report.json"})
         shutil.rmtree(moving)
 
 
@@ -191,13 +216,18 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--config", default="fusion/scenes", help="a fusion preset or file (default: %(default)s)")
     parser.add_argument("--split", default="train", choices=SPLITS, help="for scenes that have none of their own")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="redo every scene, and replace files that were changed"
+    )
     parser.add_argument("overrides", nargs="*", metavar="task.prepare.key=value")
     args = parser.parse(arguments)
     settings = load_config(args.config, args.overrides).task
     if not isinstance(settings, FusionSettings):
         raise UserError(f"--config {args.config} is not a fusion config. Use fusion/scenes, or one based on it.")
     root = require_folder(args.input_dir, "--input_dir", "scenes")
-    reports = prepare_scenes(root, args.output_dir, settings.prepare, settings.class_names, args.split)
+    reports = prepare_scenes(
+        root, args.output_dir, settings.prepare, settings.class_names, args.split, overwrite=args.overwrite
+    )
     print(
         f"{sum(len(report['files']) for report in reports)} batch files of {len(reports)} scene(s) are in "
         f"{args.output_dir}. Check the alignment pictures in {args.output_dir / 'reports'}."

@@ -28,6 +28,10 @@ class InferenceSettings:
     class_codes: list[Byte] = field(default_factory=list)  # the `classification` of each class; unset: its index
     source: str | None = None  # the cloud that batch files came from, or a folder holding it, if it has moved
 
+    def __post_init__(self) -> None:
+        if self.class_codes and not self.overwrite_classification:
+            raise ValueError("task.inference.class_codes needs task.inference.overwrite_classification=true; set it.")
+
 
 @dataclass
 class DemoSettings:

@@ -1,8 +1,6 @@
 """View fusion: label each point of a cloud by blending what the photos that see it say."""
 
-import json
-import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from data.file_lists import LeftOut, describe_dataset, require_folder
-from data.fusion.batch_files import BatchFile, BatchFiles, Selection, Views, join_views
+from data.formats.text import read_json
+from data.fusion.batch_files import BatchFile, BatchFiles, Views, join_views
 from data.fusion.options import VISIBILITY_KEYS, PrepareOptions
 from data.fusion.scene_parts import LAYOUT
 from data.fusion.scenes import find_scenes
@@ -21,15 +20,13 @@ from data.split_names import split_named
 from engines import EvalSet, InferInput, Outputs, Step, Stream, Summed, Task, UserError, warn
 from funcs.fusion.demo import build_demo, demo_scenes
 from funcs.fusion.evaluation import FusionScores
-from funcs.fusion.inference import CloudLabeller, find_inputs
+from funcs.fusion.inference import CloudLabeller, find_inputs, with_source
 from funcs.fusion.losses import balancing_weights, scored_points, summed_loss
 from funcs.fusion.prepare import prepare_scenes
 from funcs.fusion.segmenter import TrainedSegmenter
 from funcs.fusion.settings import FusionSettings
 from funcs.fusion.view_fusion import known_class_names, selection
 from models.fusion.weighting import ViewMlp, ViewTransformer, ViewWeights
-
-logger = logging.getLogger("stepkeel.fusion")
 
 _STATISTICS_FILES = 512  # spread over the training set; millions of views
 
@@ -50,7 +47,7 @@ class FusionTask(Task[FusionSettings]):
         if self.settings.rule != "learned":
             raise UserError(f"task.rule={self.settings.rule} has nothing to train. Use --mode infer or --mode eval.")
         if self.settings.demo and not self.settings.root:
-            build_demo(self.run_dir, self.settings.demo, self.config.seed)
+            build_demo(self, self.settings.demo)
 
     @cached_property
     def root(self) -> Path | None:
@@ -68,16 +65,41 @@ class FusionTask(Task[FusionSettings]):
         return [scene.resolve().name for scene in find_scenes(self.root, self.settings.prepare)]
 
     @cached_property
-    def batches_root(self) -> Path | None:
-        """Scenes are prepared into the run folder, unless that is done."""
+    def scene_options(self) -> PrepareOptions:
+        """Views are found as they were for the batch files that the model was trained on, unless a key is set."""
+        trained = self.facts.get("prepared_with", {}) if self.needs_checkpoint() else {}
+        typed = self.config.record.overridden
+        unset = {
+            key: value for key, value in trained.items() if not {"task.prepare", f"task.prepare.{key}"} & set(typed)
+        }
+        return replace(self.settings.prepare, **unset)
+
+    @cached_property
+    def _prepared(self) -> tuple[Path | None, dict[Path, str]]:
+        """The folder of batch files, and their origins. Scenes are prepared into the run folder."""
         if self.root is None or not self.scene_names:
-            return self.root
-        # Scenes with no split of their own are for training, unless they are given to a model that knows others.
-        is_training_data = self.needs_checkpoint() and self.facts.get("scenes", self.scene_names) == self.scene_names
-        folder, split = ("batches", "train") if is_training_data else ("eval_batches", "val")
-        output = self.run_dir / folder
-        prepare_scenes(self.root, output, self.settings.prepare, self.settings.class_names, split, exclusive=True)
-        return output
+            return self.root, {}
+        # Scenes with no split of their own are for training, unless they are given to a model that knows none of them.
+        is_known = self.needs_checkpoint() and not set(self.facts.get("scenes", self.scene_names)).isdisjoint(
+            self.scene_names
+        )
+        output, split = (self.run_dir / "batches", "train") if is_known else (self.run_dir / "eval_batches", "val")
+        reports = prepare_scenes(
+            self.root, output, self.scene_options, self.settings.class_names, split, exclusive=True
+        )
+        # The demo's scenes follow from the config, but for a processor's rounding.
+        return output, {
+            output / report["split"] / name: report["origin"] if self.settings.root else "demo"
+            for report in reports
+            for name in report["files"]
+        }
+
+    @property
+    def batches_root(self) -> Path | None:
+        return self._prepared[0]
+
+    def _dataset(self, paths: list[Path]) -> BatchFiles:
+        return BatchFiles(paths, selection(self.settings, self.class_names), self._prepared[1])
 
     @cached_property
     def _left_out(self) -> LeftOut:
@@ -85,7 +107,7 @@ class FusionTask(Task[FusionSettings]):
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
-        files = split_files(self.batches_root, self.settings.split_roots, self._left_out)
+        files = split_files(self.batches_root, self.settings.split_roots, self.hold_out, self._left_out)
         self._left_out.warn()
         if not any(files.values()):
             raise UserError(
@@ -98,10 +120,6 @@ class FusionTask(Task[FusionSettings]):
         first = next(path for paths in self.files.values() for path in paths)
         return known_class_names(self.settings, self.facts) or BatchFile(first, lazy=True).class_names()
 
-    @cached_property
-    def _selection(self) -> Selection:
-        return selection(self.settings, self.class_names)
-
     def _training_files(self) -> list[Path]:
         if not self.files["train"]:
             raise UserError(f"{self.batches_root or 'task.split_roots'} has no training files. Put some in train/.")
@@ -110,7 +128,7 @@ class FusionTask(Task[FusionSettings]):
 
     def derive_facts(self) -> dict[str, Any]:
         paths = self._training_files()
-        sample = BatchFiles(paths[:: -(-len(paths) // _STATISTICS_FILES)], self._selection)
+        sample = self._dataset(paths[:: -(-len(paths) // _STATISTICS_FILES)])
         views_seen, sums = 0, torch.zeros(2, len(self.settings.cues), dtype=torch.float64)
         class_counts = torch.zeros(len(self.class_names), dtype=torch.int64)
         for views in map(sample.__getitem__, range(len(sample))):
@@ -125,26 +143,26 @@ class FusionTask(Task[FusionSettings]):
             )
         mean, square = (sums / views_seen).numpy()
         std = np.sqrt(np.maximum(square - mean**2, 0))
-        self._warn_of_other_options()
         return {
             "class_names": self.class_names,
             "class_counts": class_counts.tolist(),
             "scenes": self.scene_names,
+            "prepared_with": self._options_of_batch_files(),
             "cue_mean": mean.tolist(),
             "cue_std": np.where(std > 1e-6, std, 1).tolist(),
         }
 
-    def _warn_of_other_options(self) -> None:
-        report = next(self.batches_root.glob("reports/train/*.json"), None) if self.batches_root else None
-        stored = json.loads(report.read_text()).get("options", {}) if report else {}
-        keys = [key for key in VISIBILITY_KEYS if key in stored and stored[key] != getattr(self.settings.prepare, key)]
-        if keys:
-            overrides = " ".join(f"task.prepare.{key}={stored[key]}" for key in keys)
-            logger.warning(f"The batch files were prepared with {overrides}. Pass the same when inferring on scenes.")
+    def _options_of_batch_files(self) -> dict[str, Any]:
+        """The options on which their reports agree, where they differ from this run's."""
+        paths = self.batches_root.glob("reports/train/*.json") if self.batches_root else ()
+        stored = [read_json(path).get("options", {}) for path in paths]
+        values = {key: {options.get(key) for options in stored} for key in VISIBILITY_KEYS}
+        agreed = {key: found.pop() for key, found in values.items() if len(found) == 1}
+        return {key: value for key, value in agreed.items() if value not in (None, getattr(self.settings.prepare, key))}
 
     def streams(self) -> dict[str, Stream]:
         paths, limit = self._training_files(), self.settings.train_limit_files
-        dataset = BatchFiles(paths, self._selection)
+        dataset = self._dataset(paths)
         return {"files": Stream(dataset, join_views, epoch_size=limit if limit and limit < len(paths) else None)}
 
     def describe_data(self) -> str:
@@ -159,7 +177,7 @@ class FusionTask(Task[FusionSettings]):
             warn("The test files have no labels, so they are not scored.")
             splits.remove("test")
         return {
-            split: EvalSet(BatchFiles(self.files[split], self._selection), list, "fusion", in_training=split == "val")
+            split: EvalSet(self._dataset(self.files[split]), list, "fusion", in_training=split == "val")
             for split in splits
         }
 
@@ -199,16 +217,22 @@ class FusionTask(Task[FusionSettings]):
         return TrainedSegmenter(self.settings.prepare.segmenter) if self.settings.prepare.segmenter else None
 
     def prepare_inference(self) -> list[str]:
-        return [self.segmenter.identity] if self.segmenter else []
+        return [
+            self.segmenter.identity if self.segmenter else "",
+            *(str(getattr(self.scene_options, key)) for key in VISIBILITY_KEYS),
+        ]
 
     def infer_inputs(self, folder: Path) -> list[InferInput]:
-        return find_inputs(folder, self.settings.prepare)
+        return find_inputs(folder, self.settings)
+
+    def file_inputs(self, path: Path) -> list[InferInput]:
+        return [with_source(item, self.settings.inference.source) for item in super().file_inputs(path)]
 
     def read_input(self, item: InferInput) -> InferInput:
         return item  # a cloud is too large to read ahead
 
     def infer(self, model: Any, loaded: InferInput, outputs: Outputs) -> dict[str, Any]:
-        return CloudLabeller(self, model, outputs, self.segmenter).label(loaded)
+        return CloudLabeller(self, model, outputs, self.scene_options, self.segmenter).label(loaded)
 
     def describe(self) -> str:
         network = "An MLP" if self.settings.model == "mlp" else "A Transformer"

@@ -17,10 +17,6 @@ def test_a_stored_run_resumes_scores_and_predicts_as_it_did(release, preset, tmp
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     with tarfile.open(release / f"{preset.replace('/', '_')}.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")
-    if preset == "fusion/smoke":
-        # Its data are a 2D network's scores, made again here, and their digest changes with a processor's last bit.
-        stored = json.loads(next(tmp_path.glob("ckpts/*/manifest.json")).read_text())["data"]["files"]
-        monkeypatch.setattr("data.fusion.batch_files.BatchFiles.fingerprint", lambda self: stored.split()[-1])
     seen = record.observe(tmp_path)
     for name, expected in json.loads((release / "runs.json").read_text())[preset].items():
         found = {key: seen[name].get(key) for key in expected}

@@ -100,6 +100,18 @@ def test_batch_files_alone_give_a_cloud_for_each_source_and_a_bad_file_fails_alo
     np.testing.assert_allclose(first.xyz, mixed["coords_int"][:30].numpy() * 0.001 + UTM, atol=1e-8, rtol=0)
 
 
+@pytest.mark.parametrize("given", ["batches", "batches/train/in.0000.000.pt"])
+def test_a_result_is_redone_when_its_source_cloud_comes_back_or_changes(tmp_path, given):
+    xyz, _ = field_scene(tmp_path / "in")
+    prepare_scenes(tmp_path / "in", tmp_path / "batches", PrepareOptions())
+    (tmp_path / "in").rename(tmp_path / "unmounted")
+    assert not infer(tmp_path / given, tmp_path / "out")[0][0]["source_found"]
+    (tmp_path / "unmounted").rename(tmp_path / "in")
+    assert infer(tmp_path / given, tmp_path / "out")[1][0].intensity[7] == 7
+    las.write_points(tmp_path / "in/cloud.las", xyz, {"intensity": np.full(600, 3)})
+    assert infer(tmp_path / given, tmp_path / "out")[1][0].intensity[7] == 3
+
+
 def test_a_moved_source_is_found_and_a_changed_one_is_refused(tmp_path):
     xyz, _ = field_scene(tmp_path / "in")
     prepare_scenes(tmp_path / "in", tmp_path / "batches", PrepareOptions())

@@ -94,6 +94,22 @@ def test_only_changed_scenes_are_prepared_again_and_no_stale_file_stays(scene, t
     ]
 
 
+def test_files_that_somebody_changed_are_kept_when_a_scene_is_redone(scene, tmp_path):
+    output = tmp_path / "out"
+    prepare.prepare_scenes(scene, output, SMALL_FILES)
+    theirs = ["train/field.0003.000.pt", "train/field.9999.000.pt", "reports/train/field.png"]
+    for name in theirs:
+        (output / name).write_text("mine")
+    prepare.prepare_scenes(scene, output, PrepareOptions())
+    assert list(contents(output)) == ["field.0000.000.pt"]
+    kept = {path.relative_to(output / ".kept").as_posix(): path.read_text() for path in output.glob(".kept/**/*.*")}
+    assert kept == dict.fromkeys(theirs, "mine")
+
+    (output / "train/field.0000.000.pt").write_text("mine")
+    prepare.main(["--input_dir", str(scene), "--output_dir", str(output), "--overwrite"])
+    assert len(contents(output)["field.0000.000.pt"]["mask"]) == 600
+
+
 def test_a_second_scene_of_the_same_name_does_not_replace_the_first(scene, tmp_path):
     prepare.prepare_scenes(scene, tmp_path / "out", SMALL_FILES)
     with pytest.raises(UserError, match="already holds a scene named field"):

@@ -8,12 +8,17 @@ import torch
 from sklearn.metrics import f1_score, jaccard_score
 
 import engines
+from data.formats import las
+from data.fusion import scene_views
 from data.fusion.batch_files import BatchFiles
-from data.fusion.splits import hold_out, split_files
-from engines import Engine, UserError, load_config
+from data.fusion.options import PrepareOptions
+from data.fusion.splits import split_files
+from engines import Engine, Task, UserError, load_config
 from engines.errors import InputError
+from engines.held_out import HeldOut
 from engines.runtime.storage import read_json_lines
 from funcs.fusion.evaluation import FusionScores
+from funcs.fusion.prepare import prepare_scenes
 from models.fusion.weighting import ViewMlp
 from tests.fusion.builders import TINY, batch, engine, field_scene, save
 from tests.support.processes import assert_same_weights, run
@@ -113,31 +118,50 @@ def test_workers_see_a_fresh_file_subset_each_epoch_when_asked(root, tmp_path, f
     assert len(epochs) > 1 if fresh else epochs == {frozenset({0, 1})}
 
 
-def test_fallback_validation_keeps_a_tile_on_one_side(tmp_path):
+def held_out(root):
+    files = split_files(root, {}, new_task().hold_out)
+    return files["train"], files["val"]
+
+
+def new_task():
+    task = Task()
+    task.held_out = HeldOut({})
+    return task
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_fallback_validation_keeps_a_tile_on_one_side(tmp_path, start):
     names = [f"tile_{index // 2}" for index in range(6)] + [["tile_2", "tile_3"], "tile_3"]
-    paths = save(tmp_path, *(batch(points=2, tile_name=name) for name in names))
-    for start in (0, 2):
-        train, val = hold_out(paths[start:])
-        assert val in (paths[:2], paths[2:4], paths[4:]) and sorted(train + val) == paths[start:]
+    paths = save(tmp_path / "train", *(batch(seed, 2, tile_name=name) for seed, name in enumerate(names)))
+    for path in paths[:start]:
+        path.unlink()
+    train, val = held_out(tmp_path)
+    assert val in (paths[:2], paths[2:4], paths[4:]) and sorted(train + val) == paths[start:]
+
+
+def test_fallback_validation_keeps_copies_under_other_names_together(tmp_path):
+    paths = save(tmp_path / "train", *(batch(index // 2, tile_name=f"tile_{index}") for index in range(6)))
+    assert held_out(tmp_path)[1] in (paths[:2], paths[2:4], paths[4:])
 
 
 def test_fallback_validation_within_one_tile_takes_five_percent_of_the_files(tmp_path):
-    paths = save(tmp_path, *[batch(points=1)] * 40)
-    assert [len(hold_out(paths[:count])[1]) for count in (2, 40)] == [1, 2]
+    for count in (1, 2, 40):
+        save(tmp_path / f"{count}/train", *(batch(seed, 1, tile_name="one") for seed in range(count)))
+    assert [len(held_out(tmp_path / str(count))[1]) for count in (2, 40)] == [1, 2]
     with pytest.raises(InputError, match="only training file"):
-        hold_out(paths[:1])
+        held_out(tmp_path / "1")
 
 
 def test_a_mistyped_validation_folder_does_not_trigger_the_fallback(root, tmp_path):
     with pytest.raises(InputError, match=r"task\.split_roots\.val"):
-        split_files(root, {"val": str(root / "vall")})
+        split_files(root, {"val": str(root / "vall")}, None)
     shutil.copytree(root / "train", tmp_path / "train")
     shutil.copytree(root / "val", tmp_path / "vlaid")
     with pytest.raises(InputError, match="has some in vlaid/"):
-        split_files(tmp_path, {})
-    assert len(split_files(tmp_path, {"val": str(tmp_path / "vlaid")})["val"]) == 5
+        split_files(tmp_path, {}, None)
+    assert len(split_files(tmp_path, {"val": str(tmp_path / "vlaid")}, None)["val"]) == 5
     (tmp_path / "vlaid").rename(tmp_path / "Validation")
-    assert len(split_files(tmp_path, {})["val"]) == 5
+    assert len(split_files(tmp_path, {}, None)["val"]) == 5
 
 
 def test_metrics_match_scikit_learn_and_ignore_stored_baselines(tmp_path):
@@ -172,3 +196,47 @@ def test_scenes_train_directly_and_other_scenes_evaluate_apart(tmp_path):
     results = Engine(None, "eval", run_dir=tmp_path / "run", overrides=[f"task.root={tmp_path / 'other'}"]).eval()
     assert (results["val"]["scored_points"], results["val"]["miou"]) == (100, 1)
     assert Engine(None, "eval", run_dir=tmp_path / "run").eval()["val"]["num_samples"] == 1
+
+
+def test_a_run_on_scenes_knows_them_by_content_and_its_held_out_files_by_name(tmp_path, monkeypatch):
+    field_scene(tmp_path / "sites/field")
+    run_dir, small_files = tmp_path / "run", "task.prepare.points_per_file=100"
+    engine("train", tmp_path / "sites", run_dir, small_files, "train.max_steps=1").train()
+    before = Engine(None, "eval", run_dir=run_dir).eval()["val"]
+
+    # Elsewhere, where the cues round differently.
+    sites, cues = shutil.copytree(tmp_path / "sites", tmp_path / "copy"), scene_views.image_cues
+    shutil.rmtree(tmp_path / "sites")
+    monkeypatch.setattr(scene_views, "image_cues", lambda *arguments: np.nextafter(cues(*arguments), 99))
+    assert engine("train", sites, run_dir, small_files, "train.max_steps=2").train().step == 2
+
+    field_scene(sites / "another", points=300)
+    after = Engine(None, "eval", run_dir=run_dir).eval()["val"]
+    assert (after["num_samples"], after["scored_points"]) == (before["num_samples"], before["scored_points"])
+
+    shutil.rmtree(sites / "another")
+    np.save(sites / "field/scores/p0.npy", np.load(sites / "field/scores/p1.npy"))
+    with pytest.raises(UserError, match="fingerprint"):
+        engine("train", sites, run_dir, small_files, "train.max_steps=3").train()
+
+
+def test_scenes_are_seen_as_the_training_files_were_unless_told_otherwise(tmp_path):
+    xyz, _ = field_scene(tmp_path / "field")
+    prepare_scenes(tmp_path / "field", tmp_path / "batches", PrepareOptions(points_per_file=100, depth_tolerance=3))
+    engine("train", tmp_path / "batches", tmp_path / "run", "train.max_steps=1").train()
+    las.write_points(tmp_path / "field/cloud.las", np.vstack([xyz, xyz - [0, 0, 2]]), {})  # and a layer 2 m below
+    coverage = [
+        Engine(None, "infer", run_dir=tmp_path / "run", overrides=["task.prepare.align=false", *typed]).infer(
+            tmp_path / "field"
+        )[0]["coverage"]
+        for typed in ([], ["task.prepare.depth_tolerance=0.5"])
+    ]
+    assert coverage[0] > 0.99 and coverage[1] < 0.7
+
+
+def test_the_demo_refuses_a_folder_of_the_users(tmp_path):
+    (tmp_path / "demo").mkdir()
+    (tmp_path / "demo/notes.txt").write_text("mine")
+    with pytest.raises(UserError, match=r"notes\.txt"):
+        Engine("fusion/smoke", run_dir=tmp_path).train()
+    assert (tmp_path / "demo/notes.txt").read_text() == "mine"
