@@ -89,6 +89,10 @@ class Camera:
     rotation: Floats  # (3, 3), world to camera
     centre: Floats  # (3,), in the world
 
+    def __post_init__(self) -> None:
+        if not np.isfinite([*self.rotation, self.centre]).all():
+            raise ValueError(f"the pose of {self.name} is not finite")
+
     def to_camera_frame(self, xyz: Floats) -> Floats:
         """(N, 3) world points as (3, N)."""
         return self.rotation @ (xyz - self.centre).T

@@ -67,8 +67,8 @@ def read_cloud(path: Path, wanted_field: str | None = None, points_held: int = 0
         return _with_positions(path, *read_points(path, room))
     if path.stem != "points3D":
         raise InputError(f"{path} is not a cloud that can be read. Convert it to LAS, LAZ or PLY.")
-    points = colmap.read_points(path)
-    return _with_positions(path, points.xyz, dict(zip(("red", "green", "blue"), points.rgb.T, strict=True)))
+    xyz, rgb = colmap.read_points(path)
+    return _with_positions(path, xyz, dict(zip(("red", "green", "blue"), rgb.T, strict=True)))
 
 
 def _with_positions(path: Path, xyz: Floats, fields: dict[str, NDArray[Any]]) -> Cloud:

@@ -2,9 +2,8 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from data.formats.text import read_text
 from data.fusion.cameras import Camera, Floats, Lens
+from data.fusion.scene_parts import parsing
 from engines.errors import InputError
 
 _MODELS_BY_ID = (
@@ -26,18 +26,8 @@ _PARAMETERS = {
     "OPENCV": ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2"),
     "FULL_OPENCV": ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2", "k3", "d1", "d2", "d3"),
 }
-_KEYPOINT = np.dtype([("u", "<f8"), ("v", "<f8"), ("point_id", "<i8")])
-
-
-class PosedImage(NamedTuple):
-    camera: Camera
-    keypoints: NDArray[np.void]  # fields u, v and point_id, which is -1 for a keypoint with no 3D point
-
-
-class SparsePoints(NamedTuple):
-    ids: NDArray[np.int64]
-    xyz: Floats
-    rgb: NDArray[np.uint8]
+_KEYPOINT_BYTES = 24
+_FIX = "Export the model from COLMAP again."
 
 
 def model_file(folder: Path, name: str) -> Path | None:
@@ -49,27 +39,25 @@ def is_model(folder: Path) -> bool:
     return bool(model_file(folder, "cameras") and model_file(folder, "images"))
 
 
-def read_images(folder: Path) -> Iterator[PosedImage]:
+def read_cameras(folder: Path) -> Iterator[Camera]:
     lens_file, image_file = model_file(folder, "cameras"), model_file(folder, "images")
     if lens_file is None or image_file is None:
         raise InputError(f"{folder} is not a COLMAP model: it needs `cameras` and `images`, as .bin or .txt files.")
-    with _naming_damage(lens_file):
+    with parsing(f"{lens_file} is truncated or damaged", _FIX):
         lenses = dict(_binary_lenses(lens_file) if lens_file.suffix == ".bin" else _text_lenses(lens_file))
-    with _naming_damage(image_file):
+    with parsing(f"{image_file} is truncated or damaged", _FIX):
         records = _binary_images(image_file) if image_file.suffix == ".bin" else _text_images(image_file)
-        for name, lens_id, pose, keypoints in records:
+        for name, lens_id, pose in records:
             if lens_id not in lenses:
                 raise ValueError(f"{name} uses camera {lens_id}, which {lens_file.name} lacks")
-            if not np.isfinite(pose).all():
-                raise ValueError(f"the pose of {name} is not finite")
             rotation = Rotation.from_quat(pose[:4], scalar_first=True).as_matrix()
-            yield PosedImage(Camera(name, lenses[lens_id], rotation, -rotation.T @ pose[4:]), keypoints)
+            yield Camera(name, lenses[lens_id], rotation, -rotation.T @ pose[4:])
 
 
-def read_points(path: Path) -> SparsePoints:
-    """`points3D.bin` or `points3D.txt`, in the file's order."""
+def read_points(path: Path) -> tuple[Floats, NDArray[np.uint8]]:
+    """The positions and colours of `points3D.bin` or `points3D.txt`, in the file's order."""
     rows = []
-    with _naming_damage(path):
+    with parsing(f"{path} is truncated or damaged", _FIX):
         if path.suffix == ".bin":
             with path.open("rb") as file:
                 for _ in range(*_unpack(file, "<Q")):
@@ -79,17 +67,7 @@ def read_points(path: Path) -> SparsePoints:
         else:
             rows = [line.split(maxsplit=7)[:7] for line in _text_lines(path) if line]
         table = np.array(rows, np.float64).reshape(len(rows), 7)
-    return SparsePoints(table[:, 0].astype(np.int64), table[:, 1:4].copy(), table[:, 4:].astype(np.uint8))
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, OverflowError, OSError, struct.error) as error:
-        raise InputError(f"{path} is truncated or damaged ({error}). Export the model from COLMAP again.") from error
+    return table[:, 1:4].copy(), table[:, 4:].astype(np.uint8)
 
 
 def _parameter_names(path: Path, model: str) -> Sequence[str]:
@@ -132,26 +110,27 @@ def _text_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
         yield int(lens_id), _lens(int(width), int(height), _parameter_names(path, model), list(map(float, values)))
 
 
-def _binary_images(path: Path) -> Iterator[tuple[str, int, Floats, NDArray[np.void]]]:
+def _binary_images(path: Path) -> Iterator[tuple[str, int, Floats]]:
     size = path.stat().st_size
     with path.open("rb") as file:
         for _ in range(*_unpack(file, "<Q")):
             _image_id, *pose, lens_id = _unpack(file, "<I7dI")
             name = b"".join(iter(lambda: _unpack(file, "c")[0], b"\0")).decode(errors="replace")
             (count,) = _unpack(file, "<Q")
-            if count * _KEYPOINT.itemsize > size - file.tell():
+            if count * _KEYPOINT_BYTES > size - file.tell():
                 raise ValueError(f"it ends within the keypoints of {name}")
-            yield name, lens_id, np.array(pose), np.frombuffer(file.read(count * _KEYPOINT.itemsize), _KEYPOINT)
+            file.seek(count * _KEYPOINT_BYTES, 1)
+            yield name, lens_id, np.array(pose)
 
 
-def _text_images(path: Path) -> Iterator[tuple[str, int, Floats, NDArray[np.void]]]:
+def _text_images(path: Path) -> Iterator[tuple[str, int, Floats]]:
     lines = _text_lines(path)
     for line in filter(None, lines):
         _image_id, *pose, lens_id, name = line.split(maxsplit=9)
         if len(pose) != 7:
             raise ValueError(f"'{line[:60]}' is not: id, four rotation and three translation terms, camera, name")
         try:  # the keypoints' line follows, and may be empty
-            triples = np.array(next(lines, "").split(), np.float64).reshape(-1, 3)
+            np.array(next(lines, "").split(), np.float64).reshape(-1, 3)
         except ValueError:
             raise ValueError(f"the line after that of {name} must hold its keypoints, or be empty") from None
-        yield name, int(lens_id), np.array(pose, np.float64), np.rec.fromarrays(list(triples.T), dtype=_KEYPOINT)
+        yield name, int(lens_id), np.array(pose, np.float64)

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import numpy as np
 from pyproj import CRS
 from pyproj.crs import GeocentricCRS
-from pyproj.exceptions import CRSError
 
 from data.formats.metric_frames import EARTH_RADII
 from data.formats.text import read_text
 from data.fusion.cameras import Camera, Floats, Lens
 from data.fusion.georeference import EARTH_CENTRED, Poses, moved
+from data.fusion.scene_parts import parsing
 from engines.errors import InputError
 
 _TERMS = ("width", "height", "f", "cx", "cy", "b1", "b2", "k1", "k2", "k3", "k4", "p1", "p2")
@@ -65,16 +65,11 @@ def read_cameras(path: Path) -> Poses:
     chunks = list(document.iter("chunk"))
     if len(chunks) != 1:
         raise InputError(f"{path} has {len(chunks)} chunks. {_EXPORT}")
-    try:
+    with parsing(f"{path} cannot be used", _EXPORT):
         cameras = _aligned_cameras(path, chunks[0], document)
         if not cameras:
             raise ValueError("no camera is aligned")
         return _georeferenced(cameras, (chunks[0].findtext("reference") or "").strip())
-    except InputError:
-        raise
-    except (ValueError, KeyError, CRSError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise InputError(f"{path} cannot be used ({cause}). {_EXPORT}") from error
 
 
 def _aligned_cameras(path: Path, chunk: ElementTree.Element, document: ElementTree.Element) -> list[Camera]:
@@ -165,13 +160,11 @@ def _lens(path: Path, stated: dict[str, str], is_early: bool) -> Lens:
     # Beside `fx`, the principal point counts from the photo's corner, and beside `f` alone from its middle.
     cx, cy = (terms["cx"], terms["cy"]) if terms["fx"] else (width / 2 + terms["cx"], height / 2 + terms["cy"])
     p1, p2 = (terms["p1"], terms["p2"]) if is_early else (terms["p2"], terms["p1"])
-    try:
+    with parsing(f"{path} needs a positive <width>, <height> and <f>", _FIX):
         return Lens(
             int(width), int(height), terms["fx"] or f + terms["b1"], terms["fy"] or f, cx, cy, p1=p1, p2=p2,
             k1=terms["k1"], k2=terms["k2"], k3=terms["k3"], k4=terms["k4"], skew=terms["skew"] or terms["b2"],
         )  # fmt: skip
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{path} needs a positive <width>, <height> and <f>. {_FIX}") from error
 
 
 def write_calibration(path: Path, lens: Lens) -> None:

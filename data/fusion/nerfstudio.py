@@ -8,6 +8,7 @@ import numpy as np
 
 from data.fusion.cameras import Camera, Lens
 from data.fusion.georeference import Poses, moved
+from data.fusion.scene_parts import parsing
 from engines.errors import InputError
 
 _MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
@@ -17,7 +18,7 @@ _FLIP = np.diag([1.0, -1.0, -1.0])
 
 def parse_transforms(path: Path, stated: dict[str, Any]) -> Poses:
     """In the frame that the poses had before nerfstudio turned them, which is that of any cloud but the file's own."""
-    try:
+    with parsing(f"{path} is not as nerfstudio writes it", "Make it with ns-process-data."):
         applied = np.eye(4)
         applied[:3] = np.array(stated.get("applied_transform", applied), float)[:3] * stated.get("applied_scale", 1)
         undone = np.linalg.inv(applied).astype(float)
@@ -25,11 +26,6 @@ def parse_transforms(path: Path, stated: dict[str, Any]) -> Poses:
         if not cameras:
             raise ValueError("it has no frames")
         own_cloud = path.parent / stated["ply_file_path"] if stated.get("ply_file_path") else None
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise InputError(f"{path} is not as nerfstudio writes it ({cause}). Make it with ns-process-data.") from error
     return Poses(cameras, own_cloud=own_cloud, to_own_cloud=applied)
 
 

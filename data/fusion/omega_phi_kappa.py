@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from data.formats.tables import Row, Sheet, is_total, read_sheet
 from data.fusion.cameras import Camera, Lens
+from data.fusion.scene_parts import parsing
 from engines.errors import InputError
 
 _COLUMNS = ("id", "x", "y", "z", "omega", "phi", "kappa")
@@ -43,14 +44,10 @@ def read_pose_table(path: Path, lens: Callable[[str], Lens]) -> tuple[list[Camer
         is_title = header_row and not _is_comment(header_row) and row.line < header_row.line and not _is_pose_row(row)
         if _is_comment(row) or is_title or (header_row and row.cells == header_row.cells):
             continue
-        try:
+        with parsing(f"{path} has a row that cannot be read, on line {row.line}", _LAYOUT):
             if not (stated := _named_cells(row.cells, header)):
                 continue
             camera = _camera(sheet, stated, lens, unit or 1.0)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"{path}, line {row.line}: {error}. {_LAYOUT}") from error
         if cameras.setdefault(camera.name, camera) is not camera:
             raise InputError(f"{path}, line {row.line}: {camera.name} has a second pose. Keep one row per photo.")
         if unit is None and not stated.keys() >= set(_MATRIX):  # a matrix confirms the unit

@@ -13,15 +13,16 @@ from scipy.spatial.transform import Rotation
 from data.formats.text import read_json
 from data.fusion.cameras import Camera, Floats, Lens
 from data.fusion.georeference import EARTH_CENTRED, Poses, east_north_up, utm_zone
+from data.fusion.scene_parts import parsing
 from engines.errors import InputError
 
 _MODELS = ("perspective", "simple_radial", "radial", "brown")
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+_FIX = "Use the project's opensfm/reconstruction.json."
 
 
 def parse_reconstruction(path: Path, stated: Any) -> Poses:
     """Partial reconstructions share a frame only if they are georeferenced; otherwise the first is read."""
-    try:
+    with parsing(f"{path} is not as OpenSfM writes it", _FIX):
         reference = stated[0].get("reference_lla") or {}
         place = [float(reference.get(key, 0)) for key in ("latitude", "longitude", "altitude")]
         cameras: dict[str, Camera] = {}
@@ -31,18 +32,11 @@ def parse_reconstruction(path: Path, stated: Any) -> Poses:
             for name, shot in part["shots"].items():
                 rotation = Rotation.from_rotvec(shot["rotation"]).as_matrix()
                 centre = -rotation.T @ np.array(shot["translation"], float)
-                if not np.isfinite(centre).all():
-                    raise ValueError(f"the pose of {name} is not finite")
                 cameras.setdefault(name, Camera(name, lenses[shot["camera"]], rotation, centre))
         if not cameras or not (abs(place[0]) <= 90 and abs(place[1]) <= 180):
             raise ValueError("it has no shots, or its reference_lla is not on the globe")
-    except InputError:
-        raise
-    except _MALFORMED as error:
-        raise _malformed(path, error) from error
-    if not any(place):
-        return Poses(list(cameras.values()))
-    return Poses(list(cameras.values()), *_frame(path, *place))
+    poses = list(cameras.values())
+    return Poses(poses, *_frame(path, *place)) if any(place) else Poses(poses)
 
 
 def _frame(path: Path, latitude: float, longitude: float, altitude: float) -> tuple[CRS, Floats]:
@@ -66,13 +60,8 @@ def _frame(path: Path, latitude: float, longitude: float, altitude: float) -> tu
 
 def read_lenses(path: Path) -> dict[str, Lens]:
     """`cameras.json` or `camera_models.json`."""
-    stated = read_json(path)
-    try:
-        return {name: _lens(path, terms) for name, terms in stated.items()}
-    except InputError:
-        raise
-    except _MALFORMED as error:
-        raise _malformed(path, error) from error
+    with parsing(f"{path} is not as OpenSfM writes it", _FIX):
+        return {name: _lens(path, terms) for name, terms in read_json(path).items()}
 
 
 def _lens(path: Path, terms: dict[str, Any]) -> Lens:
@@ -86,8 +75,3 @@ def _lens(path: Path, terms: dict[str, Any]) -> Lens:
     fx, fy = (side * terms[key if key in terms else "focal"] for key in ("focal_x", "focal_y"))
     cx, cy = width / 2 + side * terms.get("c_x", 0), height / 2 + side * terms.get("c_y", 0)
     return Lens(width, height, fx, fy, cx, cy, **{key: terms.get(key, 0.0) for key in ("k1", "k2", "k3", "p1", "p2")})
-
-
-def _malformed(path: Path, error: Exception) -> InputError:
-    cause = f"{error} is missing" if isinstance(error, KeyError) else error
-    return InputError(f"{path} is not as OpenSfM writes it ({cause}). Use the project's opensfm/reconstruction.json.")

@@ -25,7 +25,7 @@ def read_scene_poses(folder: Path, options: PrepareOptions) -> tuple[Poses, list
     source = named_part(folder, options.cameras, "cameras") if options.cameras else _find_source(folder)
     if source.is_dir():
         files = [path for name in ("images", "cameras") if (path := colmap.model_file(source, name))]
-        return Poses([image.camera for image in colmap.read_images(source)]), files, []
+        return Poses(list(colmap.read_cameras(source))), files, []
     if source.suffix.lower() == ".json":
         stated = read_json(source)
         parse = nerfstudio.parse_transforms if isinstance(stated, dict) else opensfm.parse_reconstruction

@@ -1,11 +1,16 @@
-"""Looking for one of a scene's files, and saying which key settles it when there is none or several."""
+"""Looking for one of a scene's files, and saying what settles it when there is none, several or a damaged one."""
 
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from pyproj.exceptions import CRSError
 
 from engines.errors import InputError
 from engines.files import is_stray
 
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, OSError, CRSError, struct.error)
 LAYOUT = (
     "A scene is an OpenDroneMap project, or a folder with images/, a cloud, and poses: a COLMAP model in sparse/, "
     "Metashape's cameras.xml, nerfstudio's transforms.json, or a table in pose/."
@@ -14,6 +19,18 @@ LAYOUT = (
 
 def some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "") if names else "none found"
+
+
+@contextmanager
+def parsing(problem: str, fix: str) -> Iterator[None]:
+    """Turns what the parser of a project's file raises into `problem (cause). fix`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except _MALFORMED as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{problem} ({cause}). {fix}") from error
 
 
 def named_part(folder: Path, name: str, key: str) -> Path:

@@ -14,7 +14,6 @@ from scipy.spatial.transform import Rotation
 
 from data.fusion.cameras import Camera, Floats, Lens
 
-CLASS_NAMES = ("grass", "road", "building", "tree", "pole")
 GRASS, ROAD, BUILDING, TREE, POLE = range(5)
 SKY = 255
 HALF_SIDE = 20.0

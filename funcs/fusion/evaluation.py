@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from data.fusion.batch_files import UNLABELLED, BatchFile, Views
-from engines import EvalFunc, Metrics, Table, Task, Totals
+from engines import EvalFunc, Metrics, Table, Totals
 from funcs.cloud_pictures import birds_eye
 from funcs.confusion import confusion_matrix, iou_summary
 from funcs.fusion.losses import summed_loss
-from funcs.fusion.view_fusion import decide, known_class_names
+from funcs.fusion.view_fusion import decide
 from funcs.palette import class_colours
 from models.fusion import blending
 
@@ -23,9 +21,9 @@ _BASELINES = (*blending.RULES, "oracle")
 _PICTURE_FILES, _PICTURE_POINTS = 64, 2048  # the first files, and the most points of each
 
 
-class FusionScores(EvalFunc[Task]):
+class FusionScores(EvalFunc[Any]):
     def score(self, model: Any, batch: list[Views], indices: Sequence[int]) -> Totals:
-        size = len(self._class_names) + 1  # the last column counts unseen points
+        size = len(self.task.class_names) + 1  # the last column counts unseen points
         totals: dict[str, Any] = defaultdict(int, picture=[])
         for index, views in zip(indices, batch, strict=True):
             decision, log_weights = decide(self.task.settings.rule, model, views)
@@ -44,7 +42,7 @@ class FusionScores(EvalFunc[Task]):
         return dict(totals)
 
     def summarise(self, totals: Totals, num_samples: int) -> Metrics:
-        names, ignored = self._class_names, self.task.settings.ignore_labels
+        names, ignored = self.task.class_names, self.task.settings.ignore_labels
         rules = {name: iou_summary(totals[name][:-1, :-1], names, ignored=ignored) for name in ("chosen", *_BASELINES)}
         chosen, scored = rules.pop("chosen"), int(totals["chosen"][:-1, :-1].sum())
         table, beside = chosen["per_class"], zip(*(rule["per_class"].rows for rule in rules.values()), strict=True)
@@ -67,19 +65,10 @@ class FusionScores(EvalFunc[Task]):
             "confusion": chosen["confusion"],
         }
 
-    @cached_property
-    def _paths(self) -> Sequence[Path]:
-        return self.task.eval_sets()[self.set_name].dataset.paths
-
-    @cached_property
-    def _class_names(self) -> list[str]:
-        known = known_class_names(self.task.settings, self.task.facts)
-        return known or BatchFile(self._paths[0], lazy=True).class_names()
-
     def _draw(self, labels_by_file: list[NDArray[np.uint8]]) -> None:
         """The first cloud from above."""
         points, sources = [], set()
-        for path in self._paths[: len(labels_by_file)]:
+        for path in self.task.files[self.set_name][: len(labels_by_file)]:
             file = BatchFile(path, lazy=True)
             sources.update(file.names("source_path")[:1])
             if len(sources) > 1 or "coords_int" not in file.contents:
@@ -88,7 +77,7 @@ class FusionScores(EvalFunc[Task]):
         if points:
             truth, mean, chosen = np.concatenate(labels_by_file[: len(points)], axis=1)
             panels = {"truth": truth, "mean": mean, self.task.settings.rule: chosen}
-            names = self._class_names
+            names = self.task.class_names
             birds_eye(np.concatenate(points), panels, names, class_colours(len(names)), 400).save(
                 self.picture_path("cloud")
             )

@@ -13,16 +13,36 @@ from engines.errors import InputError
 from tests.fusion.builders import LENS
 
 
+def tracks(folder):
+    """What fusion skips of a model: its points' ids, and each photo's keypoints."""
+    keypoint, ids, keypoints = np.dtype([("u", "<f8"), ("v", "<f8"), ("point_id", "<i8")]), [], []
+    if (folder / "images.txt").exists():
+        lines = [line for line in (folder / "images.txt").read_text().splitlines() if not line.startswith("#")]
+        triples = [np.array(line.split(), float).reshape(-1, 3).T for line in lines[1::2]]
+        return np.loadtxt(folder / "points3D.txt", int, usecols=0), [np.rec.fromarrays(t, keypoint) for t in triples]
+    points, at = (folder / "points3D.bin").read_bytes(), 8
+    while at < len(points):
+        point_id, track_length = struct.unpack_from("<q35xQ", points, at)
+        ids.append(point_id)
+        at += 51 + 8 * track_length
+    images, at = (folder / "images.bin").read_bytes(), 8
+    while at < len(images):
+        at = images.index(0, at + 64) + 9
+        keypoints.append(np.frombuffer(images, keypoint, struct.unpack_from("<Q", images, at - 8)[0], at))
+        at += keypoints[-1].nbytes
+    return ids, keypoints
+
+
 @pytest.mark.parametrize(
     ("model", "images", "observations", "error"),
     [("lund/sparse", 27, 5384, 0.6381), ("maupertuis/reconstruction", 4, 3355, 0.3465)],
 )
 def test_real_reconstructions_give_colmaps_reprojection_error(shared_data, model, images, observations, error):
     folder = shared_data / "fusion" / model
-    points = colmap.read_points(colmap.model_file(folder, "points3D"))
-    position, errors = dict(zip(points.ids, points.xyz, strict=True)), []
-    for camera, keypoints in colmap.read_images(folder):
-        seen = keypoints[keypoints["point_id"] >= 0]
+    ids, keypoints = tracks(folder)
+    position, errors = dict(zip(ids, colmap.read_points(colmap.model_file(folder, "points3D"))[0], strict=True)), []
+    for camera, found in zip(colmap.read_cameras(folder), keypoints, strict=True):
+        seen = found[found["point_id"] >= 0]
         u, v = camera.pixels(np.array([position[point] for point in seen["point_id"]]))
         errors.append(np.hypot(u - seen["u"], v - seen["v"]))
     assert (len(errors), sum(map(len, errors))) == (images, observations)
@@ -60,7 +80,7 @@ def write_model(folder, binary, model, model_id, parameters):
 )
 def test_colmap_models_match_worked_examples(tmp_path, binary, model, model_id, parameters, pixel):
     write_model(tmp_path, binary, model, model_id, parameters)
-    ((camera, _),) = colmap.read_images(tmp_path)
+    (camera,) = colmap.read_cameras(tmp_path)
     hit = camera.project(np.array([[0.6, 0.8, 1.0], [-0.6, -0.8, -3.0]]))
     assert (camera.name, hit.rows.tolist()) == ("my photo.jpg", [0])
     assert (hit.u[0], hit.v[0]) == pytest.approx(pixel)
@@ -70,12 +90,12 @@ def test_colmap_models_match_worked_examples(tmp_path, binary, model, model_id, 
 def test_unsupported_and_damaged_colmap_models_are_named(tmp_path, binary):
     write_model(tmp_path, binary, "OPENCV_FISHEYE", 5, [1] * 8)
     with pytest.raises(InputError, match=r"OPENCV_FISHEYE.*image_undistorter"):
-        list(colmap.read_images(tmp_path))
+        list(colmap.read_cameras(tmp_path))
     write_model(tmp_path, binary, "PINHOLE", 1, [1] * 4)
     images = colmap.model_file(tmp_path, "images")
     images.write_bytes(images.read_bytes()[:20])
     with pytest.raises(InputError, match=f"{images.name} is truncated"):
-        list(colmap.read_images(tmp_path))
+        list(colmap.read_cameras(tmp_path))
 
 
 def test_distortion_does_not_fold_outside_points_into_the_frame():
@@ -192,7 +212,7 @@ def test_angles_that_may_be_radians_get_a_warning(tmp_path, text, is_doubtful):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a 1 2 3 4 5", "line 1: it has 6 values"),
+        ("a 1 2 3 4 5", r"line 1 \(it has 6 values"),
         ("a 1 2 3 4 5 nan", "'nan' is not a number"),
         (f"{ROW}\n{ROW}", "line 2: é1 has a second pose"),
         (f"{ROW} 1 0 0 0 1 0 0 0 1", "r11 to r33"),

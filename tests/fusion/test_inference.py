@@ -134,5 +134,5 @@ def test_real_photos_become_a_labelled_cloud(shared_data, tmp_path):
 
     _, (cloud,) = infer(tmp_path / "batches", tmp_path / "a")
     _, (direct,) = infer(lund, tmp_path / "b", f"task.prepare.segmenter={run_dir}")
-    np.testing.assert_allclose(cloud.xyz, colmap.read_points(lund / "sparse/points3D.bin").xyz, atol=1e-6)
+    np.testing.assert_allclose(cloud.xyz, colmap.read_points(lund / "sparse/points3D.bin")[0], atol=1e-6)
     assert np.array_equal(cloud.points.array, direct.points.array)

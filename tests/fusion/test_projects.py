@@ -303,8 +303,8 @@ def test_each_camera_of_a_table_gets_its_own_lens_or_a_warning(site):
 
 def test_real_aerial_photos_give_the_offset_without_any_classes(shared_data, tmp_path):
     source, site = shared_data / "fusion/maupertuis", tmp_path / "site"
-    cameras = [image.camera for image in colmap.read_images(source / "reconstruction")]
-    xyz = colmap.read_points(source / "reconstruction/points3D.txt").xyz
+    cameras = list(colmap.read_cameras(source / "reconstruction"))
+    xyz = colmap.read_points(source / "reconstruction/points3D.txt")[0]
     normal, towards = np.linalg.svd(xyz - xyz.mean(0), full_matrices=False)[2][2], cameras[0].centre - xyz.mean(0)
     level = np.eye(4)  # the ground's plane becomes level, 100 m from the first camera
     level[:3, :3] = Rotation.align_vectors([0, 0, 1], normal * (normal @ towards))[0].as_matrix()
