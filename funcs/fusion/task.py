@@ -84,10 +84,9 @@ class FusionTask(Task[FusionSettings]):
             self.scene_names
         )
         output, split = (self.run_dir / "batches", "train") if is_known else (self.run_dir / "eval_batches", "val")
-        reports = prepare_scenes(
-            self.root, output, self.scene_options, self.settings.class_names, split, exclusive=True
-        )
-        # The demo's scenes follow from the config, but for a processor's rounding.
+        # The demo's scenes are aligned as they are made, and follow from the config but for a processor's rounding.
+        options = self.scene_options if self.settings.root else replace(self.scene_options, align=False)
+        reports = prepare_scenes(self.root, output, options, self.settings.class_names, split, exclusive=True)
         return output, {
             output / report["split"] / name: report["origin"] if self.settings.root else "demo"
             for report in reports
