@@ -49,7 +49,8 @@ def prepare(folder):
     from funcs.fusion.prepare import prepare_scenes
 
     start = time.process_time()
-    (report,) = prepare_scenes(folder / "scene", folder / "batches", PrepareOptions())
+    options = PrepareOptions(align=False)  # the photos are noise: their agreement is measured, and would be refused
+    (report,) = prepare_scenes(folder / "scene", folder / "batches", options)
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts kibibytes
     return time.process_time() - start, peak_bytes, report["mean_views"]
 
