@@ -1,26 +1,100 @@
-"""How far a trained model's variants move and how much they fold, and the strength of the forward process.
+"""Whether a network's variants are like real cases, what they add to a segmenter, and the forward process's strength.
 
-    python -m benchmarks.deform_variants RUN_DIR [--images 3] [--strengths 48 64] [--forward_process] [key=value ...]
+    python -m benchmarks.deform_variants RUN_DIR DATASET WORK_DIR [--parts overlap segmentation forward_process]
 
-Uses the validation images of the dataset that the run was trained on.
+RUN_DIR is a run of deform/variants on DATASET, which is in the Decathlon layout with one voxel size throughout.
+`overlap` scores written variants of its test cases against the majority labels of its training cases. `segmentation`
+trains volume/decathlon three times, equally long, on five labelled cases, and scores it on the test cases.
 """
 
 import argparse
-from dataclasses import replace
+import itertools
+import json
+import shutil
+from pathlib import Path
 
+import nibabel
 import numpy as np
-import torch
 
 import engines
-from data.deform.grids import carry_field, carry_image
-from funcs.deform.losses import inverse_errors
+from data.formats.decathlon import read_layout, read_splits
 from funcs.deform.metrics import field_scores
-from funcs.deform.variants import draw_variants
 from models.deform.diffusion import ForwardProcess, composition_counts
-from models.deform.fields import axis_lengths, pull
+
+BOX = np.array([56, 72, 56])  # voxels, in which crops are centred
 
 
-def print_forward_process():
+def copied(cases, folder, images="images", labels="labels"):
+    for kind in (images, labels):
+        (folder / kind).mkdir(parents=True, exist_ok=True)
+    for case in cases:
+        shutil.copyfile(case.images[0], folder / images / f"{case.name}.nii.gz")
+        shutil.copyfile(case.label, folder / labels / f"{case.name}.nii.gz")
+    return folder
+
+
+def write_variants(run_dir, cases, folder, **settings):
+    """For each case, its line and its variants' (image, labels) paths."""
+    overrides = [f"task.inference.variants.{key}={value}" for key, value in settings.items()]
+    lines = engines.load(run_dir, overrides, device="cpu").predict(copied(cases, folder / "in"), folder / "out")
+    kinds = [(f"variant_{index:03d}", f"labels_{index:03d}") for index in range(settings["count"])]
+    return [(line, [[folder / "out" / line["outputs"][kind] for kind in both] for both in kinds]) for line in lines]
+
+
+def centred(path):
+    """(2, *BOX): where each of the two labels is."""
+    labels = np.asarray(nibabel.load(path).dataobj)
+    spare = BOX - labels.shape
+    return np.pad(labels, np.c_[spare // 2, spare - spare // 2]) == np.array([1, 2]).reshape(2, 1, 1, 1)
+
+
+def dice(first, second):
+    return np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in zip(first, second, strict=True)])
+
+
+def overlap(run_dir, splits, work):
+    population = sum(centred(case.label).astype(np.int16) for case in splits["train"]) > len(splits["train"]) / 2
+    cases = sorted(splits["test"], key=lambda case: case.name)
+    real = [centred(case.label) for case in cases]
+    print(f"Real test cases overlap the population by {np.mean([dice(one, population) for one in real]):.3f}.")
+    print("| | Population | Source | Each other | Moved, % of side | Worst folded, % |\n" + "|---" * 6 + "|")
+    for name, settings in (("Random start", {"steps": 0}), ("Variants", {})):
+        made = write_variants(run_dir, cases, work / f"overlap {name}", count=2, **settings)
+        maps = [[centred(labels) for _, labels in files] for _, files in made]
+        figures = (
+            np.mean([dice(one, population) for both in maps for one in both]),
+            np.mean([dice(one, source) for both, source in zip(maps, real, strict=True) for one in both]),
+            np.mean([dice(*both) for both in maps]),
+            100 * np.mean([line["movement"] for line, _ in made]),
+            100 * max(one["folding"] for line, _ in made for one in line["variants"]),
+        )
+        print(f"| {name} | {' | '.join(f'{figure:.3f}' for figure in figures)} |", flush=True)
+
+
+def segmentation(run_dir, splits, work, args):
+    cases = [
+        splits["train"][index] for index in np.random.default_rng(args.seed).choice(len(splits["train"]), 5, False)
+    ]
+    arms = {"none": None, "random": {"steps": 0, "strength": args.random_strength}, "variants": {}}
+    for arm, settings in arms.items():
+        root = copied([*cases, *splits["test"]], work / arm / "data", "imagesTr", "labelsTr")
+        names = [case.name for case in cases]
+        made = [] if settings is None else write_variants(run_dir, cases, work / arm, count=args.count, **settings)
+        for number, files in enumerate(itertools.chain.from_iterable(files for _, files in made)):
+            names.append(f"variant{number}")
+            for source, kind in zip(files, ("imagesTr", "labelsTr"), strict=True):
+                shutil.copyfile(source, root / kind / f"{names[-1]}.nii.gz")
+        (root / "splits.json").write_text(json.dumps({"train": names, "test": [case.name for case in splits["test"]]}))
+        overrides = [f"task.root={root}", f"train.max_steps={args.steps}", f"seed={args.seed}", "eval.sets=[]"]
+        engines.Engine("volume/decathlon", run_dir=work / arm / "run", overrides=overrides).train()
+        scores = engines.Engine(None, "eval", run_dir=work / arm / "run", overrides=["eval.sets=[test]"]).eval()["test"]
+        moved = 100 * np.mean([line["movement"] for line, _ in made] or [0])
+        print(
+            f"RESULT {arm}: {len(names)} cases, moved {moved:.1f}% of the side, Dice {scores['dice']:.3f}", flush=True
+        )
+
+
+def forward_process():
     print("| t | n, k | Total, % of side | Step, % | Folded, % |\n" + "|---" * 5 + "|")
     for t in (20, 40, 64, 79):
         drawn = ForwardProcess().draw([t] * 4, (64, 64, 64))
@@ -29,47 +103,25 @@ def print_forward_process():
         print(f"| {t} | {composition_counts(t)} | {total:.1f} | {step:.2f} | {folded:.3f} |")
 
 
-@torch.no_grad()
-def print_variants(network, scans, settings, strengths):
-    print("| Strength | Start: moved, % | folded, % | Variant: moved, % | folded, % | worst, % | Cosine |")
-    print("|---" * 7 + "|")
-    for strength in strengths:
-        starts, variants, cosines = [], [], []
-        for scan in scans:
-            wanted = replace(settings.inference, variants=replace(settings.inference.variants, strength=strength))
-            chosen = replace(settings, inference=wanted)
-            variants += [field_scores(transform.field) for transform in draw_variants(network, scan, chosen)]
-            # The forward process alone, and how well one prediction opposes its step: -1 is exact, 0 is chance.
-            grid, times = settings.grid.around(scan.grid), [strength] * wanted.variants.count
-            total, step = ForwardProcess(settings.diffusion.control_grid).draw(times, grid.shape)
-            starts += [field_scores(carry_field(field, grid, scan.grid)) for field in total * axis_lengths(total)]
-            deformed = pull(carry_image(scan.scaled, scan.grid, grid).expand(len(times), 1, *grid.shape), total)
-            prediction = network(deformed, torch.zeros_like(deformed), torch.tensor(times))
-            cosines += inverse_errors(prediction, step, (deformed > 0.01).float())[0].tolist()
-        figures = [
-            100 * np.mean([scores[name] for scores in listed])
-            for listed in (starts, variants)
-            for name in ("movement", "folding")
-        ]
-        figures += [100 * max(scores["folding"] for scores in variants), np.mean(cosines)]
-        print(f"| {strength} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run_dir")
-    parser.add_argument("--images", type=int, default=3)
-    parser.add_argument("--strengths", type=int, nargs="+", default=[64])
-    parser.add_argument("--forward_process", action="store_true", help="also print its table")
-    parser.add_argument("overrides", nargs="*")
-    args = parser.parse_intermixed_args()
-    predictor = engines.load(args.run_dir, args.overrides, device="cpu")
-    pairs = predictor.task.eval_sets()["val"].dataset
-    torch.manual_seed(0)
-    scans = [pairs[index][1].fixed for index in range(min(args.images, len(pairs)))]
-    print_variants(predictor.model, scans, predictor.task.settings, args.strengths)
-    if args.forward_process:
-        print_forward_process()
+    parser.add_argument("dataset", type=Path)
+    parser.add_argument("work", type=Path)
+    parts = ("overlap", "segmentation", "forward_process")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--steps", type=int, default=400, help="of each segmenter's training")
+    parser.add_argument("--count", type=int, default=16, help="variants of each labelled case")
+    parser.add_argument("--random_strength", type=int, default=40, help="of the smooth random deformations")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the five cases")
+    args = parser.parse_args()
+    splits, work = read_splits(read_layout(args.dataset)).cases, args.work.absolute()
+    if "overlap" in args.parts:
+        overlap(args.run_dir, splits, work)
+    if "segmentation" in args.parts:
+        segmentation(args.run_dir, splits, work, args)
+    if "forward_process" in args.parts:
+        forward_process()
 
 
 if __name__ == "__main__":

@@ -15,5 +15,5 @@ schedule:
 eval:
   every_epochs: 5
 task:
-  diffusion: {clip_norm: null, softening: 0.0}
+  diffusion: {clip_norm: null, softening: 0.0, null_condition: blank}
   contrastive: {loss: cosine}  # a device's one or two samples give InfoNCE no negatives

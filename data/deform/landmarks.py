@@ -1,4 +1,4 @@
-"""Landmark files: plain tables, and 3D Slicer's `.fcsv`, `.mrk.json` and exported tables."""
+"""Landmark files: plain tables, ImageJ's, and 3D Slicer's `.fcsv`, `.mrk.json` and exported tables."""
 
 import json
 import re
@@ -32,6 +32,7 @@ class Landmarks:
     points: NDArray[np.float64]  # (N, D), or (N, 3) millimetres in `frame`
     frame: Frame | None = None  # where the file states one
     names: tuple[str, ...] = ()
+    is_numbered: bool = False  # the names are ImageJ's row numbers
 
 
 def read_landmarks(path: Path, dims: int) -> Landmarks:
@@ -76,6 +77,9 @@ def _read_rows(sheet: Sheet, dims: int) -> Landmarks:
         if cells.get("defined") == "0":
             raise _not_placed(sheet.path, cells["label"])
     points = _numbers(sheet, [(line, [cells[axis] for axis in axes]) for line, cells in records], len(axes), advice)
+    numbers = tuple(row.cells[0] for row in sheet.body())
+    if not frame and not sheet.rows[sheet.header_index].cells[0] and numbers[:1] == ("1",):
+        return Landmarks(points, None, numbers, is_numbered=True)
     return Landmarks(points, frame, tuple(cells["label"] for _, cells in records) if frame else ())
 
 

@@ -54,11 +54,8 @@ def draw_phantom(seed: int) -> Phantom:
     return Phantom(image.clip(0).astype(np.float32), labels, np.stack([left, right, spine]), traits)
 
 
-def write_phantoms(root: Path, count: int) -> Path:
-    """A dataset of `count` cases, of which a sixth, and at least three, are held out. Kept if it is there already."""
-    splits = root / "splits.json"
-    if splits.exists() and splits.stat().st_size:  # written last
-        return root
+def write_phantoms(root: Path, count: int) -> None:
+    """A dataset of `count` cases, of which a sixth, and at least three, are held out."""
     names = [f"chest_{index:03d}" for index in range(count)]
     traits = {name: _write_case(root, name, seed, "Tr") for seed, name in enumerate(names)}
     captions = [
@@ -70,8 +67,7 @@ def write_phantoms(root: Path, count: int) -> Path:
     vectors: dict[str, Any] = {name: np.eye(2)[choices].ravel() for name, choices in traits.items()}
     np.savez(root / "captions.npz", **vectors)
     (root / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(CLASS_NAMES))}))
-    splits.write_text(json.dumps({"val": names[: max(3, count // 6)]}))
-    return root
+    (root / "splits.json").write_text(json.dumps({"val": names[: max(3, count // 6)]}))
 
 
 def write_samples(folder: Path, count: int = 3) -> None:

@@ -10,14 +10,17 @@ from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
 from data.deform.grids import MIN_SIDE, DisputedGrid, as_itk_has_it, largest_gap, to_world, upright
+from data.deform.image_files import PictureGrid, is_picture, read_ids, read_picture, read_values
+from data.deform.intensities import without_padding
 from data.deform.landmarks import Landmarks, read_landmarks
-from data.formats.scans import Grid, Volume, itk_grid, read_grid, read_image, read_labels
+from data.formats.scans import Grid, Volume, itk_grid, read_grid, read_image
 from engines.errors import InputError
 from models.warping import sample_nearest, transform_coordinates, voxel_coordinates
 
 MAX_VOXELS = 2**27  # 512³: a field takes 12 bytes per voxel, and registering holds about ten such arrays
 PointUnits = Literal["voxels", "ras", "lps"]
 RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
+STACK_RATIO = 4  # a stack's slices have at least this many times as many voxels a side as there are slices
 LEAST_INSIDE = 0.95  # of the labelled voxels of another grid, below which they are remarked on
 
 
@@ -30,48 +33,60 @@ class ScanFiles:
     mask: Path | None = None
 
     @property
-    def paths(self) -> tuple[Path, ...]:
-        return tuple(path for path in (self.image, self.labels, self.points, self.mask, *self.more_channels) if path)
+    def roles(self) -> dict[str, Path]:
+        files = {"image": self.image, "labels": self.labels, "points": self.points, "mask": self.mask}
+        channels = {f"channel_{number}": path for number, path in enumerate(self.more_channels, 1)}
+        return {role: path for role, path in files.items() if path} | channels
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
     grid: Grid
     values: NDArray[np.float32]  # (channels, *shape), as stored
-    scaled: NDArray[np.float32]  # (*shape): the first channel in 0..1
+    scaled: NDArray[np.float32]  # (*shape): the first channel, or a picture's grey, in 0..1
     labels: NDArray[np.int32] | None = None  # (*shape)
     points: NDArray[np.float64] | None = None  # (N, D) voxel indices
     mask: NDArray[np.bool_] | None = None  # (*shape): the voxels that registration may look at
     stored_labels: Volume | None = None  # on their own grid, so that a warp resamples them only once
-    point_names: tuple[str, ...] = ()  # from a Slicer file
+    marks: Landmarks | None = None  # `points` as their file has them
     notes: tuple[str, ...] = ()  # for the caller to pass on as warnings
 
 
 @dataclass(frozen=True)
 class ScanReader:
     dims: int | None  # None takes 2D and 3D images as they come
-    intensity_range: tuple[float, ...] = ()  # empty: each image's 1st to 99th percentile
+    intensity_range: tuple[float, ...] = ()  # empty: each image's `percentiles`
     point_units: PointUnits = "voxels"  # of files that do not state theirs
     asks_itk: bool = True  # where it puts each image; only transforms and Slicer's landmarks depend on that
+    percentiles: tuple[float, ...] = (1, 99)
+    takes_stacks: bool = False  # with `dims` 2, also volumes of a few slices along their third axis
 
     def read(self, files: ScanFiles) -> Scan:
-        dims = self._checked_dims(files.image)
-        image = read_image(files.image, dims)
+        if is_picture(files.image):
+            image = read_picture(files.image)
+            dims = self._checked_dims(image.grid.shape, files.image)
+        else:
+            dims = self._checked_dims(read_grid(files.image, None).shape, files.image)
+            image = read_image(files.image, dims)
         notes = list(image.grid.notes)
-        grid = _with_itk_placing(image.grid, files.image, notes) if self.asks_itk else image.grid
-        stored = read_labels(files.labels, dims) if files.labels else None
+        grid = self.placed(image.grid, files.image, notes)
+        stored = read_ids(files.labels, grid) if files.labels else None
         labels = _carried(stored, files.labels, files.image, grid, notes) if stored and files.labels else None
         mask = None
         if files.mask:
-            mask = _carried(read_labels(files.mask, dims), files.mask, files.image, grid, notes) > 0
+            mask = _carried(read_ids(files.mask, grid), files.mask, files.image, grid, notes) > 0
             if not mask.any():
                 raise InputError(f"{files.mask} is empty. A mask is nonzero where {files.image} is to be compared.")
         marks = read_landmarks(files.points, dims) if files.points else None
         points = self._as_indices(marks, files, grid) if marks else None
-        others = [_on_grid(read_image(path, dims), path, files.image, grid) for path in files.more_channels]
+        others = [_on_grid(read_values(path, dims), path, files.image, grid) for path in files.more_channels]
         values = np.concatenate([image.array, *others]) if others else image.array
-        scaled = self._scale(values[0], files.image)
-        return Scan(grid, values, scaled, labels, points, mask, stored, marks.names if marks else (), tuple(notes))
+        scaled = self._scale(image.array.mean(0) if isinstance(grid, PictureGrid) else values[0], files.image)
+        return Scan(grid, values, scaled, labels, points, mask, stored, marks, tuple(notes))
+
+    def placed(self, grid: Grid, path: Path, notes: list[str]) -> Grid:
+        """`grid`, with ITK's placing of the file where that differs."""
+        return _with_itk_placing(grid, path, notes) if self.asks_itk and not isinstance(grid, PictureGrid) else grid
 
     def in_point_units(self, indices: NDArray[np.float64], grid: Grid) -> NDArray[np.float64]:
         """Voxel indices as a landmark file gives them."""
@@ -79,9 +94,9 @@ class ScanReader:
             return indices
         return (to_world(grid, indices) * (RAS_TO_LPS if self.point_units == "lps" else 1))[:, : len(grid.shape)]
 
-    def _checked_dims(self, path: Path) -> int:
-        shape = read_grid(path, None).shape
-        if self.dims not in (None, len(shape)):
+    def _checked_dims(self, shape: tuple[int, ...], path: Path) -> int:
+        is_stack = self.takes_stacks and len(shape) == 3 and STACK_RATIO * shape[2] <= min(shape[:2])
+        if self.dims not in (None, len(shape)) and not is_stack:
             raise InputError(
                 f"{path} is {len(shape)}D, but the model is {self.dims}D. Use one trained with {len(shape)} numbers in "
                 "task.grid.shape, or --config deform/pair."
@@ -94,7 +109,8 @@ class ScanReader:
         return len(shape)
 
     def _scale(self, values: NDArray[np.float32], path: Path) -> NDArray[np.float32]:
-        low, high = self.intensity_range or np.percentile(values, [1, 99])
+        values = values if self.dims else without_padding(values)  # a network sees what it was trained on
+        low, high = self.intensity_range or np.percentile(values, self.percentiles)
         if low == high:  # a small object on an even background
             low, high = values.min(), values.max()
         scaled = np.clip((values - low) / ((high - low) or 1), 0, 1).astype(np.float32)
@@ -105,6 +121,11 @@ class ScanReader:
 
     def _as_indices(self, marks: Landmarks, files: ScanFiles, grid: Grid) -> NDArray[np.float64]:
         dims, points, units = len(grid.shape), marks.points, marks.frame or self.point_units
+        if isinstance(grid, PictureGrid) and grid.is_turned:
+            raise InputError(
+                f"{files.image} is turned by its EXIF orientation, which some programs ignore, so {files.points} may "
+                "mean either way up. Save the picture upright, and place the points on that."
+            )
         if units != "voxels":
             given = points.shape[1]
             affine = (as_itk_has_it(grid) if marks.frame else grid).affine  # Slicer reads images through ITK

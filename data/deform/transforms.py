@@ -1,6 +1,7 @@
 """A dense transform between two grids: applying it, inverting it, and writing it for other tools."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,17 @@ class Transform:
         """(D, *fixed.shape): where in the moving array each fixed voxel is read."""
         return transform_coordinates(self._matrix, voxel_coordinates(self.fixed.shape) + self.field)
 
-    def warp_image(self, values: NDArray[np.float32], outside: float = 0.0) -> NDArray[np.float32]:
-        """(C, *moving.shape) -> (C, *fixed.shape). As in ITK, an image extends half a voxel past its last centres."""
+    def warp_image(self, values: NDArray[np.float32], outside: Sequence[float] | None = (0.0,)) -> NDArray[np.float32]:
+        """(C, *moving.shape) -> (C, *fixed.shape). As in ITK, an image extends half a voxel past its last centres.
+
+        `outside` is the value beyond that, for all channels or for each. With None, the faces are extended.
+        """
         indices = self.moving_indices()
-        inside = torch.stack([(a >= -0.5) & (a < n - 0.5) for a, n in zip(indices, self.moving.shape, strict=True)])
         warped = sample(torch.from_numpy(values)[None], indices[None], "border")[0]
-        return torch.where(inside.all(0), warped, outside).numpy()
+        if outside is None:
+            return warped.numpy()
+        inside = torch.stack([(a >= -0.5) & (a < n - 0.5) for a, n in zip(indices, self.moving.shape, strict=True)])
+        return torch.where(inside.all(0), warped, warped.new_tensor(outside).view(-1, *[1] * len(indices))).numpy()
 
     def warp_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
         return sample_nearest(torch.from_numpy(labels)[None], self.moving_indices()[None])[0].numpy()
@@ -88,7 +94,7 @@ class Transform:
                 "ITK's 2D fields lie in the x-y plane, and this slice does not. Set "
                 "task.inference.output.field=learn2reg."
             )
-        fixed, moving = _itk_placing(self.fixed), _itk_placing(self.moving) @ self._matrix
+        fixed, moving = itk_placing(self.fixed), itk_placing(self.moving) @ self._matrix
         vectors = transform_coordinates(moving - fixed, voxel_coordinates(self.fixed.shape))
         moving[:-1, -1] = 0
         vectors += transform_coordinates(moving, self.field)
@@ -99,7 +105,7 @@ class Transform:
         """The affine part alone, from fixed to moving LPS millimetres, in the format of the ending (`.tfm`, `.mat`)."""
         import SimpleITK
 
-        matrix = _itk_placing(self.moving) @ self._matrix @ np.linalg.inv(_itk_placing(self.fixed))
+        matrix = itk_placing(self.moving) @ self._matrix @ np.linalg.inv(itk_placing(self.fixed))
         affine = SimpleITK.AffineTransform(matrix[:-1, :-1].ravel().tolist(), matrix[:-1, -1].tolist())
         SimpleITK.WriteTransform(affine, str(path))
 
@@ -130,7 +136,7 @@ class Transform:
         return found, error
 
 
-def _itk_placing(grid: Grid) -> NDArray[np.float64]:
+def itk_placing(grid: Grid) -> NDArray[np.float64]:
     """(D+1, D+1): from an index to the LPS millimetres at which ITK has it."""
     axes = [*range(len(grid.shape)), 3]
     return (LPS_TO_RAS @ as_itk_has_it(grid).affine)[np.ix_(axes, axes)]

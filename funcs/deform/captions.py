@@ -22,14 +22,20 @@ BATCH_SIZE = 32
 MAX_TOKENS = 512
 
 
-def case_vectors(settings: TextSettings, root: Path, case_names: Sequence[str], cache: Path) -> Vectors:
-    """The vector of each case that has text. Captions are embedded once and kept under `cache`."""
+def text_file(settings: TextSettings, root: Path) -> Path | None:
     if not settings.file:
-        return {}
+        return None
     named = Path(settings.file).expanduser()
     path = root / named if (root / named).exists() else named
     if not path.is_file():
         raise UserError(f"task.text.file: {named} is neither in {root} nor in the current folder. Check the path.")
+    return path
+
+
+def case_vectors(settings: TextSettings, root: Path, case_names: Sequence[str], cache: Path) -> Vectors:
+    """The vector of each case that has text. Captions are embedded once and kept under `cache`."""
+    if not (path := text_file(settings, root)):
+        return {}
     if path.suffix.lower() == ".npz":
         return by_case(read_vectors(path), case_names, path)
     assert settings.encoder, "the settings require one for captions"

@@ -11,13 +11,13 @@ from funcs.deform.registration import Registration
 from funcs.deform.settings import InferenceSettings
 from funcs.deform.stages.agreement import TYPICAL_SIDE, Agreement, Judge
 from funcs.deform.stages.levels import angle_between
-from funcs.deform.stages.pose import SIDE, find_pose
+from funcs.deform.stages.pose import SIDE, defies_headers, find_pose
 
 # A field can make unrelated images agree a little, and an affine map cannot.
 LEAST_QUALITY, LEAST_AFFINE_QUALITY = 0.25, 0.12
 LEAST_POSE_QUALITY, CLOSE_RIVAL = 0.27, 0.9
 LEAST_OVERLAP = 0.3
-MOST_TURN, MOST_TURN_UNALIGNED = 75, 15  # degrees
+MOST_TURN_UNALIGNED = 15  # degrees
 MOST_STRETCH = 1.6
 MOST_FOLDING = 0.01
 MOST_OPPOSED = 0.15
@@ -30,6 +30,7 @@ class Diagnosis(NamedTuple):
     quality: float
     overlap: float
     warnings: list[str]
+    refusal: str | None  # why the result is known to be wrong
 
 
 def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = True) -> Diagnosis:
@@ -37,13 +38,13 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
     pair, field = result.pair, result.stages["final"].field
     judge = Judge(pair, TYPICAL_SIDE)
     agreement = judge(pair, field)
-    warnings = []
+    warnings, refusal = [], None
     if causes := list(_signs_of_failure(result, agreement)):
         warnings.append(f"{FAILED} {'; '.join(causes)}. Check that both images show the same part, or give masks.")
     if not wanted.finds_pose and searches and _needed_a_pose(result):
-        warnings.append(
-            f"{FAILED} the images start too far apart for these stages. Begin task.inference.stages with rigid and "
-            "affine, or use --config deform/pair."
+        refusal = (
+            "The images start too far apart for these stages. Begin task.inference.stages with rigid and affine, or "
+            "use --config deform/pair."
         )
     masks = [scan.mask for scan in (pair.fixed, pair.moving) if scan.mask is not None]
     if result.pose is not None and any(_thickness(mask) < THINNEST_MASK for mask in masks):
@@ -52,17 +53,23 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
             "lie alike, leave rigid and affine out of task.inference.stages."
         )
     needs_one_contrast = wanted.uses_network or (wanted.has("refine") and wanted.refine.steps)
-    if needs_one_contrast and min(agreement.opposed, judge(pair).opposed) > MOST_OPPOSED:
-        warnings.append(
+    if needs_one_contrast and agreement.opposed > MOST_OPPOSED and _two_contrasts(judge(pair)):
+        refusal = (
             "The images seem to differ in contrast, and the network and refinement then invent motion. Use --config "
             "deform/pair."
         )
-    if result.pose is not None and (turn := angle_between(np.eye(3), pair.linear)) > MOST_TURN:
+    if result.pose is not None and defies_headers(pair):
+        turn = angle_between(np.eye(3), pair.linear)
         warnings.append(
-            f"The moving image was turned by {turn:.0f}°. Unless a header is wrong, the registration has failed. If "
-            "one is, it may have left and right swapped too, which no registration notices."
+            f"The moving image was turned by {turn:.0f}°, as that fits far better than the headers' orientation. "
+            "A header that is so wrong may have left and right swapped too, which no registration notices."
         )
-    return Diagnosis(agreement.quality, agreement.overlap, warnings)
+    return Diagnosis(agreement.quality, agreement.overlap, warnings, refusal)
+
+
+def _two_contrasts(before_the_field: Agreement) -> bool:
+    """Unrelated images are opposed in half their windows too, but their edges do not agree."""
+    return before_the_field.opposed > MOST_OPPOSED and before_the_field.quality > LEAST_AFFINE_QUALITY
 
 
 def _thickness(mask: np.ndarray) -> int:

@@ -19,6 +19,7 @@ PICTURED_PAIRS = 3
 PAIR_COLUMNS = (
     "fixed",
     "moving",
+    "stopped_at",
     "unregistered_dice",
     "dice",
     "hd95",
@@ -40,8 +41,12 @@ class PairScores(EvalFunc[Any]):
             for note in (*pair.fixed.notes, *pair.moving.notes):
                 warn(note)
             by_label = {label: dice for label, (dice, _) in label_scores(pair, stages["final"]).items()}
-            trust = {"quality": diagnosis.quality, "doubtful": float(bool(diagnosis.warnings))}
-            names = {"fixed": files.fixed.image.name, "moving": files.moving.image.name}
+            trust = {"quality": diagnosis.quality, "doubtful": float(bool(diagnosis.warnings or diagnosis.refusal))}
+            names = {
+                "fixed": files.fixed.image.name,
+                "moving": files.moving.image.name,
+                "stopped_at": result.stopped_at,
+            }
             cases.append((names, staged_scores(pair, stages) | trust, by_label))
             if index < PICTURED_PAIRS:
                 registration_picture(pair, stages).save(self.picture_path(f"pair_{index}"))

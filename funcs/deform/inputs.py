@@ -3,17 +3,17 @@
 import os
 import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from data.deform.image_files import with_parts
 from data.deform.pairs import PairFiles, list_pairs
 from data.deform.scans import ScanFiles
 from data.formats.decathlon import find_cases
-from data.formats.scans import scan_files, volume_stem
+from data.formats.scans import volume_stem
 from data.formats.scans.segments import SEGMENTS_SUFFIX
 from engines import InferInput, UserError
-from engines.errors import InputError
 
 LABEL_ENDINGS = ("_labels", "_label", "_seg", "_gt")
 FOLDER_PAIRS = (("imagesTr", "labelsTr"), ("images", "labels"))
@@ -49,7 +49,7 @@ def pair_inputs(folder: Path, listing: Path | None = None, alone: bool = False) 
         item = PairInput(
             name,
             files.moving.image,
-            also_reads=_other_files(files.moving.image, *files.fixed.paths, *files.moving.paths),
+            also_reads=_other_files(files.moving.image, files.roles),
             values={"fixed": _name_in(folder, files.fixed.image)},
             tag=tag if seen[key] == 1 else f"{seen[key]}_{tag}",
             listed_in=listing,
@@ -81,17 +81,14 @@ def image_inputs(folder: Path) -> list[ImageInput]:
 
 
 def image_input(folder: Path, files: ScanFiles) -> ImageInput:
-    others = _other_files(files.image, *files.paths)
+    others = _other_files(files.image, files.roles)
     return ImageInput(_name_in(folder, files.image), files.image, others, alone=True, files=files)
 
 
-def _other_files(first: Path, *paths: Path) -> tuple[Path, ...]:
-    """`paths` but `first`, with the other slices of a series that one file names, and a header's voxels."""
-    found = dict.fromkeys(paths)
-    for path in paths:
-        with suppress(InputError):  # a landmark file, or a fault that reading will put on this input's line
-            found |= dict.fromkeys(() if path.is_dir() else scan_files(path))
-    return tuple(path for path in found if path != first)
+def _other_files(first: Path, roles: Mapping[str, Path]) -> dict[str, Path]:
+    """`first` is the input's own path. It is listed again only where it has a second role."""
+    found = with_parts(roles)
+    return {role: path for role, path in found.items() if path != first or role not in ("image", "moving")}
 
 
 def _name_in(folder: Path, path: Path) -> str:

@@ -1,5 +1,7 @@
 """Scores of one transform, as the Learn2Reg challenge defines them (Hering et al., 2023)."""
 
+from typing import Any
+
 import numpy as np
 from scipy import ndimage
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from data.deform.grids import to_world
 from data.deform.pairs import Pair
 from data.deform.transforms import Transform
+from data.formats.scans import Volume
 from funcs.overlap import dice_scores, hd95_scores
 from models.deform.fields import axis_lengths, central_gradient, determinant
 
@@ -40,7 +43,9 @@ def pair_scores(pair: Pair, transform: Transform) -> dict[str, float]:
     if by_label := label_scores(pair, transform):
         scores["dice"], scores["hd95"] = np.mean(list(by_label.values()), axis=0).tolist()
     if fixed.points is not None and moving.points is not None:
-        errors = to_world(moving.grid, transform.points_to_moving(fixed.points)) - to_world(moving.grid, moving.points)
+        known = ~np.isnan(fixed.points[:, 0])
+        carried = transform.points_to_moving(fixed.points[known])
+        errors = to_world(moving.grid, carried) - to_world(moving.grid, moving.points[known])
         scores["landmark_error"] = float(np.linalg.norm(errors, axis=1).mean())
     return scores | field_scores(transform.field, transform.scale)
 
@@ -60,6 +65,18 @@ def label_scores(pair: Pair, transform: Transform) -> dict[int, tuple[float, flo
         both = truth[box], warped[box], [label]
         scores[label] = float(dice_scores(*both)[0]), float(hd95_scores(*both)[0])
     return scores
+
+
+def label_sizes(before: Volume, after: Volume) -> dict[str, dict[str, Any]]:
+    """By label id: in millilitres, or for 2D images in the square of their unit."""
+    sizes: dict[str, dict[str, Any]] = {}
+    for when, labels in (("before", before), ("after", after)):
+        grid = labels.grid
+        voxel = grid.voxel_ml if len(grid.shape) == 3 else float(np.linalg.norm(np.cross(*grid.affine[:3, :2].T)))
+        for label, count in zip(*np.unique(labels.array[labels.array > 0], return_counts=True), strict=True):
+            named = {"name": before.names[label]} if label in before.names else {}
+            sizes.setdefault(str(label), named | {"before": 0.0, "after": 0.0})[when] = float(count * voxel)
+    return sizes
 
 
 def shared_labels(pair: Pair) -> list[int]:

@@ -10,7 +10,7 @@ from engines import Losses, Objective, Step, Summed
 from funcs.deform.losses import cosine_distance, info_nce, inverse_errors, multiscale_lncc, regulariser, weighted_mean
 from funcs.deform.settings import DeformSettings
 from models.deform.conditions import Condition, draw_blind_masks, draw_conditions
-from models.deform.diffusion import ForwardProcess, recover
+from models.deform.diffusion import recover
 from models.deform.fields import pull
 from models.deform.network import TIME_STEPS, DeformationNet, Text
 from models.devices import sent
@@ -45,7 +45,7 @@ class Objectives:
         settings, images = self.settings.diffusion, batch["image"]
         condition, visible = self._view(images, step)
         t = torch.randint(1, TIME_STEPS, (len(images),))  # at time 0 there is nothing to undo
-        deformation = ForwardProcess(settings.control_grid).draw(t.tolist(), images.shape[2:], images.device)
+        deformation = settings.process.draw(t.tolist(), images.shape[2:], images.device)
         deformed = visible * pull(images, deformation.total)
         prediction = network(deformed, condition.image, sent(t, images.device), self._text(batch))
         angle, distance = inverse_errors(prediction, deformation.step, visible, settings.softening)

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
+from data.deform.image_files import PictureGrid
 from data.deform.pairs import Pair
 from data.deform.scans import Scan
 from data.deform.transforms import Transform
+from data.formats.scans import Grid
 from funcs.slice_pictures import captioned_sheet, centre_of, three_planes
 
 PICTURED_VARIANTS = 7
@@ -24,7 +26,7 @@ def registration_picture(pair: Pair, stages: Mapping[str, Transform]) -> Image.I
     centre = centre_of(after[1] if fixed.labels is None else fixed_classes)
 
     def panel(image: NDArray[Any], classes: NDArray[Any] | None = None, white: float = 1) -> Image.Image:
-        return three_planes(image, grid, classes, centre, window=(0, white))
+        return _panel(image, grid, classes, centre, white)
 
     columns = [
         (("moving, before", panel(*before)), ("difference, before", panel(abs(before[0] - fixed.scaled), white=0.5))),
@@ -40,8 +42,19 @@ def variants_picture(scan: Scan, transforms: Sequence[Transform]) -> Image.Image
     (classes,) = _as_classes(scan)
     shown = {"original": (scan.scaled, classes)}
     shown |= {f"variant {index}": _warped(scan, classes, transform) for index, transform in enumerate(transforms)}
-    panels = [(name, three_planes(image, scan.grid, ids, window=(0, 1))) for name, (image, ids) in shown.items()]
+    panels = [(name, _panel(image, scan.grid, ids)) for name, (image, ids) in shown.items()]
     return captioned_sheet(panels, columns=4 if len(scan.grid.shape) == 2 else 2)
+
+
+def _panel(
+    image: NDArray[Any],
+    grid: Grid,
+    classes: NDArray[Any] | None,
+    centre: Sequence[float] | None = None,
+    white: float = 1,
+) -> Image.Image:
+    panel = three_planes(image, grid, classes, centre, window=(0, white))
+    return ImageOps.flip(panel) if isinstance(grid, PictureGrid) else panel  # a picture's y runs down
 
 
 def _as_classes(*scans: Scan) -> list[NDArray[Any]]:

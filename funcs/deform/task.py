@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from data.deform.datasets import Collection, EvalPairs, SingleImages, TrainingPairs
+from data.deform.datasets import Collection, EvalPairs, LabelledScans, SingleImages, TrainingPairs
+from data.deform.image_files import PICTURE_SUFFIXES
+from data.deform.mean_image import mean_image_fact, mean_image_from
 from data.deform.pairs import PairFiles, list_pairs, read_pair
 from data.deform.phantoms import write_phantoms, write_samples
 from data.deform.scans import ScanFiles, ScanReader
@@ -20,26 +22,30 @@ from data.formats.decathlon import Case, Layout, Splits, read_layout, read_split
 from data.formats.scans import VOLUME_SUFFIXES
 from engines import EvalSet, InferInput, Objective, Outputs, Stream, Task, UserError
 from engines.files import digest, walk
-from funcs.deform.captions import case_vectors, prompt_vector
+from funcs.deform.captions import case_vectors, prompt_vector, text_file
 from funcs.deform.evaluation import PairScores, TextRetrieval
 from funcs.deform.inference import write_result, write_variants
 from funcs.deform.inputs import ImageInput, PairInput, image_input, image_inputs, pair_inputs
 from funcs.deform.objectives import Objectives
 from funcs.deform.registration import register
 from funcs.deform.settings import DeformSettings
+from funcs.deform.variant_scores import VariantScores
+from models.deform.drdm import DrdmNet
 from models.deform.network import DeformationNet
 
 
 class DeformTask(Task[DeformSettings]):
     Settings = DeformSettings
-    eval_func_maps = {"pairs": PairScores, "text": TextRetrieval}
+    eval_func_maps = {"pairs": PairScores, "text": TextRetrieval, "variants": VariantScores}
     harmless_keys = ("root", "eval_pairs", "point_units", "text.prompt", "inference")
     inference_keys = ("align", "text.file")
     input_suffixes = VOLUME_SUFFIXES
 
     def prepare_data(self) -> None:
         if self._uses_phantoms:
-            write_samples(self.run_dir / "samples")
+            if not (self.run_dir / "samples/pairs.csv").exists():
+                with self.replacing("samples", shared=True) as folder:
+                    write_samples(folder)
         elif not self.settings.root and not self.needs_checkpoint():
             raise UserError("These settings use no network, so there is nothing to train. Use --mode infer.")
 
@@ -47,7 +53,11 @@ class DeformTask(Task[DeformSettings]):
         vectors = [self._vectors[case.name] for case in self._splits.cases["train"] if case.name in self._vectors]
         if self._vectors and not vectors:
             raise UserError(f"task.text.file: {self.settings.text.file} describes no training image. Add some.")
-        return {"text_mean": np.mean(vectors, axis=0).tolist() if vectors else []}
+        facts: dict[str, Any] = {"text_mean": np.mean(vectors, axis=0).tolist() if vectors else []}
+        if self._uses_mean_image:
+            images = SingleImages(self._without_text, self._splits.cases["train"], self.settings.augmentation)
+            facts["mean_image"] = mean_image_fact(images)
+        return facts
 
     def pretrained_facts(self) -> dict[str, Any]:
         return {"has_network": False}
@@ -81,7 +91,9 @@ class DeformTask(Task[DeformSettings]):
         self._left_out.warn()
         for split in ("val", "test"):
             cases, in_training = self._splits.cases.get(split, []), split == "val"
-            if pairs := self._splits.pairs.get(split) or _first_with_last(cases):
+            if cases and self.settings.inference.action == "augment":
+                sets[split] = EvalSet(LabelledScans(collection, cases), list, "variants", in_training)
+            elif pairs := self._held_out_pairs(split):
                 files = [PairFiles(collection.files_of(fixed), collection.files_of(moving)) for fixed, moving in pairs]
                 texts = [collection.texts.get(fixed.name) for fixed, _ in pairs]
                 sets[split] = self._pair_set(files, texts, in_training)
@@ -93,7 +105,11 @@ class DeformTask(Task[DeformSettings]):
     def build_model(self) -> nn.Module:
         if not self.facts.get("has_network", True):
             return nn.Module()
-        return DeformationNet(len(self.settings.grid.shape), self.settings.network, self._text_width)
+        settings, shape = self.settings, self.settings.grid.shape
+        if settings.network.architecture == "drdm":
+            return DrdmNet(len(shape))
+        mean = mean_image_from(self.facts["mean_image"], shape) if self._uses_mean_image else None
+        return DeformationNet(len(shape), settings.network, self._text_width, mean)
 
     def objectives(self) -> Sequence[Objective]:
         return Objectives(self.settings).listed(has_text=self._text_width > 0)
@@ -112,7 +128,7 @@ class DeformTask(Task[DeformSettings]):
     def file_inputs(self, path: Path) -> Sequence[InferInput]:
         if self.settings.inference.action == "augment":
             return [image_input(path.parent, ScanFiles(path))]
-        if path.name.lower().endswith(VOLUME_SUFFIXES):
+        if path.name.lower().endswith((*VOLUME_SUFFIXES, *PICTURE_SUFFIXES)):
             raise _not_a_pair(path)
         return pair_inputs(path.parent, path, alone=not self.needs_checkpoint())
 
@@ -149,7 +165,11 @@ class DeformTask(Task[DeformSettings]):
     def _root(self) -> Path:
         if not self._uses_phantoms:
             return require_folder(self.settings.root, "task.root", "imagesTr/ in the Decathlon layout")
-        return write_phantoms(self.run_dir / f"phantoms_{self.settings.phantoms}", self.settings.phantoms)
+        name = f"phantoms_{self.settings.phantoms}"
+        if not (self.run_dir / name / "splits.json").exists():  # of all its files, this one gets its name last
+            with self.replacing(name) as folder:
+                write_phantoms(folder, self.settings.phantoms)
+        return self.run_dir / name
 
     @cached_property
     def _splits(self) -> Splits:
@@ -175,12 +195,23 @@ class DeformTask(Task[DeformSettings]):
         names = [case.name for case in (*self._layout.cases, *self._layout.test_cases)]
         return case_vectors(self.settings.text, self._root, names, self.run_dir / "cache")
 
+    @property
+    def _uses_mean_image(self) -> bool:
+        return self.settings.diffusion.null_condition == "mean" and self.settings.network.architecture != "drdm"
+
+    @property
+    def _without_text(self) -> Collection:
+        settings = self.settings
+        reader = replace(self._reader, dims=len(settings.grid.shape), asks_itk=False, takes_stacks=False)
+        return Collection(self._root, reader, settings.grid, settings.align, {}, 0, is_drawn=self._uses_phantoms)
+
     @cached_property
     def _collection(self) -> Collection:
-        settings, width = self.settings, self._text_width
-        reader = replace(self._reader, dims=len(settings.grid.shape), asks_itk=False)
+        width = self._text_width
         texts = {name: self._centred(vector) for name, vector in self._vectors.items()} if width else {}
-        return Collection(self._root, reader, settings.grid, settings.align, texts, width)
+        return replace(
+            self._without_text, texts=texts, text_width=width, text_file=text_file(self.settings.text, self._root)
+        )
 
     @cached_property
     def _prompt(self) -> NDArray[np.float32] | None:
@@ -193,7 +224,13 @@ class DeformTask(Task[DeformSettings]):
     def _reader(self) -> ScanReader:
         settings = self.settings
         dims = len(settings.grid.shape) if self.needs_checkpoint() else None
-        return ScanReader(dims, tuple(settings.intensity_range or ()), settings.point_units)
+        return ScanReader(
+            dims,
+            tuple(settings.intensity_range or ()),
+            settings.point_units,
+            percentiles=tuple(settings.intensity_percentiles),
+            takes_stacks=settings.inference.action == "augment",
+        )
 
     @property
     def _must_overlap(self) -> bool:
@@ -212,10 +249,29 @@ class DeformTask(Task[DeformSettings]):
             )
         return vector - np.array(self.facts["text_mean"], np.float32)
 
+    def _held_out_pairs(self, split: str) -> list[tuple[Case, Case]]:
+        """One image of a listed pair may have been trained on, as an atlas is."""
+        cases, listed = self._splits.cases, self._splits.pairs
+        trained = {*cases["train"], *(case for pair in listed.get("train", []) for case in pair)}
+        for fixed, moving in listed.get(split, []):
+            if {fixed, moving} <= trained:
+                raise UserError(
+                    f"{self._root / 'splits.json'} lists {fixed.name} and {moving.name} in {split}_pairs, but both are "
+                    f"trained on. List one of them under '{split}', and in no training pair."
+                )
+        return listed.get(split) or _first_with_last([case for case in cases.get(split, []) if case not in trained])
+
     def _pair_set(
         self, files: Sequence[PairFiles], texts: Sequence[NDArray[np.float32] | None], in_training: bool = True
     ) -> EvalSet:
-        pairs = EvalPairs(files, self._reader, self.settings.align, texts, self._must_overlap)
+        pairs = EvalPairs(
+            files,
+            self._reader,
+            self.settings.align,
+            texts,
+            self._must_overlap,
+            self._uses_phantoms and not self.settings.eval_pairs,
+        )
         return EvalSet(pairs, list, "pairs", in_training)
 
 

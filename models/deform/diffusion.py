@@ -43,6 +43,7 @@ class ForwardProcess:
     """Random smooth deformations. A smaller `control_grid` is cheaper, and drops the noise that is finer than it."""
 
     control_grid: int = NOISE_GRIDS[-1]
+    scale: float = 1.0  # DRDM's is the image's side over 128
 
     def draw(self, times: Sequence[int], shape: Sequence[int], device: torch.device | str = "cpu") -> Deformation:
         """One independent deformation per time, as (B,D,*shape) fractions of the side."""
@@ -53,7 +54,7 @@ class ForwardProcess:
             fields.append(torch.cat(powers(velocity, composition_counts(t))))
         # The rim is dropped because composition there reads beyond the grid; the side halves, so fractions double.
         centre = [slice(self.control_grid // 4, 3 * self.control_grid // 4)] * len(shape)
-        both = 2 * resize(region(torch.cat(fields), centre), shape)
+        both = 2 * self.scale * resize(region(torch.cat(fields), centre), shape)
         return Deformation(both[0::2], both[1::2])
 
     def _velocity(self, dims: int, device: torch.device | str) -> Tensor:
@@ -79,17 +80,18 @@ def recover(
     text: Text | None = None,
     gain: float = 1.0,
     gradient_steps: int | None = None,
+    stride: float = 1.0,
 ) -> Tensor:
     """Compose one prediction per row of `times` (steps, B) onto `start`, and return the total field.
 
-    Only the last `gradient_steps` keep their graphs.
+    Only the last `gradient_steps` keep their graphs. `stride` lengthens each prediction without telling the network.
     """
     total = start
     for index, t in enumerate(times):
         keeps_graph = gradient_steps is None or index >= len(times) - gradient_steps
         with torch.set_grad_enabled(torch.is_grad_enabled() and keeps_graph):
             # Always from the original image: repeated resampling would blur it.
-            step = network(image if total is None else pull(image, total), condition, t, text, gain)
+            step = stride * network(image if total is None else pull(image, total), condition, t, text, gain)
             total = step if total is None else compose(total, step)
     assert total is not None, "recovery needs a start or a time"
     return total

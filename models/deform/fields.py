@@ -14,6 +14,9 @@ from torch.nn import functional as F
 from models.devices import constant
 from models.warping import warp
 
+LEAST_DETERMINANT = 0.05
+MAX_UNFOLDINGS = 200
+
 
 def axis_lengths(field: Tensor) -> Tensor:
     """The factor that turns a field's fractions into voxels."""
@@ -63,6 +66,18 @@ def determinant(gradient: Tensor) -> Tensor:
     a, b, c, d, e, f, g, h, i = gradient.flatten(1, 2).unbind(1)
     a, e, i = a + 1, e + 1, i + 1
     return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+
+
+def unfolded(field: Tensor) -> Tensor:
+    """A (D,*S) field in voxels, smoothed around its folds until it has none, and as it was elsewhere."""
+    for attempt in range(MAX_UNFOLDINGS):
+        folds = (determinant(central_gradient(field[None])) < LEAST_DETERMINANT)[None]
+        if not folds.any():
+            break
+        window = 3 + attempt // 4 * 2  # a large fold only moves under a small window
+        around = window_mean((window_mean(folds.float(), window) > 0).float(), window)
+        field = torch.lerp(field, window_mean(field[None], window)[0], around[0])
+    return field
 
 
 def filter_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from annotated_types import Ge
@@ -27,6 +27,7 @@ class NetworkSettings:
     blocks: Annotated[int, Ge(1)] = 3  # per stage
     passes: Annotated[int, Ge(1)] = 2  # runs of the U-Net per prediction, each on the image warped by those before
     patch: Annotated[int, Ge(1)] = 1  # the U-Net works on cells of this many voxels a side: cheaper, and smoother
+    architecture: Literal["conditioned", "drdm"] = "conditioned"  # the second has fixed sizes, and only makes variants
 
     def __post_init__(self) -> None:
         if not self.widths or self.widths[-1] % ATTENTION_HEADS:
@@ -63,6 +64,10 @@ def _conv(dims: int) -> type[nn.Conv2d] | type[nn.Conv3d]:
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.view(*values.shape, *[1] * (like.ndim - 2))
+
+
+def _is_given(condition: Tensor) -> Tensor:
+    return _per_channel(condition.flatten(1).any(1, keepdim=True), condition)
 
 
 def _code_mlp(width: int) -> nn.Module:
@@ -132,10 +137,18 @@ class MutualAttention(nn.Module):
 
 
 class DeformationNet(nn.Module):
-    """Images and conditions are (B,1,*S) of any shape, `t` is (B,), and fields are in fractions of the side."""
+    """Images and conditions are (B,1,*S) of any shape, `t` is (B,), and fields are in fractions of the side.
 
-    def __init__(self, dims: int, settings: NetworkSettings, text_width: int = 0) -> None:
+    A blank condition is replaced by `null_condition`, if there is one; images then have its shape.
+    """
+
+    null_condition: Tensor | None
+
+    def __init__(
+        self, dims: int, settings: NetworkSettings, text_width: int = 0, null_condition: Tensor | None = None
+    ) -> None:
         super().__init__()
+        self.register_buffer("null_condition", null_condition, persistent=False)
         widths, blocks = settings.widths, settings.blocks
         transposed = nn.ConvTranspose2d if dims == 2 else nn.ConvTranspose3d
         self.passes = settings.passes
@@ -167,6 +180,7 @@ class DeformationNet(nn.Module):
         self, image: Tensor, condition: Tensor, t: Tensor, text: Text | None = None, gain: float = 1.0
     ) -> Tensor:
         """The field that undoes one step of deformation, or with a `gain`, about that many steps at once."""
+        condition = self._filled(condition)
         code = self._code(t, text) + math.log(gain) * self.gain_code
         unit = _per_channel(gain * OUTPUT_UNIT * ((t[:, None] + 1) / TIME_STEPS) ** 0.6, image)
         total = self._predict(image, condition, code, unit)
@@ -176,8 +190,13 @@ class DeformationNet(nn.Module):
 
     def embed(self, image: Tensor, condition: Tensor, t: Tensor) -> Tensor:
         """(B, text_width), to be compared with text vectors. Never sees the text."""
-        bottom, _ = self._encode(self._stack(image, condition), self._code(t, None))
+        bottom, _ = self._encode(self._stack(image, self._filled(condition)), self._code(t, None))
         return self.image_projection(bottom[: len(image)].flatten(2).mean(2))
+
+    def _filled(self, condition: Tensor) -> Tensor:
+        if self.null_condition is None:
+            return condition
+        return torch.where(_is_given(condition), condition, self.null_condition)
 
     def _code(self, t: Tensor, text: Text | None) -> Tensor:
         code = sinusoids(t.float(), TIME_CODE_WIDTH)
@@ -204,7 +223,7 @@ class DeformationNet(nn.Module):
         both = self._stack(image, condition)
         bottom, skips = self._encode(both, code)
         x = torch.cat(bottom.chunk(2), dim=1)
-        has_condition = _per_channel(condition.flatten(1).any(1, keepdim=True), image)
+        has_condition = _is_given(condition)
         intensity_force = has_condition * matching_force(*both.chunk(2))
         step = None
         for up, stage, head, skip in reversed(list(zip(self.up, self.decoder, self.heads, skips, strict=True))):

@@ -4,10 +4,39 @@ import nibabel
 import numpy as np
 import SimpleITK as sitk
 import torch
+from nibabel.affines import from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+import engines
 from models.deform.fields import resize
+
+FLAT, SOLID = (72, 64), (30, 34, 28)
+
+
+def organ(shape, seed=0):
+    """A textured ellipsoid in a bright shell, and labels of its inside."""
+    radius = np.linalg.norm((np.indices(shape).T + 0.5) / shape * 2 - 1, axis=-1).T
+    inside = texture(seed, shape)
+    labels = (radius < 0.7) * (1 + (inside > 50))
+    image = np.where(radius < 0.7, 20 + inside, 130 * (radius < 0.85))
+    return ndimage.gaussian_filter(image, 0.6).astype(np.float32), labels.astype(np.uint8)
+
+
+def motion(dims, degrees, shift, scale=1.0):
+    axis = np.array([2, -1, 2]) / 3 if dims == 3 else np.array([0, 0, 1])
+    linear = Rotation.from_rotvec(degrees * axis, degrees=True).as_matrix() * [scale, 1, 1]
+    return from_matvec(linear, shift * np.array([0.6, 0.8, 0]))
+
+
+def register(folder, *overrides, source="deform/pair", **columns):
+    """Writes the (array, affine) columns, and gives the line with its outputs as paths."""
+    cells = {
+        name: save(folder / f"{name}.nii", *cell) if isinstance(cell, tuple) else cell for name, cell in columns.items()
+    }
+    (folder / "pairs.csv").write_text(f"{','.join(cells)}\n{','.join(map(str, cells.values()))}\n")
+    (line,) = engines.load(source, ["task.inference.output.picture=false", *overrides]).predict(folder, folder / "out")
+    return line | {kind: folder / "out" / name for kind, name in line["outputs"].items()}
 
 
 def oblique_affine(seed, dims, shape, mirrored=False):

@@ -10,41 +10,25 @@ import SimpleITK as sitk
 import torch
 from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
-from scipy.spatial.transform import Rotation
 
 import engines
 from data.formats.scans import read_labels
 from funcs.deform import registration
 from funcs.deform.stages.similarity import LocalFit
-from tests.deform.scenes import load, oblique_affine, save, smooth_field, texture, warped_by_simpleitk
+from tests.deform.scenes import (
+    FLAT,
+    SOLID,
+    load,
+    motion,
+    oblique_affine,
+    organ,
+    register,
+    save,
+    smooth_field,
+    texture,
+    warped_by_simpleitk,
+)
 from tests.volume.dicoms import write_series
-
-FLAT, SOLID = (72, 64), (30, 34, 28)
-
-
-def organ(shape, seed=0):
-    """A textured ellipsoid in a bright shell, and labels of its inside."""
-    radius = np.linalg.norm((np.indices(shape).T + 0.5) / shape * 2 - 1, axis=-1).T
-    inside = texture(seed, shape)
-    labels = (radius < 0.7) * (1 + (inside > 50))
-    image = np.where(radius < 0.7, 20 + inside, 130 * (radius < 0.85))
-    return ndimage.gaussian_filter(image, 0.6).astype(np.float32), labels.astype(np.uint8)
-
-
-def motion(dims, degrees, shift, scale=1.0):
-    axis = np.array([2, -1, 2]) / 3 if dims == 3 else np.array([0, 0, 1])
-    linear = Rotation.from_rotvec(degrees * axis, degrees=True).as_matrix() * [scale, 1, 1]
-    return from_matvec(linear, shift * np.array([0.6, 0.8, 0]))
-
-
-def register(folder, *overrides, source="deform/pair", **columns):
-    """Writes the (array, affine) columns, and gives the line with its outputs as paths."""
-    cells = {
-        name: save(folder / f"{name}.nii", *cell) if isinstance(cell, tuple) else cell for name, cell in columns.items()
-    }
-    (folder / "pairs.csv").write_text(f"{','.join(cells)}\n{','.join(map(str, cells.values()))}\n")
-    (line,) = engines.load(source, ["task.inference.output.picture=false", *overrides]).predict(folder, folder / "out")
-    return line | {kind: folder / "out" / name for kind, name in line["outputs"].items()}
 
 
 def misplacement(line, truth, affine, labels):
@@ -137,11 +121,11 @@ def test_unrelated_images_are_warned_of(tmp_path):
 
 
 @pytest.mark.parametrize(("degrees", "sign", "cause"), [(40, 1, "start too far apart"), (0, -1, "differ in contrast")])
-def test_refinement_alone_says_what_it_cannot_do(tmp_path, degrees, sign, cause):
+def test_refinement_alone_refuses_what_it_cannot_do(tmp_path, degrees, sign, cause):
     image, affine = organ(FLAT)[0], from_matvec(np.eye(3), [-35.5, -31.5, 0])
     overrides = "task.inference.stages=[refine]", "task.inference.refine.steps=5"
-    line = register(tmp_path, *overrides, fixed=(image, affine), moving=(sign * image, motion(2, degrees, 0) @ affine))
-    assert any(cause in warning for warning in line["warnings"])
+    with pytest.raises(engines.UserError, match=cause):
+        register(tmp_path, *overrides, fixed=(image, affine), moving=(sign * image, motion(2, degrees, 0) @ affine))
 
 
 @pytest.mark.parametrize("role", ["fixed", "moving"])

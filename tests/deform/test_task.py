@@ -65,7 +65,13 @@ def test_three_dimensions_without_text_or_labels_on_grids_that_differ(tmp_path):
 
     folder = shutil.move(tmp_path / "data/imagesTr", tmp_path / "inputs")
     (folder / "pairs.csv").write_text("fixed,moving\n0.nii,1.nii\n0.nii,missing.nii\n")
-    good, bad = infer(run_dir, folder, tmp_path / "out", "task.inference.output.jacobian=true")
+    good, bad = infer(
+        run_dir,
+        folder,
+        tmp_path / "out",
+        "task.inference.output.jacobian=true",
+        "task.inference.output.outside_value=0",
+    )
     assert (good["input"], good["fixed"], bad["fixed"]) == ("1.nii", "0.nii", "0.nii")
     assert "missing.nii is not a file" in bad["error"]
     files = {kind: tmp_path / "out" / name for kind, name in good["outputs"].items()}
@@ -110,6 +116,8 @@ def test_variants_differ_keep_labels_in_step_and_follow_the_strength(trained, tm
         "task.inference.action=augment",
         "task.inference.variants.fields=true",
         "task.inference.variants.batch_size=2",
+        "task.inference.variants.steps=4",
+        "task.inference.output.outside_value=0",
     ]
     (strong,) = infer(trained, tmp_path / "in", tmp_path / "out", *overrides, "task.inference.variants.count=3")
     (weak,) = infer(trained, tmp_path / "in", tmp_path / "weak", *overrides, "task.inference.variants.strength=10")
@@ -208,3 +216,27 @@ def test_hippocampus_test_pairs_start_from_the_known_overlap(shared_data, tmp_pa
     config = load_config("deform/small", [*overrides, "eval.sets=[test]", "train.num_workers=0"])
     scores = Engine(config, "eval", run_dir=tmp_path).eval()["test"]
     assert (scores["num_samples"], scores["unregistered_dice"]) == (10, pytest.approx(0.621, abs=0.001))
+
+
+def test_a_scan_replaced_by_one_of_its_size_is_noticed_and_trained_pairs_are_not_scored(tmp_path):
+    for index in range(4):
+        save(tmp_path / f"data/imagesTr/{index}.nii", texture(index, (16, 16)))
+    settings = [f"task.root={tmp_path / 'data'}", "task.text.file=null", "train.max_steps=1", "eval.sets=[]"]
+    train(tmp_path / "run", *settings)
+    for index in range(4):
+        save(tmp_path / f"data/imagesTr/{index}.nii", texture(9 + index, (16, 16)))
+    with pytest.raises(UserError, match="data 'singles'"):
+        train(tmp_path / "run", *settings)
+    (tmp_path / "data/splits.json").write_text('{"val": ["3"], "val_pairs": [["0", "3"], ["0", "1"]]}')
+    with pytest.raises(UserError, match="0 and 1 in val_pairs"):
+        train(tmp_path / "other", *settings[:-1])
+
+
+def test_a_file_moved_to_another_column_redoes_the_pair(tmp_path):
+    for name, values in (("a", texture(0, (16, 16))), ("b", texture(1, (16, 16))), ("c", np.ones((16, 16), "u1"))):
+        save(tmp_path / f"in/{name}.nii", values)
+    for column, has_labels in (("fixed_mask", False), ("moving_labels", True)):
+        (tmp_path / "in/pairs.csv").write_text(f"fixed,moving,{column}\na.nii,b.nii,c.nii\n")
+        options = {"output_dir": tmp_path / "out", "overrides": ["task.inference.stages=[rigid]"]}
+        (line,) = Engine("deform/pair", "infer", **options).infer(tmp_path / "in")
+        assert ("labels" in line["outputs"]) == has_labels

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from data.deform.grids import carry_field
@@ -10,9 +11,11 @@ from data.deform.pairs import Pair
 from data.formats.scans import Grid
 from funcs.deform.stages.levels import CPU, LevelPair, typical_side
 from funcs.deform.stages.similarity import LocalFit, edge_features
+from models.deform.fields import area_mean
 from models.warping import transform_coordinates, voxel_coordinates
 
 MAX_VOXELS = 2**21
+REGIONS = 16  # along each axis
 TYPICAL_SIDE = 40  # at which quality is reported and contrasts are compared; finer, noise would lower both
 
 
@@ -21,12 +24,18 @@ class Agreement(NamedTuple):
     evidence: float  # the same sum before it is normalised, so that it grows with the overlap
     overlap: float  # the share of the smaller foreground that both images cover
     opposed: float  # see `LocalFit.opposed_share`
+    regions: Tensor  # each region's part of `quality`
 
 
 class Judge:
     """Scores alignments of two images, on voxels of which the smaller image has `side` along a typical axis."""
 
-    def __init__(self, pair: Pair, side: int) -> None:
+    def __init__(self, pair: Pair, side: int, blurs_evenly: bool = False) -> None:
+        """Interpolation blurs noise between voxels and not on them, so any motion would seem to help a noisy pair.
+
+        `blurs_evenly` reads a quarter of a voxel to either side, which blurs about alike everywhere.
+        """
+        self._offsets = (-0.25, 0.25) if blurs_evenly else (0.0,)
         grid = pair.fixed.grid
         finest = float((grid.shape * grid.spacing).prod() / MAX_VOXELS) ** (1 / len(grid.shape))
         spacing = max(typical_side(pair) / side, pair.moving.grid.spacing.min(), finest)
@@ -39,10 +48,14 @@ class Judge:
         if field is not None:
             points += carry_field(field, grid or pair.fixed.grid, fixed.grid)
         indices = transform_coordinates(levels.to_moving(pair), points)
-        moved, mask = levels.moving.read(indices), levels.overlap(indices)
+        moved = torch.stack([levels.moving.read(indices + offset) for offset in self._offsets]).mean(0)
+        mask = levels.overlap(indices)
         first, second = edge_features(fixed.values, mask), edge_features(moved, mask)
-        evidence = float((first * second).sum())
-        quality = evidence / max(float(first.norm() * second.norm()), 1e-12)
+        products, norm = (first * second).sum(0), max(float(first.norm() * second.norm()), 1e-12)
+        evidence = float(products.sum())
+        regions = area_mean(products[None, None], [min(side, REGIONS) for side in products.shape]).flatten()
+        regions *= products.numel() / len(regions) / norm
         size = abs(np.linalg.det(levels.to_moving(pair)))  # of a fixed voxel, in moving ones
         covered = fixed.foreground_share(mask * fixed.values), size * levels.moving.foreground_share(mask * moved)
-        return Agreement(quality, evidence, min(max(covered), 1.0), LocalFit(fixed.values, mask).opposed_share(moved))
+        opposed = LocalFit(fixed.values, mask).opposed_share(moved)
+        return Agreement(evidence / norm, evidence, min(max(covered), 1.0), opposed, regions)

@@ -3,8 +3,7 @@
 The loop is that of diffeomorphic demons (Vercauteren et al., 2009), with momentum and a control grid.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +29,20 @@ STEP_GAIN = 2.0  # Gauss-Newton's estimate of the curvature is too high, as it t
 MOMENTUM = 0.5
 DAMPING = 0.02  # the curvature below which a region mostly follows its neighbours
 EDGE_DOUBT = 0.6  # how far apart two contrasts may show one edge
-SAME_ANATOMY = 1.03  # coarse fields scale the fine quality by about 0.95 within one head, and 1.2 or more between two
-STIFFENING = 3.0
 REFRESH_STEPS = 5  # between updates of the overlap and the curvature, which change slowly
 
 
-def fit_deformable(pair: Pair, start: Tensor, settings: DeformableSettings, device: torch.device) -> Tensor:
-    """`start` and the result are (D, *fixed shape) in fixed voxels, on the CPU."""
+def fit_deformable(
+    pair: Pair,
+    start: Tensor,
+    settings: DeformableSettings,
+    device: torch.device,
+    is_needed: Callable[[Tensor, Grid], bool] | None = None,
+) -> Tensor:
+    """`start` and the result are (D, *fixed shape) in fixed voxels, on the CPU.
+
+    `is_needed` is shown the field of the coarse levels and its grid. If it declines, the result is `start` itself.
+    """
     box = shared_box(pair)
     spacings = level_spacings(pair, settings.max_voxels, box)
 
@@ -48,26 +54,16 @@ def fit_deformable(pair: Pair, start: Tensor, settings: DeformableSettings, devi
             field, grid = _fit_level(pair, levels, control, list(starts), steps).cpu(), control.grid
         return field, grid
 
-    whole, coarse = pair.fixed.grid, spacings[:-1] or spacings
-    rough = fitted(start, whole, coarse, settings.coarse_steps)
-    two_contrasts = Judge(pair, TYPICAL_SIDE)(pair, *rough).opposed > OTHER_CONTRAST
-    if two_contrasts and not _helps_detail(pair, start, *rough):
-        # What is left between two contrasts of one head is smooth distortion. A supple field would match the noise.
-        stiffer = {name: STIFFENING * getattr(settings, name) for name in ("step_smoothing", "field_smoothing")}
-        settings = replace(settings, **stiffer)
-        rough = fitted(start, whole, coarse, settings.coarse_steps)
-    field, grid = fitted(*rough, spacings[-1:], settings.steps)
-    field = carry_field(field, grid, whole)
-    if two_contrasts:  # motion within the doubt is faded out, and motion of twice that or more is left as it is
+    whole = pair.fixed.grid
+    rough = fitted(start, whole, spacings[:-1] or spacings, settings.coarse_steps)
+    if is_needed and not is_needed(*rough):
+        return start
+    field = carry_field(*fitted(*rough, spacings[-1:], settings.steps), whole)
+    if Judge(pair, TYPICAL_SIDE)(pair, *rough).opposed > OTHER_CONTRAST:
+        # Motion within the doubt is faded out, and motion of twice that or more is left as it is.
         doubts = torch.tensor(EDGE_DOUBT * spacings[-1] / whole.spacing).float().view(-1, *[1] * len(whole.shape))
         field *= -(-(field / doubts).square().sum(0)).expm1()
     return field
-
-
-def _helps_detail(pair: Pair, start: Tensor, rough: Tensor, grid: Grid) -> bool:
-    """Judged on the finest voxels, which the coarse levels have not seen and so cannot have been fitted to."""
-    judge = Judge(pair, max(pair.fixed.grid.shape))
-    return judge(pair, rough, grid).quality > SAME_ANATOMY * judge(pair, start).quality
 
 
 class ControlGrid:

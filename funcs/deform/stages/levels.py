@@ -18,6 +18,7 @@ from models.warping import sample, sample_nearest, transform_coordinates, voxel_
 
 COARSEST_SIDE = 16  # voxels that the smaller image keeps along a typical axis
 THINNEST_SIDE = 4
+SLAB = 0.25  # the most that a slab's thickness is of its width
 BACKGROUND = 0.05  # of intensities in 0..1
 MARGIN = 0.04  # kept around the region of interest, as a share of its longest side
 
@@ -97,12 +98,24 @@ class LevelPair:
 
 
 def typical_side(pair: Pair) -> float:
-    """The geometric mean of the smaller field of view's sides, in mm. A mask's box stands for its image's."""
-    sides = []
-    for scan in (pair.fixed, pair.moving):
-        counts = scan.grid.shape if scan.mask is None else np.ptp(bounding_box(scan.mask), axis=0)
-        sides.append(math.prod(counts * scan.grid.spacing) ** (1 / len(counts)))
-    return min(sides)
+    """The geometric mean of the smaller field of view's sides, in mm."""
+    return min(math.prod(_sides(scan)) ** (1 / len(scan.grid.shape)) for scan in (pair.fixed, pair.moving))
+
+
+def slab_normal(pair: Pair) -> Matrix | None:
+    """If either field of view is a thin slab, the unit vector across it, in the fixed image's `frame_of`."""
+    frame = frame_of(pair.fixed.grid)
+    for scan, grid in ((pair.fixed, pair.fixed.grid), (pair.moving, pair.aligned_grid)):
+        sides = _sides(scan)
+        if sides.min() < SLAB * np.sort(sides)[1]:
+            across = np.linalg.inv(grid.indices_in(frame)[:-1, :-1])[sides.argmin()]
+            return across / np.linalg.norm(across)
+    return None
+
+
+def _sides(scan: Scan) -> Matrix:
+    """Of the field of view, in mm. A mask's box stands for its image's."""
+    return (scan.grid.shape if scan.mask is None else np.ptp(bounding_box(scan.mask), axis=0)) * scan.grid.spacing
 
 
 def level_spacings(pair: Pair, max_voxels: int, box: Matrix | None = None) -> list[float]:

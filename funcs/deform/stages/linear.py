@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import torch
-from scipy.linalg import expm
+from scipy.linalg import expm, null_space
 from torch import Tensor
 
 from data.deform.pairs import Pair
-from funcs.deform.stages.levels import LevelPair, Matrix, frame_of, level_spacings, moved_by, shared_box
+from funcs.deform.stages.levels import LevelPair, Matrix, frame_of, level_spacings, moved_by, shared_box, slab_normal
 from funcs.deform.stages.similarity import LocalFit, slopes_of
 from models.warping import transform_coordinates, voxel_coordinates
 
@@ -21,14 +21,12 @@ STEPS, FINE_STEPS = 30, 6  # at most, on levels of up to ROUGH_VOXELS and on the
 MOST_SCALE = 2.5  # either way; a fit between unrelated images would flatten one of them
 
 
-def align(pair: Pair, affine: bool, device: torch.device) -> Pair:
-    """From a pose that is about right, the best rigid alignment, or the best affine one."""
-    stages = ((True, ROUGH_VOXELS), (False, FINE_VOXELS)) if affine else ((True, FINE_VOXELS),)
-    for rigid, max_voxels in stages:
-        box = shared_box(pair)
-        for spacing in level_spacings(pair, max_voxels, box):
-            levels = LevelPair.of(pair, spacing, device, box)
-            pair = fit_linear(pair, levels, rigid, STEPS if levels.fixed.values.numel() <= ROUGH_VOXELS else FINE_STEPS)
+def align(pair: Pair, rigid: bool, device: torch.device, max_voxels: int = FINE_VOXELS) -> Pair:
+    """From an alignment that is about right, the best rigid or affine one."""
+    box = shared_box(pair)
+    for spacing in level_spacings(pair, max_voxels, box):
+        levels = LevelPair.of(pair, spacing, device, box)
+        pair = fit_linear(pair, levels, rigid, STEPS if levels.fixed.values.numel() <= ROUGH_VOXELS else FINE_STEPS)
     return pair
 
 
@@ -39,7 +37,7 @@ def fit_linear(pair: Pair, levels: LevelPair, rigid: bool, steps: int = STEPS) -
     """
     grid = levels.fixed.grid
     frame, dims, voxel = frame_of(grid), len(grid.shape), float(grid.spacing.max())
-    generators, to_voxels = _generators(dims, rigid), frame.indices_in(grid)[:-1, :-1]
+    generators, to_voxels = _generators(dims, rigid, slab_normal(pair)), frame.indices_in(grid)[:-1, :-1]
     in_voxels = (to_voxels @ generators[:, :-1]).reshape(len(generators), -1)
     voxels = voxel_coordinates(grid.shape, levels.fixed.values.device)
     points = transform_coordinates(grid.indices_in(frame), voxels).flatten(1)
@@ -75,13 +73,18 @@ def fit_linear(pair: Pair, levels: LevelPair, rigid: bool, steps: int = STEPS) -
     return pair
 
 
-def _generators(dims: int, rigid: bool) -> Matrix:
-    """(P, D+1, D+1): the small motions that span the family."""
+def _generators(dims: int, rigid: bool, normal: Matrix | None) -> Matrix:
+    """(P, D+1, D+1): the small motions that span the family.
+
+    Across a slab, whose `normal` is given, there is too little to measure a stretch or a shear by.
+    """
     units = np.eye((dims + 1) ** 2).reshape(dims + 1, dims + 1, dims + 1, dims + 1)
-    if not rigid:
+    if not rigid and normal is None:
         return units[:dims].reshape(-1, dims + 1, dims + 1)
     turns = [units[first, second] - units[second, first] for first, second in itertools.combinations(range(dims), 2)]
-    return np.array([*turns, *units[:dims, dims]])
+    within = [] if rigid or normal is None else np.pad(null_space(normal[None]).T, ((0, 0), (0, 1)))
+    stretches = [np.outer(a, b) + np.outer(b, a) for a, b in itertools.combinations_with_replacement(within, 2)]
+    return np.array([*turns, *units[:dims, dims], *stretches])
 
 
 def _curvature(slopes: Tensor, points: Tensor) -> tuple[Matrix, Matrix]:

@@ -1,10 +1,12 @@
 """Finding the pose: for each of many rotations, every translation at once, by FFT (after Öfverstedt et al., 2022)."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from nibabel.affines import from_matvec
 from scipy.fft import next_fast_len
 from scipy.spatial.transform import Rotation
 from torch import Tensor
@@ -46,17 +48,45 @@ def all_rotations(dims: int) -> list[Matrix]:
 
 def likely_poses(pair: Pair, rotations: Sequence[Matrix], count: int) -> list[Pair]:
     """The `count` distinct rotations under which most edges agree, each with its best translation."""
+    found = [(float(scores.max()), place(int(scores.argmax()))) for scores, place in _translations(pair, rotations)]
+    poses: list[Pair] = []
+    for _, pose in sorted(found, key=lambda entry: -entry[0]):
+        if len(poses) < count and all(angle_between(pose.linear, kept.linear) > DISTINCT for kept in poses):
+            poses.append(pose)
+    return poses
+
+
+def likely_levels(pair: Pair, normal: Matrix, count: int) -> list[Pair]:
+    """A slab, unturned, at the `count` levels along its `normal` where most edges agree.
+
+    A body's outline is much the same at every level, so only a fit tells them apart.
+    """
+    ((scores, place),) = _translations(pair, [np.eye(len(normal))])
+    poses = []
+    for _ in range(count):
+        if scores.max() > 0:
+            poses.append(place(best := int(scores.argmax())))
+            level = np.unravel_index(best, scores.shape)[axis := int(np.abs(normal).argmax())]
+            scores.movedim(axis, 0)[np.arange(level - 1, level + 2) % scores.shape[axis]] = 0
+    return poses
+
+
+def _translations(pair: Pair, rotations: Sequence[Matrix]) -> Iterator[tuple[Tensor, Callable[[int], Pair]]]:
+    """For each rotation, every translation's score, and what gives the pose for a flat index into those."""
     frame = frame_of(pair.fixed.grid)
     longest = max(max(scan.grid.shape * scan.grid.spacing) for scan in (pair.fixed, pair.moving))
     spacing = max(typical_side(pair) / SIDE, longest / LONGEST_SIDE)
     levels = LevelPair.of(pair, spacing, CPU)
     fixed, fixed_corner = _features(levels.fixed, levels.fixed.grid, frame, spacing)
     spectra: dict[tuple[int, ...], Tensor] = {}
-    found = []
+
+    def placed(turned: Pair, corner: Matrix, sides: Sequence[int], shape: tuple[int, ...], index: int) -> Pair:
+        centred = (np.array(sides) - fixed.shape[1:]) // 2 - np.array(shape) // 2
+        shift = (np.array(np.unravel_index(index, shape)) - centred) % shape + centred
+        return moved_by(turned, from_matvec(np.eye(len(shape)), corner - fixed_corner + spacing * shift), frame)
+
     for rotation in rotations:
-        motion = np.eye(len(rotation) + 1)
-        motion[:-1, :-1] = rotation
-        turned = moved_by(pair, motion, frame)
+        turned = moved_by(pair, from_matvec(rotation), frame)
         moving, moving_corner = _features(levels.moving, turned.aligned(levels.moving.grid), frame, spacing)
         # Short of the full sum of the sides: only shifts that leave little overlap are confused with each other.
         sides = zip(fixed.shape[1:], moving.shape[1:], strict=True)
@@ -64,16 +94,7 @@ def likely_poses(pair: Pair, rotations: Sequence[Matrix], count: int) -> list[Pa
         if shape not in spectra:
             spectra[shape] = torch.fft.rfftn(fixed, shape).conj().resolve_conj()
         scores = torch.fft.irfftn((torch.fft.rfftn(moving, shape) * spectra[shape]).sum(0), shape)
-        centred = (np.array(moving.shape[1:]) - fixed.shape[1:]) // 2 - np.array(shape) // 2
-        shift = (np.array(np.unravel_index(int(scores.argmax()), shape)) - centred) % shape + centred
-        motion = np.eye(len(rotation) + 1)
-        motion[:-1, -1] = moving_corner - fixed_corner + spacing * shift
-        found.append((float(scores.max()), moved_by(turned, motion, frame)))
-    poses: list[Pair] = []
-    for _, pose in sorted(found, key=lambda entry: -entry[0]):
-        if len(poses) < count and all(angle_between(pose.linear, kept.linear) > DISTINCT for kept in poses):
-            poses.append(pose)
-    return poses
+        yield scores, partial(placed, turned, moving_corner, moving.shape[1:], shape)
 
 
 def _features(level: Level, placed: Grid, frame: Grid, spacing: float) -> tuple[Tensor, Matrix]:
