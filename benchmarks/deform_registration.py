@@ -25,6 +25,7 @@ from data.deform.pairs import PairFiles, read_pair
 from data.deform.scans import ScanFiles, ScanReader
 from data.deform.transforms import Transform
 from data.formats.decathlon import read_layout, read_splits
+from data.formats.scans import Volume
 from funcs.deform.metrics import pair_scores
 from funcs.deform.registration import register
 from models.deform.diffusion import ForwardProcess
@@ -61,7 +62,8 @@ def bent(pair):
     field = ForwardProcess(32).draw([79], scan.grid.shape).total
     warp = Transform(scan.grid, scan.grid, np.zeros(3), (field * axis_lengths(field))[0])
     image = warp.warp_image(scan.scaled[None])
-    moving = replace(scan, values=image, scaled=image[0], labels=warp.warp_labels(scan.labels), stored_labels=None)
+    labels = Volume(warp.warp_labels(scan.labels), scan.grid)
+    moving = replace(scan, values=image, scaled=image[0], labels=labels.array, stored_labels=labels)
     return replace(pair, moving=moving)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from nibabel.affines import from_matvec
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
@@ -46,10 +47,8 @@ def _rotate(images: Tensor) -> Tensor:
     axis = torch.randn(3).numpy() if dims == 3 else np.array([0.0, 0.0, 1.0])
     rotation = Rotation.from_rotvec(axis / np.linalg.norm(axis) * random.uniform(-math.pi, math.pi))
     centre = (np.array(images.shape[1:]) - 1) / 2
-    matrix = np.eye(dims + 1)
-    matrix[:-1, :-1] = rotation.as_matrix()[:dims, :dims]
-    matrix[:-1, -1] = centre - matrix[:-1, :-1] @ centre
-    return resample(images, matrix, images.shape[1:])
+    turn = rotation.as_matrix()[:dims, :dims]
+    return resample(images, from_matvec(turn, centre - turn @ centre), images.shape[1:])
 
 
 def _permute_equal_axes(images: Tensor) -> Tensor:

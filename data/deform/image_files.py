@@ -49,7 +49,7 @@ def read_picture(path: Path) -> Volume:
     """Grey as it is stored, in 8, 16 or 32 bits; anything else as 8-bit RGB."""
     image, grid = _opened(path)
     is_grey = image.mode in ("L", "F") or image.mode.startswith("I")
-    pixels = np.atleast_3d(image if is_grey else as_rgb(image))
+    pixels = np.atleast_3d(np.asarray(image if is_grey else as_rgb(image)))
     values = np.nan_to_num(pixels.T.astype(np.float32, order="C"), nan=0, posinf=0, neginf=0)
     return Volume(values, replace(grid, pixel_type=pixels.dtype.newbyteorder("=")), source=str(path))
 
@@ -63,7 +63,7 @@ def read_ids(path: Path, image: Grid) -> Volume:
     if not is_picture(path):
         return scans.read_labels(path, len(image.shape), scan=image)
     picture, grid = _opened(path)
-    pixels = np.atleast_3d(picture.convert("RGB") if picture.mode in ("RGBA", "LA") else picture)
+    pixels = np.atleast_3d(np.asarray(picture.convert("RGB") if picture.mode in ("RGBA", "LA") else picture))
     ids = pixels[..., 0]
     if picture.format == "JPEG" or (pixels != ids[..., None]).any() or (ids % 1).any() or ids.min() < 0:
         raise InputError(f"{path} does not hold exact label ids. Save them as a grey or palette PNG or TIFF.")

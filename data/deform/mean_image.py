@@ -20,7 +20,8 @@ def mean_image_fact(images: SingleImages) -> dict[str, Any]:
     chosen = np.linspace(0, len(images) - 1, min(len(images), MOST_IMAGES)).round().astype(int).tolist()
     shape = [min(side, LONGEST_SIDE) for side in images.collection.grid.shape]
     mean = torch.cat([area_mean(images[index]["image"][None], shape) for index in chosen]).mean(0)
-    return {"shape": shape, "voxels": base64.b64encode((255 * mean.clamp(0, 1)).round().byte().numpy()).decode()}
+    voxels = (255 * mean.clamp(0, 1)).round().byte().numpy().tobytes()
+    return {"shape": shape, "voxels": base64.b64encode(voxels).decode()}
 
 
 def mean_image_from(fact: dict[str, Any], shape: Sequence[int]) -> Tensor:

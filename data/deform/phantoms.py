@@ -3,7 +3,7 @@
 import csv
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +18,8 @@ TRAITS = (("thin", "thick"), ("small", "dilated"), ("clear", "spotted"))
 CAPTION = "A heart with a {} wall and a {} right ventricle, in a {} chest."
 
 
-class Phantom(NamedTuple):
-    image: NDArray[np.float32]
-    labels: NDArray[np.uint8]
-    landmarks: NDArray[np.float64]  # (3, 2) voxel indices
-    traits: NDArray[np.int64]  # an index into each entry of TRAITS
-
-
-def draw_phantom(seed: int) -> Phantom:
+def _write_case(root: Path, name: str, seed: int, ending: str) -> NDArray[np.int64]:
+    """Draws one. Returns an index into each entry of TRAITS."""
     rng = np.random.default_rng(seed)
     traits = rng.integers(0, 2, len(TRAITS))
     thick, dilated, spotted = traits
@@ -51,7 +45,13 @@ def draw_phantom(seed: int) -> Phantom:
         tissue[ellipse(32 + 21 * np.array([np.cos(angle), np.sin(angle)]), 1.6) & chest] = 0.75
     image = ndimage.gaussian_filter(np.where(labels > 0, np.array([0, 0.95, 0.08, 0.7, 1])[labels], tissue), 0.7)
     image += chest * rng.normal(0, 0.01, GRID.shape)
-    return Phantom(image.clip(0).astype(np.float32), labels, np.stack([left, right, spine]), traits)
+
+    for kind in ("images", "labels", "landmarks"):
+        (root / f"{kind}{ending}").mkdir(parents=True, exist_ok=True)
+    write_volume(root / f"images{ending}/{name}.nii.gz", image.clip(0).astype(np.float32), GRID)
+    write_volume(root / f"labels{ending}/{name}.nii.gz", labels, GRID)
+    _write_rows(root / f"landmarks{ending}/{name}.csv", np.stack([left, right, spine]).round(3).tolist())
+    return traits
 
 
 def write_phantoms(root: Path, count: int) -> None:
@@ -79,17 +79,6 @@ def write_samples(folder: Path, count: int = 3) -> None:
     header = [role + ending for ending, _ in kinds for role in ("fixed", "moving")]
     rows = [[path.format(name) for _, path in kinds for name in (names[0], moving)] for moving in names[1:]]
     _write_rows(folder / "pairs.csv", [header, *rows])
-
-
-def _write_case(root: Path, name: str, seed: int, ending: str) -> NDArray[np.int64]:
-    phantom = draw_phantom(seed)
-    images, labels, landmarks = folders = [root / f"{kind}{ending}" for kind in ("images", "labels", "landmarks")]
-    for folder in folders:
-        folder.mkdir(parents=True, exist_ok=True)
-    write_volume(images / f"{name}.nii.gz", phantom.image, GRID)
-    write_volume(labels / f"{name}.nii.gz", phantom.labels, GRID)
-    _write_rows(landmarks / f"{name}.csv", phantom.landmarks.round(3).tolist())
-    return phantom.traits
 
 
 def _write_rows(path: Path, rows: list[Any]) -> None:

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from data.deform.grids import as_itk_has_it, convert_vectors
-from data.deform.scans import Scan
-from data.formats.scans import Grid, write_volume
+from data.formats.scans import Grid, Volume, write_volume
 from data.formats.scans.grid import LPS_TO_RAS
 from engines.errors import InputError
 from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
@@ -57,12 +56,10 @@ class Transform:
     def warp_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
         return sample_nearest(torch.from_numpy(labels)[None], self.moving_indices()[None])[0].numpy()
 
-    def warp_labels_of(self, scan: Scan) -> NDArray[Any]:
-        """The moving scan's labels, straight from the grid that their file has."""
-        assert scan.labels is not None
-        if (stored := scan.stored_labels) is None or stored.grid.matches(self.moving):
-            return self.warp_labels(scan.labels)
-        return dataclasses.replace(self, moving=stored.grid).warp_labels(stored.array)
+    def warp_stored(self, labels: Volume) -> NDArray[Any]:
+        """Labels that lie with the moving image, straight from the grid that their file has."""
+        source = self.moving if labels.grid.matches(self.moving) else labels.grid
+        return dataclasses.replace(self, moving=source).warp_labels(labels.array)
 
     def points_to_moving(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
         """(N, D) fixed indices -> moving indices."""

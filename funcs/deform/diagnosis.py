@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from funcs.deform.metrics import field_scores
 from funcs.deform.registration import Registration
 from funcs.deform.settings import InferenceSettings
 from funcs.deform.stages.agreement import TYPICAL_SIDE, Agreement, Judge
-from funcs.deform.stages.levels import angle_between
+from funcs.deform.stages.levels import angle_between, bounding_box
 from funcs.deform.stages.pose import SIDE, defies_headers, find_pose
 
 # A field can make unrelated images agree a little, and an affine map cannot.
@@ -47,12 +46,12 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
             "use --config deform/pair."
         )
     masks = [scan.mask for scan in (pair.fixed, pair.moving) if scan.mask is not None]
-    if result.pose is not None and any(_thickness(mask) < THINNEST_MASK for mask in masks):
+    if result.pose is not None and any(np.ptp(bounding_box(mask), axis=0).min() < THINNEST_MASK for mask in masks):
         warnings.append(
             f"A mask is under {THINNEST_MASK} voxels thick, so the pose across it is a guess. If the images already "
             "lie alike, leave rigid and affine out of task.inference.stages."
         )
-    needs_one_contrast = wanted.uses_network or (wanted.has("refine") and wanted.refine.steps)
+    needs_one_contrast = wanted.uses_network or ("refine" in wanted.stages and wanted.refine.steps)
     if needs_one_contrast and agreement.opposed > MOST_OPPOSED and _two_contrasts(judge(pair)):
         refusal = (
             "The images seem to differ in contrast, and the network and refinement then invent motion. Use --config "
@@ -70,10 +69,6 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
 def _two_contrasts(before_the_field: Agreement) -> bool:
     """Unrelated images are opposed in half their windows too, but their edges do not agree."""
     return before_the_field.opposed > MOST_OPPOSED and before_the_field.quality > LEAST_AFFINE_QUALITY
-
-
-def _thickness(mask: np.ndarray) -> int:
-    return min(side.stop - side.start for side in ndimage.find_objects(mask.astype(np.uint8))[0])
 
 
 def _signs_of_failure(result: Registration, agreement: Agreement) -> Iterator[str]:

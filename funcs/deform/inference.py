@@ -129,10 +129,7 @@ def _write_image(image: Volume, transform: Transform, outside: Sequence[float] |
 
 
 def _write_labels(labels: Volume, transform: Transform, wanted: InferenceSettings, path: PathFor) -> Volume:
-    """Warped straight from the grid that their file has, so that they are resampled once."""
-    grid = transform.fixed
-    source = transform.moving if labels.grid.matches(transform.moving) else labels.grid
-    warped = replace(transform, moving=source).warp_labels(labels.array)
+    grid, warped = transform.fixed, transform.warp_stored(labels)
     if wanted.label_format.startswith("seg."):
         names = {label: labels.names.get(label, f"Label {label}") for label in np.unique(warped).tolist() if label}
         write_segments(path(f".{wanted.label_format}"), warped, as_itk_has_it(grid), names)

@@ -78,10 +78,6 @@ def multiscale_lncc(moved: Tensor, fixed: Tensor, weights: Tensor, window: int) 
     return -torch.stack(scores).mean(0)
 
 
-def cosine_distance(embeddings: Tensor, texts: Tensor) -> Tensor:
-    return 1 - F.cosine_similarity(embeddings.float(), texts)
-
-
 def info_nce(embeddings: Tensor, texts: Tensor, temperature: float, present: Tensor | None = None) -> Tensor:
     """Symmetric InfoNCE (van den Oord et al., 2018). Samples with the same text count as each other's positives.
 

@@ -51,10 +51,12 @@ def pair_scores(pair: Pair, transform: Transform) -> dict[str, float]:
 
 
 def label_scores(pair: Pair, transform: Transform) -> dict[int, tuple[float, float]]:
-    """Dice and HD95 of each shared label, measured in its own box: a head has over a hundred."""
-    if pair.fixed.labels is None or not (ids := shared_labels(pair)):
+    """Dice and HD95 of each label that both images have, measured in its own box: a head has over a hundred."""
+    if pair.fixed.labels is None or pair.moving.labels is None or pair.moving.stored_labels is None:
         return {}
-    truth, warped = pair.fixed.labels, transform.warp_labels_of(pair.moving)
+    if not (ids := [int(label) for label in np.intersect1d(pair.fixed.labels, pair.moving.labels) if label]):
+        return {}
+    truth, warped = pair.fixed.labels, transform.warp_stored(pair.moving.stored_labels)
     numbered = (np.where(np.isin(labels, ids), np.searchsorted(ids, labels) + 1, 0) for labels in (truth, warped))
     scores = {}
     for label, *boxes in zip(ids, *(ndimage.find_objects(labels, len(ids)) for labels in numbered), strict=True):
@@ -77,13 +79,6 @@ def label_sizes(before: Volume, after: Volume) -> dict[str, dict[str, Any]]:
             named = {"name": before.names[label]} if label in before.names else {}
             sizes.setdefault(str(label), named | {"before": 0.0, "after": 0.0})[when] = float(count * voxel)
     return sizes
-
-
-def shared_labels(pair: Pair) -> list[int]:
-    """The foreground ids that both images have."""
-    if pair.fixed.labels is None or pair.moving.labels is None:
-        return []
-    return [int(label) for label in np.intersect1d(pair.fixed.labels, pair.moving.labels) if label]
 
 
 def staged_scores(pair: Pair, stages: dict[str, Transform]) -> dict[str, float]:

@@ -1,13 +1,12 @@
 """The three updates of a training step, after OmniMorph: diffusion, text-image contrast and pairwise registration."""
 
 import random
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engines import Losses, Objective, Step, Summed
-from funcs.deform.losses import cosine_distance, info_nce, inverse_errors, multiscale_lncc, regulariser, weighted_mean
+from funcs.deform.losses import info_nce, inverse_errors, multiscale_lncc, regulariser, weighted_mean
 from funcs.deform.settings import DeformSettings
 from models.deform.conditions import Condition, draw_blind_masks, draw_conditions
 from models.deform.diffusion import recover
@@ -19,13 +18,6 @@ Batch = dict[str, Tensor]
 
 STEP_REACH, TOTAL_REACH = 0.2, 0.6  # how far beyond the image a face may look, in sides
 LATEST_FINAL_TIME = 0.7  # of TIME_STEPS
-
-
-class View(NamedTuple):
-    """What the network is shown of a batch of single images."""
-
-    condition: Condition
-    visible: Tensor
 
 
 class Objectives:
@@ -62,7 +54,9 @@ class Objectives:
         t = sent(torch.randint(1, TIME_STEPS, (len(images),)), images.device)
         embeddings, texts = network.embed(visible * images, condition.image, t), batch["text"]
         if settings.loss == "cosine":
-            return {"cosine": Summed((described * cosine_distance(embeddings, texts)).sum(), "texts")}
+            return {
+                "cosine": Summed((described * (1 - torch.cosine_similarity(embeddings.float(), texts))).sum(), "texts")
+            }
         return {"info_nce": Summed(info_nce(embeddings, texts, settings.temperature, described).sum(), "texts")}
 
     def registration(self, network: DeformationNet, batch: Batch, step: Step) -> Losses:
@@ -86,12 +80,12 @@ class Objectives:
         }
         return _weighted_means(terms, (condition.kept + 0.01).sqrt())
 
-    def _view(self, images: Tensor, step: Step) -> View:
-        """Drawn once per step, by whichever objective comes first."""
+    def _view(self, images: Tensor, step: Step) -> tuple[Condition, Tensor]:
+        """The condition, and where the images are visible. Drawn once per step, by whichever objective comes first."""
         if "view" not in step.shared:
             settings = self.settings.diffusion
             condition = draw_conditions(images, settings.conditions)
-            step.shared["view"] = View(condition, draw_blind_masks(images, settings.blind_probability))
+            step.shared["view"] = condition, draw_blind_masks(images, settings.blind_probability)
         return step.shared["view"]
 
     def _text(self, batch: Batch) -> Text:

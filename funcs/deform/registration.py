@@ -67,7 +67,7 @@ def register(
     states = as_they_lie = [_State.of(pair) for pair in pairs if pair.saved is None]
     if wanted.finds_pose:
         with torch.autocast(device.type, enabled=False):
-            states = [_posed(state, wanted.has("affine"), device) for state in states]
+            states = [_posed(state, "affine" in wanted.stages, device) for state in states]
     if wanted.uses_network and states:
         states = _recovered(network, states, settings, text, device)
         if wanted.finds_pose:  # which can turn round, plain shapes wrongly, and further than the network undoes
@@ -131,11 +131,11 @@ def _better(posed: _State, as_it_lies: _State) -> _State:
 
 def _finished(first: _State, state: _State, wanted: InferenceSettings, device: torch.device) -> Registration:
     """The stages after the network."""
-    refines, start = wanted.has("refine") and wanted.refine.steps > 0, state
+    refines, start = "refine" in wanted.stages and wanted.refine.steps > 0, state
     with torch.autocast(device.type, enabled=False):
         if wanted.stop_early and not (wanted.uses_network or refines):
             state = _simplest(first, state, wanted, device)
-        elif wanted.has("deformable"):
+        elif "deformable" in wanted.stages:
             field = fit_deformable(state.pair, state.field, wanted.deformable, device)
             state = replace(state, field=field, stage="deformable")
     if refines:
@@ -143,16 +143,16 @@ def _finished(first: _State, state: _State, wanted: InferenceSettings, device: t
     stages = {"unregistered": first.transform}
     if wanted.finds_pose:
         stages["affine"] = replace(state, field=first.field).transform
-    if wanted.has("network"):
+    if "network" in wanted.stages:
         stages["network"] = replace(state, field=start.field).transform
     return Registration(state.pair, stages | {"final": state.transform}, state.pose, state.stage)
 
 
 def _simplest(first: _State, state: _State, wanted: InferenceSettings, device: torch.device) -> _State:
-    if not (wanted.has("deformable") or state.rigid):
+    if not ("deformable" in wanted.stages or state.rigid):
         return state
     need = Need(state.pair)
-    if wanted.has("deformable"):
+    if "deformable" in wanted.stages:
         field = fit_deformable(state.pair, state.field, wanted.deformable, device, need.of_field)
         if field is not state.field:
             if need.is_one_subject:

@@ -162,17 +162,14 @@ class InferenceSettings:
                 f"task.inference.stages is {self.stages}; list some of {', '.join(STAGES)}, in that order."
             )
 
-    def has(self, stage: str) -> bool:
-        return stage in self.stages
-
     @property
     def finds_pose(self) -> bool:
         """The affine stage always starts from the rigid one."""
-        return self.has("rigid") or self.has("affine")
+        return "rigid" in self.stages or "affine" in self.stages
 
     @property
     def uses_network(self) -> bool:
-        return self.action == "augment" or (self.has("network") and self.network_steps > 0)
+        return self.action == "augment" or ("network" in self.stages and self.network_steps > 0)
 
 
 @dataclass

@@ -134,7 +134,9 @@ class DeformTask(Task[DeformSettings]):
 
     def read_input(self, item: InferInput) -> Any:
         if isinstance(item, PairInput):
-            return item, read_pair(item.files, self._reader, self.settings.align, self._must_overlap)
+            return item, read_pair(
+                item.files, self._reader, self.settings.align, not self.settings.inference.finds_pose
+            )
         if self.settings.inference.action == "register":
             raise _not_a_pair(item.path)
         return item, self._reader.read(item.files if isinstance(item, ImageInput) else ScanFiles(item.path))
@@ -233,10 +235,6 @@ class DeformTask(Task[DeformSettings]):
         )
 
     @property
-    def _must_overlap(self) -> bool:
-        return not self.settings.inference.finds_pose
-
-    @property
     def _text_width(self) -> int:
         return len(self.facts.get("text_mean", []))
 
@@ -269,7 +267,7 @@ class DeformTask(Task[DeformSettings]):
             self._reader,
             self.settings.align,
             texts,
-            self._must_overlap,
+            not self.settings.inference.finds_pose,
             self._uses_phantoms and not self.settings.eval_pairs,
         )
         return EvalSet(pairs, list, "pairs", in_training)

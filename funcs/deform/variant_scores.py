@@ -38,7 +38,7 @@ class VariantScores(EvalFunc[Any]):
             cosine = {"cosine": step_cosine(model, scan, settings)}
             figures += [field_scores(transform.field) | cosine for transform in transforms]
             if scan.labels is not None and scan.labels.any():
-                both = [transform.warp_labels_of(scan) for transform in transforms]
+                both = [transform.warp_labels(scan.labels) for transform in transforms]
                 maps.append([_centred(labels, scan, settings) for labels in (scan.labels, *both)])
             if index < PICTURED_SCANS:
                 variants_picture(scan, transforms).save(self.picture_path(f"variants_{index}"))

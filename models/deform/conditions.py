@@ -44,8 +44,6 @@ def degrade(image: Tensor, name: str) -> Condition:
         image, kept = image * valid, len(slices) / shape[axis]
     elif name == "uncon":
         image, valid, kept = torch.zeros_like(image), valid.zero_(), 0.0
-    elif name != "none":
-        raise ValueError(f"Unknown degradation '{name}'; choose from {', '.join(DEGRADATIONS)}.")
     return Condition(image, valid, torch.full((1,), kept, device=image.device))
 
 

@@ -68,10 +68,9 @@ def test_lncc_ignores_gain_and_is_the_same_under_autocast():
     assert plain > -0.4
 
 
-def test_info_nce_rejects_the_constant_embedding_that_cosine_accepts():
+def test_info_nce_rejects_the_constant_embedding():
     texts = torch.tensor([[1, 0.1], [1, -0.1], [1, -0.1], [1, 0.1]])
     constant = torch.tensor([[1.0, 0]] * 4)
-    assert losses.cosine_distance(constant, texts).mean() < 0.01
     assert losses.info_nce(constant, texts, 0.001).mean() == pytest.approx(math.log(4), abs=1e-3)
     assert losses.info_nce(texts, texts, 0.001).mean() == pytest.approx(math.log(2), abs=1e-3)  # twins tie
     assert losses.info_nce(constant[:0], texts[:0], 0.1).sum() == 0

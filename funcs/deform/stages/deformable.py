@@ -4,7 +4,6 @@ The loop is that of diffeomorphic demons (Vercauteren et al., 2009), with moment
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from data.deform.pairs import Pair
 from data.formats.scans import Grid
 from funcs.deform.settings import DeformableSettings
 from funcs.deform.stages.agreement import TYPICAL_SIDE, Judge
-from funcs.deform.stages.levels import LevelPair, gaussian_weights, level_spacings, shared_box
+from funcs.deform.stages.levels import CPU, LevelPair, along_axes, gaussian_weights, level_spacings, shared_box
 from funcs.deform.stages.similarity import OTHER_CONTRAST, LocalFit, slopes_of
 from models.deform.fields import filter_axes
 from models.devices import sent
@@ -61,7 +60,7 @@ def fit_deformable(
     field = carry_field(*fitted(*rough, spacings[-1:], settings.steps), whole)
     if Judge(pair, TYPICAL_SIDE)(pair, *rough).opposed > OTHER_CONTRAST:
         # Motion within the doubt is faded out, and motion of twice that or more is left as it is.
-        doubts = torch.tensor(EDGE_DOUBT * spacings[-1] / whole.spacing).float().view(-1, *[1] * len(whole.shape))
+        doubts = along_axes(EDGE_DOUBT * spacings[-1] / whole.spacing, CPU)
         field *= -(-(field / doubts).square().sum(0)).expm1()
     return field
 
@@ -80,11 +79,8 @@ class ControlGrid:
             self.enlarge.append((1 - distances.T.abs() * voxel / cell).clamp(min=0).to(device))
             self.relax.append(_diffusion_matrix(nodes, settings.field_smoothing * spacing / cell).to(device))
 
-        def along_axes(values: Any) -> Tensor:
-            return sent(values, device, torch.float32).view(-1, *[1] * len(spans))
-
-        self.voxels_per_unit = along_axes(spacing / level.spacing)
-        self.cells_per_unit = along_axes(spacing / self.grid.spacing)
+        self.voxels_per_unit = along_axes(spacing / level.spacing, device)
+        self.cells_per_unit = along_axes(spacing / self.grid.spacing, device)
 
 
 def _fit_level(pair: Pair, levels: LevelPair, control: ControlGrid, starts: Sequence[Tensor], steps: int) -> Tensor:

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import ndimage
 from torch import Tensor
 
 from data.deform.grids import rescaled
@@ -14,6 +14,7 @@ from data.deform.pairs import Pair
 from data.deform.scans import Scan
 from data.formats.scans import Grid
 from models.deform.fields import filter_axes
+from models.devices import sent
 from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
 
 COARSEST_SIDE = 16  # voxels that the smaller image keeps along a typical axis
@@ -143,11 +144,9 @@ def shared_box(pair: Pair) -> Matrix:
     return np.clip([np.floor(box[0] - margin), np.ceil(box[1] + margin)], 0, grid.shape)
 
 
-def bounding_box(mask: NDArray[Any]) -> NDArray[np.int64]:
+def bounding_box(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """(2, D): the first index of a mask that is not empty, and the one past its last."""
-    axes = range(mask.ndim)
-    used = [np.flatnonzero(mask.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
-    return np.array([[indices[0] for indices in used], [indices[-1] + 1 for indices in used]])
+    return np.array([(side.start, side.stop) for side in ndimage.find_objects(mask.view(np.uint8))[0]]).T
 
 
 def frame_of(grid: Grid) -> Grid:
@@ -172,6 +171,11 @@ def angle_between(first: Matrix, second: Matrix) -> float:
     """In degrees, between the rotations nearest to two (D, D) matrices."""
     left, _, right = np.linalg.svd(np.linalg.solve(first, second))
     return float(np.degrees(np.arccos(np.clip((np.trace(left @ right) - len(left)) / 2 + 1, -1, 1))))
+
+
+def along_axes(values: Matrix, device: torch.device) -> Tensor:
+    """A factor for each axis, shaped to multiply a (D, *S) field."""
+    return sent(values, device, torch.float32).view(-1, *[1] * len(values))
 
 
 def _thinning_matrix(old: int, new: int) -> Tensor:

@@ -82,7 +82,7 @@ def _generators(dims: int, rigid: bool, normal: Matrix | None) -> Matrix:
     if not rigid and normal is None:
         return units[:dims].reshape(-1, dims + 1, dims + 1)
     turns = [units[first, second] - units[second, first] for first, second in itertools.combinations(range(dims), 2)]
-    within = [] if rigid or normal is None else np.pad(null_space(normal[None]).T, ((0, 0), (0, 1)))
+    within: list[Matrix] = [] if rigid or normal is None else [np.append(way, 0) for way in null_space(normal[None]).T]
     stretches = [np.outer(a, b) + np.outer(b, a) for a, b in itertools.combinations_with_replacement(within, 2)]
     return np.array([*turns, *units[:dims, dims], *stretches])
 

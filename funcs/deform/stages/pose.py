@@ -9,7 +9,6 @@ from scipy import ndimage
 
 from data.deform.image_files import PictureGrid
 from data.deform.pairs import Pair
-from data.deform.scans import Scan
 from funcs.deform.stages.agreement import Agreement, Judge
 from funcs.deform.stages.levels import BACKGROUND, CPU, LevelPair, angle_between, slab_normal, typical_side
 from funcs.deform.stages.linear import fit_linear
@@ -99,12 +98,8 @@ def _as_cut_outs(pair: Pair) -> Iterator[Pair]:
     """
     for role, scan, other in (("fixed", pair.fixed, pair.moving), ("moving", pair.moving, pair.fixed)):
         kept = scan.values[0] != scan.values[0].flat[0]
-        whole = _volume(other, other.scaled > BACKGROUND)
-        if scan.mask is None and kept.mean() < CUT_OUT and _volume(scan, kept) < CUT_OUT * whole:
+        whole = np.count_nonzero(other.scaled > BACKGROUND) * other.grid.spacing.prod()
+        if scan.mask is None and kept.mean() < CUT_OUT and kept.sum() * scan.grid.spacing.prod() < CUT_OUT * whole:
             mask = ndimage.binary_erosion(ndimage.binary_fill_holes(kept), border_value=1)
             if mask.any():
                 yield replace(pair, **{role: replace(scan, mask=mask)})  # type: ignore[arg-type]
-
-
-def _volume(scan: Scan, voxels: np.ndarray) -> float:
-    return float(np.count_nonzero(voxels) * scan.grid.spacing.prod())

@@ -11,6 +11,7 @@ from data.deform.pairs import Pair
 from data.formats.scans import Grid
 from funcs.deform.losses import LocalCorrelation, fold_penalty
 from funcs.deform.settings import RefineSettings
+from funcs.deform.stages.levels import along_axes, gaussian_weights
 from models.deform.fields import filter_axes, forward_gradient
 from models.warping import sample, sample_nearest, transform_coordinates, voxel_coordinates
 
@@ -20,19 +21,22 @@ FOLD_MARGIN = 0.3
 
 def refine(pair: Pair, field: Tensor, settings: RefineSettings, device: torch.device) -> Tensor:
     """`field` and the result are (D, *fixed shape) in fixed voxels, on the CPU."""
-    grid = _limited(upright(pair.fixed.grid), settings.max_voxels)
+    grid = upright(pair.fixed.grid)
+    factor = min(1, (settings.max_voxels / math.prod(grid.shape)) ** (1 / len(grid.shape)))
+    shape = [max(2, int(side * factor)) for side in grid.shape]
+    grid = rescaled(grid, shape, np.array(grid.shape) / shape)
     # Corrections are in a unit that is equally long on every axis, so that anisotropic voxels bias nothing.
     unit = math.prod(grid.spacing) ** (1 / len(grid.shape))
     spans = np.array(grid.shape) - 1
     cells = np.maximum(np.round(spans * grid.spacing / (settings.control_spacing * unit)), 1).astype(int)
     control = rescaled(grid, (cells + 1).tolist(), spans / cells)
-    blur = [_blur_matrix(side, settings.smoothing).to(device) for side in control.shape]
+    blur = [
+        gaussian_weights(index[:, None] - index, settings.smoothing).to(device)
+        for index in map(torch.arange, control.shape)
+    ]
     enlarge = [_interpolation_matrix(*sides).to(device) for sides in zip(control.shape, grid.shape, strict=True)]
 
-    def along_axes(values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=device).view(-1, *[1] * len(grid.shape))
-
-    voxels_per_unit, cells_per_unit = along_axes(unit / grid.spacing), along_axes(unit / control.spacing)
+    voxels_per_unit, cells_per_unit = (along_axes(unit / each.spacing, device) for each in (grid, control))
     start = (voxel_coordinates(grid.shape) + carry_field(field, pair.fixed.grid, grid)).to(device)
     control_start = carry_field(field, pair.fixed.grid, control).to(device) / cells_per_unit
     start_gradient = forward_gradient(control_start[None]) * cells_per_unit
@@ -73,17 +77,6 @@ def _mask_weights(pair: Pair, grid: Grid, start: Tensor) -> Tensor:
             indices = transform_coordinates(grid.indices_in(placed), points)
             weights *= sample_nearest(torch.from_numpy(scan.mask)[None], indices[None])
     return weights
-
-
-def _limited(grid: Grid, max_voxels: int) -> Grid:
-    factor = min(1, (max_voxels / math.prod(grid.shape)) ** (1 / len(grid.shape)))
-    shape = [max(2, int(side * factor)) for side in grid.shape]
-    return rescaled(grid, shape, np.array(grid.shape) / shape)
-
-
-def _blur_matrix(length: int, sigma: float) -> Tensor:
-    index = torch.arange(length)
-    return (-0.5 * ((index[:, None] - index) / max(sigma, 1e-3)) ** 2).softmax(0)
 
 
 def _interpolation_matrix(old: int, new: int) -> Tensor:
