@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +52,8 @@ class Transform:
         warped = sample(torch.from_numpy(values)[None], indices[None], "border")[0]
         if outside is None:
             return warped.numpy()
-        inside = torch.stack([(a >= -0.5) & (a < n - 0.5) for a, n in zip(indices, self.moving.shape, strict=True)])
-        return torch.where(inside.all(0), warped, warped.new_tensor(outside).view(-1, *[1] * len(indices))).numpy()
+        inside = reduce(and_, ((a >= -0.5) & (a < n - 0.5) for a, n in zip(indices, self.moving.shape, strict=True)))
+        return torch.where(inside, warped, warped.new_tensor(outside).view(-1, *[1] * len(indices))).numpy()
 
     def warp_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
         return sample_nearest(torch.from_numpy(labels)[None], self.moving_indices()[None])[0].numpy()

@@ -52,7 +52,7 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
             "lie alike, leave rigid and affine out of task.inference.stages."
         )
     needs_one_contrast = wanted.uses_network or ("refine" in wanted.stages and wanted.refine.steps)
-    if needs_one_contrast and agreement.opposed > MOST_OPPOSED and _two_contrasts(judge(pair)):
+    if needs_one_contrast and agreement.opposed() > MOST_OPPOSED and _two_contrasts(judge(pair)):
         refusal = (
             "The images seem to differ in contrast, and the network and refinement then invent motion. Use --config "
             "deform/pair."
@@ -68,7 +68,7 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
 
 def _two_contrasts(before_the_field: Agreement) -> bool:
     """Unrelated images are opposed in half their windows too, but their edges do not agree."""
-    return before_the_field.opposed > MOST_OPPOSED and before_the_field.quality > LEAST_AFFINE_QUALITY
+    return before_the_field.opposed() > MOST_OPPOSED and before_the_field.quality > LEAST_AFFINE_QUALITY
 
 
 def _signs_of_failure(result: Registration, agreement: Agreement) -> Iterator[str]:

@@ -27,6 +27,8 @@ def field_scores(field: Tensor, scale: float = 1.0) -> dict[str, float]:
 
     `scale` is the determinant of an affine map that follows the field.
     """
+    if not field.any():
+        return {"sdlogj": 0.0, "folding": 0.0, "movement": 0.0}
     inner = jacobian(field)[tuple(slice(RIM, -RIM) if side > 2 * RIM else slice(None) for side in field.shape[1:])]
     return {
         "sdlogj": float((scale * inner.double() + LOG_OFFSET).clamp(1e-9, 1e9).log().std(correction=0)),

@@ -58,7 +58,7 @@ def fit_deformable(
     if is_needed and not is_needed(*rough):
         return start
     field = carry_field(*fitted(*rough, spacings[-1:], settings.steps), whole)
-    if Judge(pair, TYPICAL_SIDE)(pair, *rough).opposed > OTHER_CONTRAST:
+    if Judge(pair, TYPICAL_SIDE)(pair, *rough).opposed() > OTHER_CONTRAST:
         # Motion within the doubt is faded out, and motion of twice that or more is left as it is.
         doubts = along_axes(EDGE_DOUBT * spacings[-1] / whole.spacing, CPU)
         field *= -(-(field / doubts).square().sum(0)).expm1()

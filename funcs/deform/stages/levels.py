@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 
 import numpy as np
 import torch
@@ -68,7 +70,7 @@ class Level:
         inside = [
             (axis - (side - 1) / 2).abs_() < side / 2 for axis, side in zip(indices, self.grid.shape, strict=True)
         ]
-        return torch.stack(inside).all(0).float()
+        return reduce(and_, inside).float()  # several times faster than `all` along a first axis
 
     def foreground_share(self, part: Tensor) -> float:
         """How many of `part`'s voxels are foreground, over how many of this image's are."""

@@ -5,6 +5,7 @@ from torch import Tensor
 from data.deform.pairs import Pair
 from data.formats.scans import Grid
 from funcs.deform.stages.agreement import Agreement, Judge
+from funcs.deform.stages.levels import shared_box
 from funcs.deform.stages.similarity import OTHER_CONTRAST
 
 # A coarse field raises the quality by up to 0.02 between two stains, where it does harm, and by under 0.005 within one
@@ -19,7 +20,7 @@ class Need:
     """Judges on the finest voxels, whose detail a coarse field has not seen and so cannot have been fitted to."""
 
     def __init__(self, pair: Pair) -> None:
-        self._pair, self._judge = pair, Judge(pair, max(pair.fixed.grid.shape), blurs_evenly=True)
+        self._pair, self._judge = pair, Judge(pair, max(pair.fixed.grid.shape), shared_box(pair), blurs_evenly=True)
         self.reached: Agreement = self._judge(pair)  # by the pair's alignment, and then by the field, if it is needed
 
     def of_field(self, field: Tensor, grid: Grid) -> bool:
@@ -33,7 +34,7 @@ class Need:
     @property
     def is_one_subject(self) -> bool:
         """In one contrast."""
-        return self.reached.quality > ONE_SUBJECT and self.reached.opposed < OTHER_CONTRAST
+        return self.reached.quality > ONE_SUBJECT and self.reached.opposed() < OTHER_CONTRAST
 
     def of_affine(self, rigid: Pair) -> bool:
         return self.reached.quality > AFFINE_GAIN * self._judge(rigid).quality
