@@ -68,7 +68,7 @@ def diagnose(result: Registration, wanted: InferenceSettings, searches: bool = T
 
 def _two_contrasts(before_the_field: Agreement) -> bool:
     """Unrelated images are opposed in half their windows too, but their edges do not agree."""
-    return before_the_field.opposed() > MOST_OPPOSED and before_the_field.quality > LEAST_AFFINE_QUALITY
+    return before_the_field.opposed() > MOST_OPPOSED and before_the_field.quality > LEAST_QUALITY
 
 
 def _signs_of_failure(result: Registration, agreement: Agreement) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The `task:` section. The default sizes are the full setting's; `docs/reference/deform.md` describes each key."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -176,6 +177,7 @@ class InferenceSettings:
 class DeformSettings:
     root: str | None = None
     phantoms: Whole = 0  # without a root, train on this many drawn 2D images
+    group_by: str = "auto"  # who a case is of: "auto", "none", or a regular expression that finds it in its name
     eval_pairs: str | None = None  # a pairs.csv to evaluate in place of the dataset's splits
     grid: WorkingGrid = field(default_factory=WorkingGrid)
     intensity_range: list[float] | None = None  # mapped to 0..1; unset, each image's own percentiles are
@@ -198,6 +200,10 @@ class DeformSettings:
             raise ValueError(f"task.intensity_range is {bounds}; give [low, high], such as [-1000, 400] for lung CT.")
         if sorted(set(self.intensity_percentiles)) != list(self.intensity_percentiles):
             raise ValueError(f"task.intensity_percentiles is {self.intensity_percentiles}; give the lower one first.")
+        try:
+            re.compile(self.group_by)
+        except re.error as error:
+            raise ValueError(f"task.group_by is no regular expression ({error}). Give one, auto or none.") from None
         if self.network.architecture == "drdm":
             self._check_drdm()
         if self.inference.action == "register" and self.inference.uses_network and not self.learns_conditions:

@@ -12,7 +12,6 @@ from torch import nn
 
 from data.deform.datasets import Collection, EvalPairs, LabelledScans, SingleImages, TrainingPairs
 from data.deform.image_files import PICTURE_SUFFIXES
-from data.deform.mean_image import mean_image_fact, mean_image_from
 from data.deform.pairs import PairFiles, list_pairs, read_pair
 from data.deform.phantoms import write_phantoms, write_samples
 from data.deform.scans import ScanFiles, ScanReader
@@ -26,6 +25,7 @@ from funcs.deform.captions import case_vectors, prompt_vector, text_file
 from funcs.deform.evaluation import PairScores, TextRetrieval
 from funcs.deform.inference import write_result, write_variants
 from funcs.deform.inputs import ImageInput, PairInput, image_input, image_inputs, pair_inputs
+from funcs.deform.mean_image import mean_image_fact, mean_image_from
 from funcs.deform.objectives import Objectives
 from funcs.deform.registration import register
 from funcs.deform.settings import DeformSettings
@@ -175,7 +175,7 @@ class DeformTask(Task[DeformSettings]):
 
     @cached_property
     def _splits(self) -> Splits:
-        return read_splits(self._layout)
+        return read_splits(self._layout, hold_out=self.hold_out, group_by=self.settings.group_by)
 
     @cached_property
     def _left_out(self) -> LeftOut:

@@ -3,7 +3,7 @@
 from typing import Any
 
 RENAMED_KEYS = {key: f"inference.{key}" for key in ("action", "network_steps", "refine", "variants", "output")}
-FORMER_DEFAULTS = {"inference.stages": ["network", "refine"], "diffusion.null_condition": "blank"}
+FORMER_DEFAULTS = {"inference.stages": ["network", "refine"], "diffusion.null_condition": "blank", "group_by": "none"}
 
 
 def upgrade(stored: Any) -> None:

@@ -218,12 +218,19 @@ def test_hippocampus_test_pairs_start_from_the_known_overlap(shared_data, tmp_pa
     assert (scores["num_samples"], scores["unregistered_dice"]) == (10, pytest.approx(0.621, abs=0.001))
 
 
-def test_a_scan_replaced_by_one_of_its_size_is_noticed_and_trained_pairs_are_not_scored(tmp_path):
-    for index in range(4):
+def test_the_split_holds_a_replaced_scan_is_noticed_and_trained_pairs_are_not_scored(tmp_path):
+    for index in range(6):
         save(tmp_path / f"data/imagesTr/{index}.nii", texture(index, (16, 16)))
     settings = [f"task.root={tmp_path / 'data'}", "task.text.file=null", "train.max_steps=1", "eval.sets=[]"]
     train(tmp_path / "run", *settings)
-    for index in range(4):
+    scored = Engine(None, "eval", run_dir=tmp_path / "run", overrides=["eval.sets=[val]"]).eval
+    before = scored()["val"]["pairs"]["rows"][0][:2]
+    added = [save(tmp_path / f"data/imagesTr/new_{index}.nii", texture(20 + index, (16, 16))) for index in range(9)]
+    again = Engine(None, "eval", run_dir=tmp_path / "run", output_dir=tmp_path / "again", overrides=["eval.sets=[val]"])
+    assert [row[:2] for row in again.eval()["val"]["pairs"]["rows"]] == [before]
+    for path in added:
+        path.unlink()
+    for index in range(6):
         save(tmp_path / f"data/imagesTr/{index}.nii", texture(9 + index, (16, 16)))
     with pytest.raises(UserError, match="data 'singles'"):
         train(tmp_path / "run", *settings)
