@@ -20,7 +20,7 @@ import numpy as np
 import pyproj
 
 import engines
-from data.formats import crs
+from data.formats.metric_frames import metric_frame
 
 CLASSES = {"ground": [2], "vegetation": [3, 4, 5], "building": [6]}
 COPIED = ("intensity", "return_number", "number_of_returns")
@@ -64,8 +64,8 @@ VARIANTS = {
 def write_variant(source, name, target):
     """Returns the true classes, with 0 for the points that are not scored."""
     cloud = laspy.read(source)
-    across, up = crs.metres_per_unit(source, cloud.header) or (1, 1)
-    xyz, rows = VARIANTS[name]((cloud.xyz - cloud.header.mins) * (across, across, up), np.random.default_rng(0))
+    metres = metric_frame(source, cloud.header).to_metres(cloud.xyz)
+    xyz, rows = VARIANTS[name](metres - metres.min(axis=0), np.random.default_rng(0))
     header = laspy.LasHeader(version="1.2", point_format=1)
     header.scales = np.full(3, 0.001)
     header.add_crs(pyproj.CRS(2263 if name == "feet" else 32631))  # as GeoTIFF keys: a code, and no unit

@@ -41,7 +41,12 @@ def save_random_weights(folder):
 
     config = load_config("lidar/las")
     task = LidarTask(config.task)
-    save_weights(folder, config, {"class_names": task.label_map.names, "surveys": []}, task.build_model().state_dict())
+    save_weights(
+        folder,
+        config,
+        {"class_names": task.label_map.names, "surveys": [], "learnt_classes": []},
+        task.build_model().state_dict(),
+    )
 
 
 def measure(work, count, weights):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from engines.errors import InputError, warn
 
 MAX_RAW_ID = 2**16 - 1
-GROUND, LOW_NOISE = 2, 7  # ASPRS codes
+UNCLASSIFIED, GROUND, BUILDING, LOW_NOISE = (0, 1), 2, 6, 7  # ASPRS codes
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from annotated_types import Ge, Gt
 from numpy.typing import NDArray
 
 from data.file_lists import fingerprint_files
+from data.formats.clouds import POINT_SUFFIXES, read_points
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan import NO_RING, Case, Scan, join
 from engines.errors import InputError
 
 SCAN_SUFFIXES = (".bin", ".npy")
 MAX_SCAN_POINTS = 5_000_000  # a scan goes through the network whole
+_USUAL_RANGE = 200.0  # metres; half of any spinning sensor's points lie nearer
 _NUSCENES_RINGS = 32
 
 
@@ -103,13 +105,43 @@ def read_scan(path: Path, layout: BinLayout, label_map: LabelMap | None = None, 
         rings = np.where(known, _NUSCENES_RINGS - 1 - rows[:, 4], NO_RING)  # nuScenes counts from the bottom
         return Scan.of(rows[:, :3], rings=rings, intensity=rows[:, 3] / _NUSCENES_LAYOUT.intensity_scale)
     rows = np.fromfile(path, "<f4").reshape(count, layout.columns)
-    scan = Scan.of(rows[:, :3], intensity=rows[:, 3] / layout.intensity_scale)
-    # The format has no header. A wrong column count or scale shows as intensities far outside their range.
-    if np.count_nonzero(np.abs(scan.attributes["intensity"] - 0.5) > 1) > 0.05 * count:
+    # The format has no header. A wrong column count shows as intensities far outside their range.
+    return _scaled(path, Scan.of(rows[:, :3], intensity=rows[:, 3]), layout, find_rings)
+
+
+def read_cloud_as_scan(path: Path, layout: BinLayout, find_rings: bool, is_waymo: bool) -> Scan:
+    """A scan that was saved as PCD, PLY, E57 or LAS. Its intensity is taken as that of the dataset's own files is."""
+    if path.suffix.lower() in POINT_SUFFIXES:
+        xyz, fields = read_points(path, MAX_SCAN_POINTS)
+    else:
+        from data.formats import las  # needs the `lidar` extra
+
+        _within_limit(path, las.read_header(path).point_count)
+        chunks = list(las.read_chunks(path))
+        xyz = np.concatenate([np.empty((0, 3)), *map(las.coordinates, chunks)])
+        fields = {"intensity": np.concatenate([[], *(chunk["intensity"] for chunk in chunks)])}
+    named = {name.lower().removeprefix("scalar_"): values for name, values in fields.items()}
+    scan = Scan.of(xyz, **{name: named[name] for name in ("intensity", "elongation") if name in named})
+    placed = xyz[np.isfinite(xyz).all(axis=1)]
+    if len(placed) and (distance := np.median(np.linalg.norm(placed, axis=1))) > _USUAL_RANGE:
         raise InputError(
-            f"{path} does not look like rows of {layout.columns} float32 values with intensity in 0.."
-            f"{layout.intensity_scale:g}. Set task.bin.columns and task.bin.intensity_scale to match it."
+            f"{path} lies {distance:,.0f} units from the origin, and this model labels scans with their sensor there. "
+            "Move it to the sensor's frame, or use a model that was trained on surveys, such as lidar/las."
         )
+    if is_waymo:
+        return replace(scan, attributes={name: np.tanh(values) for name, values in scan.attributes.items()})
+    return _scaled(path, scan, layout, find_rings) if "intensity" in named else scan
+
+
+def _scaled(path: Path, scan: Scan, layout: BinLayout, find_rings: bool) -> Scan:
+    intensity = scan.attributes["intensity"] / np.float32(layout.intensity_scale)
+    if np.count_nonzero(np.abs(intensity - 0.5) > 1) > 0.05 * len(scan):
+        keys = "task.bin.columns and " * (path.suffix.lower() == ".bin") + "task.bin.intensity_scale"
+        raise InputError(
+            f"{path} was read with intensities up to {scan.attributes['intensity'].max():.4g}, where 0.."
+            f"{layout.intensity_scale:g} is expected. Set {keys} to match it."
+        )
+    scan = replace(scan, attributes=scan.attributes | {"intensity": intensity})
     return replace(scan, rings=rings_from_order(scan)) if find_rings else scan
 
 

@@ -128,7 +128,7 @@ def import_checkpoint(source: Path, folder: Path, overrides: Sequence[str] = ())
     except KeyError as error:
         raise OPENPCSEG.refusal(source, f"its layers are not those of {CREDITS[name]}, at {error}") from error
     preset = {"base": f"lidar/semantickitti_{_PRESETS[name]}", "name": f"lidar/openpcseg_{name}"}
-    config = load_config(preset | {"task": {"model": sizes}, "train": {"num_workers": 0}}, overrides)
+    config = load_config(preset | {"task": {"model": sizes}, "train": {"num_workers": 2}}, overrides)
     classes = config.task.label_map.names
     if outputs != len(classes) + 1:
         raise UserError(
@@ -139,8 +139,9 @@ def import_checkpoint(source: Path, folder: Path, overrides: Sequence[str] = ())
     with torch.device("meta"):
         weights = in_our_order(OPENPCSEG.fitted(source, weights, build), build())
     summary = f"{CREDITS[name]} at width {sizes['width']:g} gives each point of a scan one of {len(classes)} classes."
-    facts = {"class_names": classes, "surveys": []}
-    OPENPCSEG.write(source, folder, config, facts, weights, summary, "--mode infer --input_dir SCANS")
+    OPENPCSEG.write(
+        source, folder, config, {"class_names": classes}, weights, summary, "--mode infer --input_dir SCANS"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

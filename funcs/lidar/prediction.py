@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -33,6 +33,15 @@ class Labeller(Protocol):
     def label_map(self) -> LabelMap: ...
 
 
+class Prediction(NamedTuple):
+    labels: NDArray[np.uint8]  # (N,) train ids
+    confidence: NDArray[np.float16]  # (N,) the probability of that class; 0 where the network saw nothing
+
+    @classmethod
+    def blank(cls, points: int) -> "Prediction":
+        return cls(np.ones(points, np.uint8), np.zeros(points, np.float16))
+
+
 def predict(
     model: nn.Module, settings: LidarSettings, classes: Sequence[str], piece: Piece, tta: bool = False
 ) -> NDArray[np.uint8]:
@@ -41,12 +50,12 @@ def predict(
     Non-finite and absurdly distant points stay out of the network. The benchmarks' formats have no "unknown", so they
     take the scan's commonest class.
     """
-    return predict_each(model, settings, classes, [piece], tta)[0]
+    return predict_each(model, settings, classes, [piece], tta)[0].labels
 
 
 def predict_each(
     model: nn.Module, settings: LidarSettings, classes: Sequence[str], pieces: Sequence[Piece], tta: bool = False
-) -> list[NDArray[np.uint8]]:
+) -> list[Prediction]:
     """`predict` for pieces that may share a forward."""
     usable = [piece.scan.usable() for piece in pieces]
     scans = [piece.scan.select(rows) for piece, rows in zip(pieces, usable, strict=True) if rows.any()]
@@ -57,12 +66,14 @@ def predict_each(
             total += more
     results = []
     for piece, rows in zip(pieces, usable, strict=True):
-        labels = np.ones(len(rows), np.uint8)
+        labels, confidence = Prediction.blank(len(rows))
         if rows.any():
-            found = totals.pop(0).argmax(dim=1).cpu().numpy() + 1
+            best = totals.pop(0).max(dim=1)
+            found = best.indices.cpu().numpy() + 1
+            confidence[rows] = best.values.cpu().numpy() / (len(TTA_TURNS) if tta else 1)
             labels[:] = np.bincount(found).argmax()
             labels[rows] = found
-        results.append(labels[piece.own])
+        results.append(Prediction(labels[piece.own], confidence[piece.own]))
     return results
 
 

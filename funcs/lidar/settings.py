@@ -16,7 +16,7 @@ from data.lidar.surveys.settings import SurveySettings
 from data.split_names import SplitChoice
 from models.lidar.minkunet import BLOCKS
 
-SENSOR_CENTRED_MODELS = ("cylinder3d", "rpvnet", "cenet")
+_SENSOR_CENTRED_MODELS = ("cylinder3d", "rpvnet", "cenet")
 
 _LABEL_MAPS = {
     "semantickitti": label_maps.SEMANTICKITTI,
@@ -60,6 +60,8 @@ class InferenceSettings:
     tta: bool = False
     range_vote: bool = True  # CENet: points vote among nearby pixels instead of reading their own
     pictures: bool = True
+    confidence: bool = False  # write the probability of each point's class
+    keep_unlearnt: bool = True  # a survey's own classes stay where the model was never shown them
     keep_classes: list[int] = field(default_factory=list)  # the network sees these points, and their class stays
     noise_depth: Annotated[float, Ge(0.5)] | None = 2.0  # metres under the terrain from which a point is low noise
     heights: bool = False  # add each point's height above the ground
@@ -113,7 +115,7 @@ class LidarSettings:
             raise ValueError(f"task.features is {self.features}; list some of {known}.")
         if self.dataset == "las" and self.las.label_field in self.features:
             raise ValueError(f"task.features holds '{self.las.label_field}', which is the label. Remove it.")
-        if self.dataset == "las" and self.model.name in SENSOR_CENTRED_MODELS:
+        if self.dataset == "las" and self.model.name in _SENSOR_CENTRED_MODELS:
             raise ValueError(f"task.model.name: {self.model.name} needs a spinning sensor. Use minkunet or spvcnn.")
         if self.submit and self.dataset not in ("semantickitti", "scribblekitti", "nuscenes"):
             raise ValueError(f"task.submit: there is no submission format for {self.dataset}. Use --mode infer.")
@@ -133,8 +135,10 @@ class LidarSettings:
         if not set(bias := self.inference.class_bias) <= set(names):
             raise ValueError(f"task.inference.class_bias is {bias}; choose its keys from {names}.")
         written = [ids[0] for ids in self.label_map.classes.values()]
-        if (self.inference.heights or self.inference.terrain_cell) and GROUND not in written:
-            raise ValueError(f"task.inference.heights and terrain_cell need a model with a ground class, id {GROUND}.")
+        if (self.inference.heights or self.inference.terrain_cell) and (GROUND not in written or self.dataset != "las"):
+            raise ValueError(
+                f"task.inference.heights and terrain_cell need a survey model with class {GROUND}, ground."
+            )
         weighable = {*names, *_LABEL_MAPS[self.dataset].names}  # task.classes may drop a class that a preset weighs
         if not set(self.class_weights) <= weighable:
             raise ValueError(f"task.class_weights is {self.class_weights}; choose its keys from {names}.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -17,6 +17,7 @@ from data.lidar.surveys.augment import NO_AUGMENTATION
 from data.lidar.surveys.dataset import SURVEY_SUFFIXES, SurveyDataset
 from data.lidar.training_set import TrainingSet
 from engines import EvalSet, InferInput, Losses, Outputs, Step, Stream, Summed, Task, UserError
+from engines.files import is_stray
 from funcs.lidar import inference
 from funcs.lidar.datasets import Splits
 from funcs.lidar.evaluation import PointScores, SemanticKittiScores, WaymoScores
@@ -26,8 +27,12 @@ from funcs.lidar.settings import LidarSettings
 from funcs.lidar.submissions import NuScenesSubmission, SemanticKittiSubmission
 from models.devices import sent
 
+if TYPE_CHECKING:
+    from funcs.lidar.survey_inference import SurveyClassifier
+
 _DEMO_SAMPLES = 3
 _MOST_PROFILES = 32
+_FEWEST_LEARNT = 100  # training points of a class
 
 
 class LidarTask(Task[LidarSettings]):
@@ -74,10 +79,12 @@ class LidarTask(Task[LidarSettings]):
             write_kitti_scan(self.run_dir / "samples" / f"{index:06d}.bin", scan)
 
     def derive_facts(self) -> dict[str, Any]:
-        profiles = self.splits.training.profiles if isinstance(self.splits.training, SurveyDataset) else []
-        by_density = sorted(profiles, key=lambda profile: profile["density"])
-        some = by_density[: -1 : len(by_density) // _MOST_PROFILES + 1] + by_density[-1:]
-        return {"class_names": self.settings.label_map.names, "surveys": some}
+        facts: dict[str, Any] = {"class_names": self.settings.label_map.names}
+        if isinstance(source := self.splits.training, SurveyDataset):
+            by_density = sorted(source.profiles, key=lambda profile: profile["density"])
+            facts["surveys"] = by_density[: -1 : len(by_density) // _MOST_PROFILES + 1] + by_density[-1:]
+            facts["learnt_classes"] = [name for name, count in source.class_points.items() if count >= _FEWEST_LEARNT]
+        return facts
 
     def describe_data(self) -> str:
         return self.splits.describe()
@@ -115,24 +122,43 @@ class LidarTask(Task[LidarSettings]):
             terms["point_head"] = Summed(cross_entropy(logits.auxiliary[0], batch.point_labels, smoothing), "points")
         return terms
 
+    @cached_property
+    def _survey_classifier(self) -> "SurveyClassifier":
+        from funcs.lidar.survey_inference import SurveyClassifier  # the `lidar` extra is needed for surveys only
+
+        return SurveyClassifier(self)
+
+    def prepare_inference(self) -> Sequence[str]:
+        vars(self).pop("_survey_classifier", None)  # it remembers the last job's predictions
+        return ()
+
     def infer_inputs(self, folder: Path) -> Sequence[InferInput]:
-        return [_prepared(item) for item in super().infer_inputs(folder) if not inference.is_label_file(item.path)]
+        items = super().infer_inputs(folder)
+        return self._with_context(items, [item.path for item in items])
 
     def file_inputs(self, path: Path) -> Sequence[InferInput]:
-        return [_prepared(item) for item in super().file_inputs(path) if not inference.is_label_file(item.path)]
+        beside = [other for other in sorted(path.parent.iterdir()) if not is_stray(other.name)]
+        return self._with_context(super().file_inputs(path), beside)
+
+    def _with_context(self, items: Sequence[InferInput], others: Sequence[Path]) -> list[InferInput]:
+        """A survey's file is read with its neighbours among the `others`, and a Waymo frame with its other return."""
+        items = [item for item in items if not inference.is_label_file(item.path)]
+        if self.settings.dataset != "las":
+            return [replace(i, also_reads=waymo.both_returns(i.path)) if i.path.suffix == ".npy" else i for i in items]
+        from data.lidar.surveys.neighbours import Neighbours
+
+        self.prepare_inference()
+        neighbours = Neighbours([path for path in others if ".labels." not in path.name], self.settings.las)
+        return [replace(item, also_reads=neighbours.of(item.path), alone=True) for item in items]
 
     def read_input(self, item: InferInput) -> Path | inference.LoadedScan:
-        """A survey is too large to read ahead and pass between processes."""
-        if item.path.suffix.lower() in SURVEY_SUFFIXES:
-            return item.path
-        return inference.load_scan(item.path, self.settings)
+        """The model decides what a file is. A survey is too large to read ahead and pass between processes."""
+        return item.path if self.settings.dataset == "las" else inference.load_scan(item.path, self.settings)
 
     def infer_batch(self, model: Any, loaded: Sequence[Any], outputs: Sequence[Outputs]) -> Sequence[Mapping[str, Any]]:
-        if not any(isinstance(item, Path) for item in loaded):
+        if self.settings.dataset != "las":
             return inference.label_scans(self, model, loaded, outputs)
-        from funcs.lidar.survey_inference import classify_survey  # the `lidar` extra is needed for surveys only
-
-        return [classify_survey(self, model, *pair) for pair in zip(loaded, outputs, strict=True)]
+        return [self._survey_classifier(model, *pair) for pair in zip(loaded, outputs, strict=True)]
 
     def describe(self) -> str:
         settings, augment = self.settings, self.settings.augment
@@ -145,9 +171,3 @@ class LidarTask(Task[LidarSettings]):
             f"Lovász-softmax (Berman et al., 2018){extra_terms}, following OpenPCSeg (Liu et al., 2023)."
             + (f" Scans are mixed by {mixing}." if mixing else "")
         )
-
-
-def _prepared(item: InferInput) -> InferInput:
-    if item.path.suffix == ".npy":
-        return replace(item, also_reads=waymo.both_returns(item.path))
-    return replace(item, alone=item.path.suffix.lower() in SURVEY_SUFFIXES)

@@ -18,4 +18,8 @@ FORMER_DEFAULTS: dict[str, Any] = {
 
 def upgrade(stored: Any) -> None:
     if "classes" in stored.facts:
-        stored.facts.update({"surveys": [], "class_names": stored.facts.pop("classes")} | stored.facts)
+        names = stored.facts["class_names"] = stored.facts.pop("classes")
+        if stored.config["task"]["dataset"] == "las":
+            stored.facts.setdefault("surveys", [])
+            # The classes' sizes were not stored. Few training sets hold these two, and a survey's own are the better.
+            stored.facts["learnt_classes"] = [name for name in names if name not in ("water", "bridge")]

@@ -5,17 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from data.formats import las
-from data.formats.clouds import read_points
+from data.formats.clouds import Points
 from data.formats.las_fields import as_las_fields
 from engines.errors import warn
 
 
-def convert_to_las(source: Path, target: Path, max_points: int) -> set[str]:
+def convert_to_las(source: Path, points: Points, target: Path) -> set[str]:
     """Returns the names of the fields that have values.
 
     LAS cannot hold a point with no position. If there are any, `source_index` gives the others' rows in `source`.
     """
-    xyz, columns = read_points(source, max_points)
+    xyz, columns = points
     rows = np.flatnonzero(np.isfinite(xyz).all(axis=1))
     if len(rows) < len(xyz):
         warn(f"{source}: {len(xyz) - len(rows):,} point(s) have no position and are left out; see `source_index`.")

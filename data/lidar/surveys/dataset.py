@@ -1,7 +1,7 @@
 """Labelled surveys as a dataset of tiles, cached on disk so that memory does not grow with the dataset."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +13,16 @@ from data.lidar.label_maps import LabelMap
 from data.lidar.scan import Case, Piece, Scan
 from data.lidar.surveys.profile import Profile, profile_of
 from data.lidar.surveys.settings import SurveySettings
-from data.lidar.surveys.tiles import Tiles, Windows, cut_tiles
+from data.lidar.surveys.tiles import Tiles
+from data.lidar.surveys.windows import Windows
 from data.split_names import SplitChoice, find_splits
 from engines.errors import InputError
-from engines.files import digest, staged
+from engines.files import digest, file_digest, staged
 
 LAYOUT = "classified .las or .laz files, loose or in train/ and val/"
 _LAS_SUFFIXES = (".las", ".laz")
 SURVEY_SUFFIXES = (*_LAS_SUFFIXES, *POINT_SUFFIXES)
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
 
 
 def list_surveys(
@@ -72,7 +73,7 @@ class SurveyDataset:
         self.label_map = label_map
         self.left_out = LeftOut(root)
         self.paths, part = list_surveys(root, splits, settings.val_fraction, choice, self.left_out)
-        self.folders = [self._cached(path, part, cache) for path in self.paths]
+        self.folders = list(self._cached(part, cache))
         self.tiles: list[tuple[int, int]] = []  # (file, tile)
         self.profiles: list[Profile] = []
         points = np.zeros(len(label_map.names) + 1, np.int64)
@@ -83,7 +84,7 @@ class SurveyDataset:
             np.add.at(points, label_map.to_train(ids, path), counts)
             self.left_out.add("noise or withheld point(s)", path, summary["left_out"])
             self.profiles += [summary["profile"]] if len(ids) else []
-            self.tiles += [(file, tile) for tile in range(len(Tiles.open(folder).keys))]
+            self.tiles += [(file, tile) for tile in range(len(Tiles.open(folder, settings.tile).keys))]
         self.class_points = dict(zip(label_map.names, points[1:].tolist(), strict=True))
         if not points[1:].any():
             raise InputError(
@@ -91,29 +92,36 @@ class SurveyDataset:
                 f"'{settings.label_field}'. Use classified surveys, or set task.classes or task.las.label_field."
             )
 
-    def _cached(self, path: Path, part: tuple[float, float], cache: Path) -> Path:
-        settings, status = self.settings, path.stat()
+    def _cached(self, part: tuple[float, float], cache: Path) -> Iterator[Path]:
+        """Each file's folder of tiles. A file is levelled together with its neighbours in the same split."""
+        # These need the `lidar` extra, which driving scans do not.
+        from data.lidar.surveys.files import open_survey
+        from data.lidar.surveys.neighbours import Neighbours
+        from data.lidar.surveys.reader import SurveyReader
+
+        settings = self.settings
+        neighbours, reader = Neighbours(self.paths, settings), SurveyReader(settings, self.attributes)
         reading = (settings.tile, settings.metres_per_unit, settings.label_field, list(self.attributes), part)
         points = (settings.above_terrain, list(settings.leave_out), settings.leave_out_withheld)
-        identity = (_CACHE_FORMAT, str(path.resolve()), status.st_size, status.st_mtime_ns, reading, points)
-        folder = cache / digest(repr(identity))[:20]
-        if not folder.is_dir():
-            with staged(folder, first_wins=True) as partial:  # runs may share a cache
-                self._write(path, part, partial)
-        return folder
+        contents = {path: file_digest(path) for path in self.paths}
+        for path in self.paths:
+            others = neighbours.of(path)
+            identity = (_CACHE_FORMAT, [contents[file] for file in (path, *others)], reading, points)
+            if not (folder := cache / digest(repr(identity))[:20]).is_dir():
+                with open_survey(path, settings) as file, staged(folder, first_wins=True) as partial:
+                    tiles = reader.read(file, others, labelled=True)[0]
+                    tiles = tiles.select(tiles.file_rows >= 0) if others else tiles
+                    left_out = file.header.point_count - len(tiles.xyz) if part[0] == 0 else 0  # once for two parts
+                    self._write(tiles.from_corner(file.box[0], part), left_out, partial)
+            yield folder
 
-    def _write(self, path: Path, part: tuple[float, float], folder: Path) -> None:
-        from data.lidar.surveys.files import open_survey  # laspy is needed for surveys only
-
-        with open_survey(path, self.settings) as file:
-            whole = cut_tiles(file, self.settings, self.attributes, labelled=True)
-        survey = whole.between(part, self.settings.tile)
+    def _write(self, tiles: Tiles, left_out: int, folder: Path) -> None:
         folder.mkdir(parents=True)
-        survey.save(folder)
+        tiles.save(folder)
         summary = {
-            "labels": np.array(np.unique(survey.labels, return_counts=True)).tolist(),
-            "left_out": file.header.point_count - len(whole.xyz) if part[0] == 0 else 0,  # once for the two parts
-            "profile": profile_of(survey, self.attributes) if len(survey.xyz) else None,
+            "labels": np.array(np.unique(tiles.labels, return_counts=True)).tolist(),
+            "left_out": left_out,
+            "profile": profile_of(tiles, self.attributes) if len(tiles.xyz) else None,
         }
         (folder / "summary.json").write_text(json.dumps(summary))
 
@@ -130,7 +138,7 @@ class SurveyDataset:
         return self._mapped(self._windows(file).random(tile, rng), file)
 
     def _windows(self, file: int) -> Windows:
-        return Windows(Tiles.open(self.folders[file]), self.settings, self.attributes)
+        return Windows(Tiles.open(self.folders[file], self.settings.tile), self.settings, self.attributes)
 
     def _mapped(self, scan: Scan, file: int) -> Scan:
         return replace(scan, labels=self.label_map.to_train(scan.labels, self.paths[file]))

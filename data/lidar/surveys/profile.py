@@ -16,11 +16,11 @@ _DENSITY_FACTOR = 4
 _BRIGHTNESS_GAP = 0.12  # mean difference of the inner quantiles, in which a file's mean is 0.46 and the top is 1
 
 
-def profile_of(survey: Tiles, attributes: Sequence[str]) -> Profile:
-    """The survey has points."""
-    sample = survey.attributes[:: len(survey.xyz) // _SAMPLED_POINTS + 1]
+def profile_of(tiles: Tiles, attributes: Sequence[str]) -> Profile:
+    """There are points."""
+    sample = tiles.attributes[:: len(tiles.xyz) // _SAMPLED_POINTS + 1]
     quantiles = np.quantile(np.nan_to_num(sample), _QUANTILES, axis=0).T.round(4).tolist()
-    return {"density": round(survey.density(), 3), "quantiles": dict(zip(attributes, quantiles, strict=True))}
+    return {"density": round(tiles.density(), 3), "quantiles": dict(zip(attributes, quantiles, strict=True))}
 
 
 def differences(profile: Profile, trained: Sequence[Profile]) -> Iterator[str]:

@@ -1,168 +1,109 @@
-"""The bare ground under an unclassified survey, whatever its slope, its low noise and the width of its roofs.
+"""The terrain under a survey, in blocks that are fixed to the map, and its points' heights above it."""
 
-Of each cell's lowest point, those in pits, on narrow objects (by the growing openings of Pingel, Clarke and McBride,
-2013) and on wide roofs (by the steps around them, after Sithole and Vosselman, 2005) are dropped. Lengths are metres.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft, ndimage, sparse
 
-from data.lidar.surveys.surface import Floats, Surface, by_block, cell_keys, near_block, sample
+from data.lidar.surveys.cells import Cells, accompanied, relief, terrain_cell
+from data.lidar.surveys.ground_filter import Ground, Mask, find_ground
+from data.lidar.surveys.neighbours import Index, by_block
+from data.lidar.surveys.surface import Floats, Surface, one_per_cell
+from data.lidar.surveys.tiles import Tiles, square_counts
 
-_POINTS_PER_CELL = 4  # at least; cells grow past 1 m to hold them
-_TREND_CELLS = 24  # the side of the squares whose median slopes make the trend
-_PIT_WINDOW, _PIT_RANK, _PIT_DEPTH = 15, 11, 0.7  # a pit lies this far below all but a few cells of its window
-_SUNK = 0.2  # further below the terrain than the scatter of ground points
-_NARROW_RADIUS = 20.0
-_WALL = 2.0  # the lowest step that is taken for a building's side
-_SMALLEST_WIDE_ROOF = 200.0  # square metres
-_WALLED_SHARE = 0.4  # of a wide roof's outline; one in the corner of a file has walls along half
+_SUNK = 0.2  # metres; further below the terrain than the scatter of ground points
+_ON_LEVEL = 0.25  # metres
+_STEPS = [np.array(step) for step in product((-1, 0, 1), repeat=2)]
 
 
-def terrain_cell(density: float) -> float:
-    """The finest detail that `density` points per square metre support."""
-    return max(1.0, round(2 * (_POINTS_PER_CELL / density) ** 0.5) / 2)
+class Block(NamedTuple):
+    density: float
+    surface: Surface  # through the ground's lowest points
+    ground: Ground
+
+    @classmethod
+    def of(cls, cells: Cells) -> "Block":
+        density = float(np.median(square_counts(cells["xyz"][:, :2], cells["points"])))
+        ground = find_ground(cells, terrain_cell(density))
+        return cls(density, Surface.through(ground.points, terrain_cell(density)), ground._replace(points=np.empty(0)))
+
+    def read(self, grid: NDArray[Any], xy: Floats, step: NDArray[Any] = _STEPS[4]) -> NDArray[Any]:
+        """One of `ground`'s grids at these places, or `step` cells from them."""
+        where = (np.floor(xy[:, :2] / self.surface.cell) - self.ground.corner + step).astype(np.int64)
+        return grid[tuple(where.clip(0, np.array(grid.shape) - 1).T)]
+
+    def heights(self, xyz: Floats) -> Floats:
+        """No smooth surface follows a bank or a step closely, so there the cells around decide what lies on it."""
+        heights, ground = xyz[:, 2] - self.surface.at(xyz), self.ground
+        by_bank, by_step = self.read(ground.banks, xyz), self.read(ground.steps, xyz)
+        rows = np.flatnonzero(by_bank | by_step)
+        above = xyz[rows, 2] - np.array([self.read(ground.levels, xyz[rows], step) for step in _STEPS])  # (9, n)
+        is_ground = by_step[rows] & (np.abs(above) < _ON_LEVEL).any(axis=0)
+        if by_bank.any():
+            is_sheet = accompanied(xyz, self.density)
+            is_sheet[is_sheet] = ~relief(xyz[is_sheet], self.density)[0]
+            is_ground |= (by_bank & is_sheet)[rows] & (above > -_ON_LEVEL).any(axis=0) & (above < _ON_LEVEL).any(axis=0)
+        heights[rows[is_ground]] = 0
+        return heights
+
+    def depths(self, xyz: Floats) -> Floats:
+        """A smooth surface passes above the foot of a wall, so depths are taken from its lowest part nearby."""
+        around = [self.surface.at(xyz[:, :2] + 2 * self.surface.cell * step) for step in _STEPS]
+        return np.minimum(xyz[:, 2] - np.min(around, axis=0), -_SUNK)
 
 
-def estimate_terrain(parts: Callable[[], Iterable[Floats]], density: float) -> Surface:
-    """`parts()` gives the survey's (n, 3) points a patch at a time, and is called twice. No patch is empty."""
-    cell = terrain_cell(density)
-    company = int(np.clip(density * cell**2 / 6, 1, 4))
-    lowest = np.concatenate([one_per_cell(_accompanied(xyz, cell, company), cell) for xyz in parts()])
-    lowest = np.asfortranarray(lowest[np.argsort(lowest[:, 0], kind="stable")])
-    is_ground = np.zeros(len(lowest), bool)
-    for block, own in by_block(lowest, cell):
-        rows = near_block(lowest, block, cell)
-        is_ground[own] = _on_ground(lowest[rows], cell)[np.searchsorted(rows, own)]
-    rough = Surface(lowest[is_ground] if is_ground.any() else lowest, cell)
+@dataclass(frozen=True)
+class Terrain:
+    block: Callable[[Index], Block]
 
-    # On level ground a cell's lowest point is its noisiest, and on a slope it is the one furthest downhill. Choosing
-    # again by height above the first surface treats both alike.
-    chosen = []
-    for xyz in parts():
-        heights = xyz[:, 2] - rough.at(xyz)
-        near = (heights > -0.3 * cell) & (heights < 0.15 * cell)
-        chosen.append(one_per_cell(xyz[near], cell, heights[near], quantile=0.25))
-    return Surface(np.concatenate(chosen), cell) if any(map(len, chosen)) else rough
+    def parts(self, xy: NDArray[Any]) -> Iterator[tuple[Block, NDArray[np.int64]]]:
+        return ((self.block(index), rows) for index, rows in by_block(xy))
 
+    def at(self, xy: NDArray[Any]) -> Floats:
+        heights = np.empty(len(xy))
+        for block, rows in self.parts(xy):
+            heights[rows] = block.surface.at(xy[rows])
+        return heights
 
-def heights_above(terrain: Surface, xyz: Floats) -> Floats:
-    """A smooth surface passes above the foot of a wall or cliff, so depths are taken from its lowest part nearby."""
-    heights = xyz[:, 2] - terrain.at(xyz)
-    sunk = np.flatnonzero(heights < -_SUNK)
-    around = (terrain.at(xyz[sunk, :2] + 2 * terrain.cell * np.array(step)) for step in product((-1, 0, 1), repeat=2))
-    heights[sunk] = np.minimum(xyz[sunk, 2] - np.min(list(around), axis=0), -_SUNK)
-    return heights
+    def is_unsettled(self, xy: NDArray[Any]) -> Mask:
+        found = np.zeros(len(xy), bool)
+        for block, rows in self.parts(xy):
+            found[rows] = block.ground.unsettled.any() and block.read(block.ground.unsettled, xy[rows])
+        return found
 
-
-def one_per_cell(xyz: Floats, cell: float, heights: Floats | None = None, quantile: float = 0.0) -> Floats:
-    """Each cell's point at this quantile of `heights`, which are z unless given."""
-    keys = cell_keys(xyz, cell)
-    order = np.argsort(xyz[:, 2] if heights is None else heights, kind="stable")
-    order = order[np.argsort(keys[order], kind="stable")]
-    starts = np.flatnonzero(np.diff(keys[order], prepend=keys[order[:1]] - 1))
-    return xyz[order[starts + (np.diff(starts, append=len(order)) * quantile).astype(np.int64)]]
-
-
-def _accompanied(xyz: Floats, cell: float, company: int) -> Floats:
-    """Without the points that have fewer than `company` others in the 27 flat boxes around them, unless all do."""
-    boxes = np.floor(xyz / (cell, cell, cell / 2)).astype(np.int64)
-    keys, inverse, counts = np.unique(
-        (boxes - boxes[0]) @ np.array([2**48, 2**32, 1]), return_inverse=True, return_counts=True
-    )
-    running, around = np.append(0, counts.cumsum()), np.zeros_like(counts)
-    for east, north in product((-(2**48), 0, 2**48), (-(2**32), 0, 2**32)):
-        column = keys + east + north
-        around += running[np.searchsorted(keys, column + 2)] - running[np.searchsorted(keys, column - 1)]
-    kept = around[inverse] > company
-    return xyz[kept] if kept.any() else xyz
+    def level(self, tiles: Tiles) -> None:
+        """Turn z into the height above the terrain."""
+        chosen, cells = [], []
+        for span, xyz in tiles:
+            heights = np.empty(len(xyz))
+            for block, rows in self.parts(xyz):
+                cell, part = block.surface.cell, xyz[rows]
+                rough = np.column_stack([part[:, :2], block.heights(part)])
+                # On level ground a cell's lowest point is its noisiest, and on a slope it is the one furthest downhill.
+                # Choosing again by height above the first surface treats both alike.
+                is_sunk = rough[:, 2] < -0.3 * cell
+                chosen.append(one_per_cell(rough[~is_sunk & (rough[:, 2] < 0.15 * cell)], cell, quantile=0.25))
+                rough[is_sunk, 2] = block.depths(part[is_sunk])
+                heights[rows] = rough[:, 2]
+            tiles.xyz[span, 2] = heights
+            cells.append(cell)
+        correction = Correction(np.concatenate(chosen), levels=1)
+        for (span, xyz), cell in zip(tiles, cells, strict=True):
+            tiles.xyz[span, 2] -= correction.at(xyz, cell)
 
 
-def _on_ground(lowest: Floats, cell: float) -> NDArray[np.bool_]:
-    where = lowest[:, :2] / cell - np.floor(lowest[:, :2].min(axis=0) / cell)
-    cells = tuple(where.astype(np.int64).T)
+class Correction:
+    """What to add to the terrain so that it passes through ground points, given as (x, y, height above it)."""
 
-    def raster(values: Floats) -> Floats:
-        """Infinite where a cell is empty, as it is below where a cell has been dropped."""
-        grid = np.full(where.max(axis=0).astype(int) + 1, np.inf)
-        np.minimum.at(grid, cells, values)
-        return grid
+    def __init__(self, points: Floats, levels: int) -> None:
+        self._points, self._levels = np.asfortranarray(points[np.argsort(points[:, 0], kind="stable")]), levels
 
-    levelled = lowest[:, 2] - sample(_trend(raster(lowest[:, 2])), where / _TREND_CELLS + 0.5)
-    grid = raster(levelled)
-    surroundings = ndimage.rank_filter(grid, _PIT_RANK, _PIT_WINDOW, mode="constant", cval=np.inf)
-    grid[np.isfinite(surroundings) & (grid < surroundings - _PIT_DEPTH * cell)] = np.inf
-    grid[_narrow_objects(_filled(grid), cell)] = np.inf
-    for _ in range(3):  # a roof may stand on another
-        roofs = _wide_roofs(grid, cell) if np.isfinite(grid).any() else np.zeros(grid.shape, bool)
-        if not roofs.any():
-            break
-        grid[roofs] = np.inf
-    if not np.isfinite(grid).any():
-        return np.zeros(len(lowest), bool)
-    # A median keeps steps and slopes. It drops lone bumps and dents, and takes back ground that was dropped in error.
-    return np.abs(levelled - ndimage.median_filter(_filled(grid), 5, mode="nearest")[cells]) < 0.25 * cell
-
-
-def _filled(grid: Floats) -> Floats:
-    """Each empty cell takes its nearest neighbour's height."""
-    return grid[tuple(ndimage.distance_transform_edt(np.isinf(grid), return_distances=False, return_indices=True))]
-
-
-def _trend(grid: Floats) -> Floats:
-    """The lie of the land, at the centres of squares, with one more all round. Median slopes do not see walls."""
-    shape = tuple(-(-np.array(grid.shape) // _TREND_CELLS))
-    known = np.where(np.isinf(grid), np.nan, grid)
-    rises = [_median_per_square(np.diff(known, axis=axis), shape) * _TREND_CELLS for axis in (0, 1)]
-    # The heights whose differences best match those rises solve Poisson's equation, which a cosine transform does.
-    rises = [np.pad(rise, 1, mode="edge") for rise in rises]
-    east, north = (rises[0][1:] + rises[0][:-1]) / 2, (rises[1][:, 1:] + rises[1][:, :-1]) / 2
-    divergence = np.diff(east, axis=0, prepend=0, append=0) + np.diff(north, axis=1, prepend=0, append=0)
-    across, along = (2 * np.cos(np.pi * np.arange(size) / size) - 2 for size in divergence.shape)
-    eigenvalues = across[:, None] + along
-    eigenvalues[0, 0] = np.inf
-    return fft.idctn(fft.dctn(divergence) / eigenvalues)
-
-
-def _median_per_square(slopes: Floats, shape: tuple[Any, ...]) -> Floats:
-    """Over the square and half of each neighbour. A square with few slopes borrows the nearest one's median."""
-    medians, half = np.full(shape, np.inf), _TREND_CELLS // 2
-    for square in np.ndindex(shape):
-        window = slopes[tuple(slice(max(i * _TREND_CELLS - half, 0), (i + 1) * _TREND_CELLS + half) for i in square)]
-        gentle = window[np.abs(window) < _WALL]
-        if len(gentle) >= 50:
-            medians[square] = np.median(gentle)
-    return _filled(medians) if np.isfinite(medians).any() else np.zeros(shape)
-
-
-def _narrow_objects(surface: Floats, cell: float) -> NDArray[np.bool_]:
-    """As the window grows, a hill loses a little height at each step, and an object loses all of it at one."""
-    objects = np.zeros(surface.shape, bool)
-    for radius in range(1, int(_NARROW_RADIUS / cell) + 1):
-        opened = ndimage.grey_opening(surface, 2 * radius + 1, mode="nearest")
-        objects |= surface - opened > min((0.15 + 0.15 * radius) * cell, _WALL)
-        surface = opened
-    return objects
-
-
-def _wide_roofs(grid: Floats, cell: float) -> NDArray[np.bool_]:
-    """Connected patches with a wall down along much of their outline, in which the edge of the data counts too."""
-    heights, index = _filled(grid).ravel(), np.arange(grid.size).reshape(grid.shape)
-    first, second = np.append(index[:-1], index[:, :-1]), np.append(index[1:], index[:, 1:])
-    steps = heights[first] - heights[second]
-    joined = np.abs(steps) < _WALL / 2 * cell
-    links = sparse.coo_array((joined[joined], (first[joined], second[joined])), shape=(grid.size, grid.size))
-    count, patches = sparse.csgraph.connected_components(links, directed=False)
-    apart = patches[first] != patches[second]
-    sides, drops = patches[np.append(first[apart], second[apart])], np.append(steps[apart], -steps[apart])
-    edge = patches[np.concatenate([index[0], index[-1], index[:, 0], index[:, -1]])]
-    outline = np.bincount(np.append(sides, edge), minlength=count)
-    # A wall up counts against a patch, since a terrace has one on one side and a wall down on the other.
-    walled = np.bincount(sides, np.sign(drops) * (np.abs(drops) > _WALL), count) > _WALLED_SHARE * outline
-    wide = np.bincount(patches[np.isfinite(grid).ravel()], minlength=count) * cell**2 > _SMALLEST_WIDE_ROOF
-    return (walled & wide)[patches].reshape(grid.shape) & np.isfinite(grid)
+    def at(self, xy: NDArray[Any], cell: float) -> Floats:
+        """At places that lie close together, with detail down to `cell`."""
+        reach, points = 2 ** (self._levels + 1) * cell, self._points
+        low, high = xy[:, :2].min(axis=0) - reach, xy[:, :2].max(axis=0) + reach
+        strip = points[slice(*np.searchsorted(points[:, 0], [low[0], high[0]]))]
+        return Surface.near(strip[(strip[:, 1] >= low[1]) & (strip[:, 1] <= high[1])], cell, self._levels).at(xy)
