@@ -81,7 +81,7 @@ class SurveyClassifier:
         settings, count = self._settings, len(tiles.xyz)
         windows, found = Windows(tiles, settings.las, settings.attributes), Prediction.blank(count)
         is_own = tiles.file_rows >= 0
-        owned = np.flatnonzero(np.logical_or.reduceat(is_own, tiles.edges[:-1])) if count else ()
+        owned = np.flatnonzero(np.logical_or.reduceat(is_own, tiles.edges[:-1])).tolist() if count else []
 
         def run(piece: Piece) -> Prediction:
             return predict_each(model, settings, self._task.label_map.names, [piece], settings.inference.tta)[0]
@@ -128,7 +128,7 @@ class SurveyClassifier:
         if depth is None or not settings.las.above_terrain or LOW_NOISE in settings.label_map.raw_ids:
             return np.zeros(len(relabelled), bool)
         noise = relabelled & (tiles.xyz[:, 2] < -depth)
-        if (share := np.count_nonzero(noise) / max(np.count_nonzero(relabelled), 1)) > _MOST_NOISE:
+        if noise.any() and (share := noise[relabelled].mean()) > _MOST_NOISE:
             outputs.warn(
                 f"{share:.1%} of the points lie over {depth:g} m under the terrain, and were classed as low noise. "
                 "Check them: the terrain may be wrong there."

@@ -6,14 +6,14 @@ import laspy
 import numpy as np
 
 from data.lidar.surveys.files import open_survey
-from data.lidar.surveys.tiles import cut_tiles
+from data.lidar.surveys.reader import SurveyReader
 
 POINTS = 200
 
 
 def read_survey(path, settings, attributes):
     with open_survey(path, settings) as file:
-        return cut_tiles(file, settings, attributes)
+        return SurveyReader(settings, attributes).read(file)[0]
 
 
 def _save(path, array):

@@ -68,13 +68,13 @@ def test_training_says_what_it_understood(run_dir):
 def test_noise_withheld_and_chosen_classes_are_kept_and_strays_become_noise(run_dir, tmp_path):
     xyz, truth = village()
     classes = np.ones(COUNT, np.uint8)
-    classes[:10], classes[10:20], classes[20:30], classes[30:40] = 7, 18, 4, 9
+    classes[:10], classes[10:20], classes[20:30], classes[30:40] = 7, 18, 4, 6
     xyz[:30, 2] += np.repeat([-8, 90, 3], 10)
     xyz[40:45, 2] -= 20
     write(tmp_path / "in/noisy.laz", xyz, classes, withheld=(np.arange(COUNT) // 10 == 2))
     intensity = laspy.read(tmp_path / "in/noisy.laz").intensity[30:]
     write(tmp_path / "in/without.laz", xyz[30:], classes[30:], intensity=intensity)
-    lines = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.keep_classes=[9]")
+    lines = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.keep_classes=[6]")
     found, without = (np.array(laspy.read(output(tmp_path, line)).classification) for line in lines.values())
     assert found[:45].tolist() == [*classes[:40], *[7] * 5]
     assert np.mean(found[30:] == without) > 0.999
@@ -82,6 +82,89 @@ def test_noise_withheld_and_chosen_classes_are_kept_and_strays_become_noise(run_
     line = lines["noisy.laz"]
     assert (line["kept"], line["low_noise"], sum(line["classes"].values())) == (40, 5, COUNT - 45)
     assert not line.get("warnings")
+
+
+def test_classes_that_were_never_learnt_stay(run_dir, tmp_path):
+    xyz, truth = village()
+    classes = np.r_[np.repeat([9, 14, 5, 6, 1, 0], 10), truth[60:]]
+    write(tmp_path / "in/a.laz", xyz, classes)
+    line = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.confidence=true")["a.laz"]
+    cloud = laspy.read(output(tmp_path, line))
+    assert np.array_equal(np.array(cloud.classification)[:60], np.r_[classes[:30], truth[30:60]])
+    assert cloud.confidence[:30].max() == 0 < 1 / 6 < cloud.confidence[30:].min() <= cloud.confidence.max() <= 1
+    line = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.keep_unlearnt=false")["a.laz"]
+    assert np.array_equal(np.array(laspy.read(output(tmp_path, line)).classification)[:60], truth[:60])
+
+
+def test_a_roof_with_too_little_ground_around_it_is_left_as_it_was(run_dir, tmp_path):
+    x, y = np.random.default_rng(0).uniform(0, 60, (2, 9000))
+    roof = x > 12
+    xyz = np.c_[x, y, 9.0 * roof] + ORIGIN
+    write(tmp_path / "in/wall.laz", xyz, np.ones(len(x), int))
+    write(tmp_path / "in/roof.laz", xyz[roof], np.full(roof.sum(), 6))
+    lines = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.heights=true")
+    cloud = laspy.read(output(tmp_path, lines["wall.laz"]))
+    assert np.mean(cloud.classification == np.where(roof, 1, 2)) > 0.98
+    assert np.mean(np.isnan(cloud.HeightAboveGround) == roof) > 0.98
+    assert set(laspy.read(output(tmp_path, lines["roof.laz"])).classification) == {6}
+    assert all("may be a roof" in " ".join(line["warnings"]) for line in lines.values())
+
+
+def test_files_are_classified_with_their_neighbours_and_again_when_one_changes(run_dir, tmp_path):
+    x, y = np.random.default_rng(0).uniform(0, 75, (2, 12_000))
+    roof, pieces = (abs(x - 37) < 25) & (abs(y - 37) < 25), (x // 25 * 3 + y // 25).astype(int)
+    xyz = np.c_[x, y, 6.0 * roof] + ORIGIN
+    write(tmp_path / "in/whole.las", xyz, 0 * pieces, intensity=np.full(len(x), 500))
+    for number in range(9):
+        rows = pieces == number
+        write(tmp_path / f"in/{number}.las", xyz[rows], 0 * pieces[rows], intensity=np.full(rows.sum(), 500))
+
+    def classes(line):
+        return np.array(laspy.read(output(tmp_path, line)).classification)
+
+    lines = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.terrain_cell=1")
+    whole = classes(lines["whole.las"])
+    assert np.mean(whole == np.where(roof, 6, 2)) > 0.97
+    for number in range(9):
+        assert np.mean(classes(lines[f"{number}.las"]) == whole[pieces == number]) > 0.998
+    with rasterio.open(output(tmp_path, lines["4.las"], "terrain")) as raster:
+        assert abs(raster.read(1, masked=True) - ORIGIN[2]).max() < 0.01
+
+    for number in (0, 1, 2, 3, 5, 6, 7, 8):  # the middle file is now part of a plain
+        rows = pieces == number
+        write(tmp_path / f"in/{number}.las", xyz[rows] * [1, 1, 0] + [0, 0, ORIGIN[2] + 6], 0 * pieces[rows])
+    lines = infer(run_dir, tmp_path / "in", tmp_path / "out", "task.inference.terrain_cell=1")
+    assert np.mean(classes(lines["4.las"]) == 2) > 0.97
+
+
+def test_a_damaged_neighbour_fails_alone(run_dir, tmp_path):
+    xyz, classes = village()
+    write(tmp_path / "in/a.laz", xyz, classes)
+    write(tmp_path / "in/b.laz", xyz + np.array([40, 0, 8]), classes)
+    (tmp_path / "in/b.laz").write_bytes((tmp_path / "in/b.laz").read_bytes()[:-3000])
+    lines = infer(run_dir, tmp_path / "in", tmp_path / "out")
+    assert "b.laz" in lines["b.laz"]["error"]
+    assert "b.laz" in lines["a.laz"]["warnings"][0]
+
+
+@pytest.mark.parametrize("epsg", [4326, 4978])
+def test_degrees_and_earth_centred_files_get_the_classes_of_projected_ones(run_dir, tmp_path, epsg):
+    xyz, truth = village()
+    places = np.c_[
+        *pyproj.Transformer.from_crs(pyproj.CRS(32618).to_3d(), pyproj.CRS(epsg).to_3d(), True).transform(*xyz.T)
+    ]
+    header = laspy.LasHeader(version="1.4", point_format=6)
+    header.offsets, header.scales = np.floor(places[0]), [1e-8, 1e-8, 1e-3] if epsg == 4326 else [1e-3] * 3
+    header.add_crs(pyproj.CRS(epsg))
+    cloud = laspy.LasData(header)
+    cloud.xyz, cloud.intensity = places, np.random.default_rng(0).integers(0, 4096, COUNT)
+    cloud.write(tmp_path / "a.las")
+    line = infer(run_dir, tmp_path / "a.las", tmp_path / "out", "task.inference.terrain_cell=1")["a.las"]
+    found = laspy.read(output(tmp_path, line))
+    assert np.array_equal([found.X, found.Y, found.Z], [cloud.X, cloud.Y, cloud.Z])
+    assert np.mean(found.classification == truth) > 0.98
+    with rasterio.open(output(tmp_path, line, "terrain")) as raster:
+        assert next(raster.sample([ORIGIN[:2] + 20.5])) == pytest.approx(land(*ORIGIN[:2] + 20.5), abs=0.1)
 
 
 def test_unfamiliar_surveys_get_a_warning_that_names_the_cause(run_dir, tmp_path):

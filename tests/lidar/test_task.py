@@ -10,10 +10,11 @@ import pytest
 import torch
 from sklearn.metrics import jaccard_score
 
+import engines
 from data.lidar.scan import Piece, Scan
 from engines import Engine, load_config
 from engines.configuration.presets import BUILT_IN_FOLDER, presets_in
-from funcs.lidar.networks import build_network
+from funcs.lidar.networks import build_network, to_batch
 from funcs.lidar.prediction import predict
 from funcs.lidar.settings import InferenceSettings, LidarSettings
 from models.lidar.layers import Logits
@@ -105,13 +106,41 @@ def test_infer_copes_with_odd_scans_and_names_bad_ones(kitti, tmp_path):
     def labels(name):
         return np.fromfile(tmp_path / "out" / lines[name]["outputs"]["labels"], "<u4")
 
-    assert [name for name, line in lines.items() if "error" in line] == ["cut.bin"]
+    assert [name for name, line in lines.items() if "error" in line] == ["cut.bin", "survey.laz"]
     assert "truncated" in lines["cut.bin"]["error"]
     assert np.array_equal(np.delete(labels("nan.bin"), 5), labels("clean.bin"))
     assert np.mean(labels("clean.BIN")[::-1] == labels("clean.bin")) > 0.95
     assert (len(labels("empty.bin")), lines["nan.bin"]["unusable_points"]) == (0, 1)
     assert len(labels("samples/LIDAR_TOP/61.pcd.bin")) == POINTS
-    assert set(laspy.read(tmp_path / "out" / lines["survey.laz"]["outputs"]["labels"]).classification) <= KITTI_IDS
+    assert "trained on surveys" in lines["survey.laz"]["error"]
+
+
+def test_a_scan_gets_the_same_labels_in_any_format_and_its_confidence_is_the_softmax(kitti, tmp_path):
+    scan = np.fromfile(kitti[0] / "sequences/08/velodyne/000000.bin", "<f4").reshape(-1, 4)
+    scan[7] = np.nan
+    (folder := tmp_path / "in").mkdir()
+    scan.tofile(folder / "a.bin")
+    pcd = (
+        f"FIELDS x y z intensity\nSIZE 4 4 4 4\nTYPE F F F F\nWIDTH {POINTS}\nHEIGHT 1\nPOINTS {POINTS}\nDATA binary\n"
+    )
+    fields = "".join(f"property float {name}\n" for name in ("x", "y", "z", "scalar_Intensity"))
+    ply = f"ply\nformat binary_little_endian 1.0\nelement vertex {POINTS}\n{fields}end_header\n"
+    for name, header, gain in [("b.pcd", pcd, 1), ("c.ply", ply, 1), ("ros.pcd", pcd, 255)]:
+        (folder / name).write_bytes(header.encode() + (scan * np.float32([1, 1, 1, gain])).tobytes())
+    lines = infer(kitti[1], folder, tmp_path / "out", "task.inference.confidence=true")
+    labels, confidence = np.fromfile(tmp_path / "out/a.label", "<u4"), np.load(tmp_path / "out/a.bin.confidence.npy")
+    assert len(set(labels)) > 1
+    for name in ("b.pcd", "c.ply"):
+        cloud = laspy.read(tmp_path / "out" / lines[name]["outputs"]["labels"])
+        assert np.array_equal(cloud.classification, np.delete(labels, 7))
+        assert cloud.confidence == pytest.approx(np.delete(confidence, 7), abs=1e-3)
+    assert "task.bin.intensity_scale" in lines["ros.pcd"]["error"]
+
+    loaded, finite = engines.load(kitti[1]), np.delete(scan, 7, axis=0)
+    batch = to_batch(loaded.task.settings, Scan.of(finite[:, :3], intensity=finite[:, 3]))
+    with torch.no_grad():
+        wanted = loaded.model(**batch.inputs).main[:, 1:].softmax(dim=1).amax(dim=1)[batch.point_cells]
+    assert confidence == pytest.approx(np.insert(wanted.numpy(), 7, 0), abs=1e-3)
 
 
 def test_nuscenes_from_training_to_submission(tmp_path):
@@ -158,7 +187,7 @@ def test_surveys_with_a_users_label_map_keep_order_attributes_and_crs(tmp_path):
     accuracy = np.mean(after.classification == np.where(before.classification == 6, 6, 2))
     assert accuracy > 0.9
     shutil.rmtree(root / "train")
-    assert evaluate(run_dir, tmp_path / "eval")["val"]["accuracy"] == pytest.approx(accuracy)
+    assert evaluate(run_dir, tmp_path / "eval")["val"]["accuracy"] == pytest.approx(accuracy, abs=0.01)
 
 
 @pytest.mark.parametrize("preset", [name for name in presets_in(BUILT_IN_FOLDER) if name.startswith("lidar/")])

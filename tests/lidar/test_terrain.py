@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from benchmarks.lidar_landforms import flight
 from data.formats import las
 from data.lidar.batches import collate, point_batch
 from data.lidar.scan import Scan
 from data.lidar.surveys.augment import SurveyAugmentation, augment_survey
 from data.lidar.surveys.settings import SurveySettings
-from data.lidar.surveys.surface import BLOCK_CELLS, Surface
+from data.lidar.surveys.surface import Surface
 from tests.lidar.datasets import read_survey
 
 LANDS = {
@@ -46,15 +47,39 @@ def test_terraces_are_ground_and_the_foot_of_a_wall_is_not_under_it(tmp_path):
     assert np.mean(abs(found) < 0.1) > 0.93
 
 
+@pytest.mark.parametrize(("degrees", "density"), [(50, 3), (70, 6), (80, 3), (90, 3)])
+@pytest.mark.parametrize("land", ["quarry", "terraces"])
+def test_stepped_ground_is_ground_and_a_house_on_it_is_not(tmp_path, land, degrees, density):
+    rng = np.random.default_rng(0)
+    x, y = rng.uniform(0, 100, (2, density * 100**2))
+    along, tread, rise = (np.hypot(x - 50, y - 50).clip(max=45.5), 15, 7) if land == "quarry" else (x, 16.7, 2.5)
+    z = flight(along, tread, rise, degrees) + rng.normal(0, 0.02, len(x))
+    house = (abs(x - 55) < 3) & (abs(y - 50) < 4) if land == "terraces" else (abs(x - 50) < 4) & (abs(y - 50) < 4)
+    found = measured_heights(tmp_path, np.c_[x, y, z + 5 * house])
+    assert np.mean(abs(found[~house]) < 0.15) > 0.98
+    assert found[house].min() > 3
+
+
+@pytest.mark.parametrize("density", [1, 10])
+def test_a_steep_roof_and_its_walls_are_no_bank(tmp_path, density):
+    rng = np.random.default_rng(0)
+    x, y = rng.uniform(0, 70, (2, density * 70**2))
+    roof = (abs(x - 35) < 8) & (abs(y - 35) < 20)
+    wall = np.c_[np.full(30 * density, 27.0), rng.uniform([15, 0], [55, 4], (30 * density, 2))]
+    xyz = np.r_[np.c_[x, y, roof * (4 + 1.2 * (8 - abs(x - 35)))], wall]
+    found = measured_heights(tmp_path, xyz + rng.normal(0, 0.02, xyz.shape))
+    assert np.mean(abs(found - xyz[:, 2]) < 0.5) > 0.99
+
+
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_a_few_points_in_a_line_have_finite_heights(tmp_path, count):
     assert np.isfinite(measured_heights(tmp_path, np.outer(np.arange(count), [30.0, 0, 1]))).all()
 
 
-def test_a_surface_reproduces_a_plane_across_gaps_and_blocks():
-    xy = np.random.default_rng(0).uniform(-60, 60, (3000, 2)) + BLOCK_CELLS
-    z, gap = xy @ [0.3, -0.1], np.abs(xy - BLOCK_CELLS).max(axis=1) < 30
-    assert Surface(np.c_[xy, z][~gap], 1.0).at(xy) == pytest.approx(z, abs=0.002)
+def test_a_surface_reproduces_a_plane_across_gaps():
+    xy = np.random.default_rng(0).uniform(-60, 60, (3000, 2))
+    z, gap = xy @ [0.3, -0.1], np.abs(xy).max(axis=1) < 30
+    assert Surface.through(np.c_[xy, z][~gap], 1.0).at(xy) == pytest.approx(z, abs=0.002)
 
 
 def test_one_low_point_moves_no_other_within_the_stride():

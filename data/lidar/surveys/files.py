@@ -58,8 +58,11 @@ class SurveyFile:
             )
         self._fields = set(self.header.point_format.dimension_names) if given is None else given
         self.frame = frame or frame_of(path, self.header, settings)
-        status, system = las_path.stat(), self.frame.crs
-        self.stamp: Hashable = (las_path, status.st_size, status.st_ctime_ns, system and system.name, *self.frame.units)
+
+    def stamp(self, path: Path) -> Hashable:
+        """Identifies a LAS file's points as this file's frame gives them."""
+        status, system = path.stat(), self.frame.crs
+        return (path, status.st_size, status.st_ctime_ns, system and system.name, *self.frame.units)
 
     def neighbour(self, path: Path) -> "SurveyFile":
         """In this file's frame, so that the border of a UTM zone cannot part them."""

@@ -22,6 +22,7 @@ _WALL = 2.0  # the lowest step that is taken for a building's side
 _SMALLEST_WIDE_ROOF, _LARGEST_ROOF = 200.0, 250.0**2  # square metres
 _WALLED_SHARE = 0.4  # of a wide roof's outline; one in the corner of a survey has walls along half
 _BANK_SLOPE, _SMALLEST_BANK = 0.8, 60.0  # and in square metres
+_STEEPEST_ROOF = 1.8  # 61°
 _MOST_HANGING = 0.04  # of the points around a bank
 _AROUND = np.ones((3, 3), bool)
 
@@ -54,12 +55,15 @@ def find_ground(cells: Cells, cell: float) -> Ground:
     surroundings = ndimage.rank_filter(grid, _PIT_RANK, _PIT_WINDOW, mode="constant", cval=np.inf)
     grid[np.isfinite(surroundings) & (grid < surroundings - _PIT_DEPTH * cell)] = np.inf
     narrow = _narrow_objects(_filled(grid), cell)
-    narrow &= ~_earthworks(grid, narrow, banks, cell)
+    terraces = _top_terraces(grid, banks, cell)
+    narrow &= ~terraces & ~_earthworks(grid, narrow, banks, cell)
     is_covered = (narrow & np.isfinite(grid)) | (tops > heights + _WALL)
     grid[narrow] = np.inf
     unsettled = np.zeros(grid.shape, bool)
     for _ in range(3):  # a roof may stand on another
-        roofs, unsettled = _wide_roofs(grid, banks, is_covered, cell) if np.isfinite(grid).any() else (unsettled,) * 2
+        if np.isinf(grid).all():
+            break
+        roofs, unsettled = (found & ~terraces for found in _wide_roofs(grid, banks, is_covered, cell))
         if not roofs.any():
             break
         grid[roofs] = np.inf
@@ -81,7 +85,8 @@ def _banks(heights: Floats, tops: Floats, steepness: Floats, hanging: Floats, po
     above, below = ndimage.maximum_filter(heights, 3), ndimage.minimum_filter(heights, 3)
     is_sheet = (hanging <= 0.2 * points) & (tops < above + cell / 2)
     is_smooth = ndimage.uniform_filter(hanging - _MOST_HANGING * points, 7) <= 0
-    is_steep = is_smooth & (steepness > _BANK_SLOPE) & (above - below > 1.5 * _BANK_SLOPE * cell)
+    # Sparse points show no eaves, so there a bank must be steeper than roofs are.
+    is_steep = is_smooth & (steepness > (_BANK_SLOPE if cell == 1 else _STEEPEST_ROOF)) & (above - below > 1.5 * _BANK_SLOPE * cell)
     parts = ndimage.label(ndimage.binary_dilation(is_steep & is_sheet, _AROUND) & is_sheet, _AROUND)[0]
     return (parts > 0) & (np.bincount(parts.ravel()) * cell**2 > _SMALLEST_BANK)[parts]
 
@@ -130,13 +135,13 @@ def _narrow_objects(surface: Floats, cell: float) -> NDArray[np.bool_]:
 class _Patches:
     """Connected cells, and their outlines. Each cell side between two patches is listed once for either of them."""
 
-    def __init__(self, grid: Floats, banks: Mask, cell: float, within: Mask | None = None) -> None:
-        """Cells join across small steps. Given `within`, they join across banks too, and never across its border."""
+    def __init__(self, grid: Floats, banks: Mask, cell: float, slope: float = 1.0, within: Mask | None = None) -> None:
+        """Cells join up to this `slope`. Given `within`, they join across banks too, and never across its border."""
         heights = _filled(grid)
         index = np.arange(heights.size).reshape(heights.shape)
         first, second = np.append(index[:-1], index[:, :-1]), np.append(index[1:], index[:, 1:])
         steps, is_bank = heights.flat[first] - heights.flat[second], banks.flat[first] & banks.flat[second]
-        joined = np.abs(steps) < _WALL / 2 * cell
+        joined = np.abs(steps) < slope * cell
         if within is not None:
             joined = (joined | is_bank) & (within.flat[first] == within.flat[second])
         links = sparse.coo_array((joined[joined], (first[joined], second[joined])), shape=(heights.size,) * 2)
@@ -149,8 +154,6 @@ class _Patches:
         edge = patches[np.concatenate([index[0], index[-1], index[:, 0], index[:, -1]])]
         self.open_length = np.bincount(edge, minlength=self.count)  # along the edge of the data
         self.outline, self.area = self.length() + self.open_length, self.cells(np.isfinite(grid)) * cell**2
-        self.falls, rises = ((sign * self.drops > _WALL) & ~self.is_bank for sign in (1, -1))
-        self.down, self.up = self.length(self.falls), self.length(rises)
 
     def length(self, chosen: Mask | bool = True) -> NDArray[np.int64]:
         """For each patch, in cell sides."""
@@ -159,32 +162,35 @@ class _Patches:
     def cells(self, chosen: Mask) -> NDArray[np.int64]:
         return np.bincount(self.of_cells[chosen], minlength=self.count)
 
-    def is_top_terrace(self) -> Mask:
-        """A terrace has a wall up on one side and a wall down on the other. The top one has the flight below it."""
 
-        def steps_down_to(lower: Mask) -> Mask:
-            return self.length(self.falls & lower[self.across]) > self.down / 2
+def _top_terraces(grid: Floats, banks: Mask, cell: float) -> Mask:
+    """A terrace has a step up on one side and a step down on the other. The top one has only the flight below it."""
+    patches = _Patches(grid, banks, cell, slope=0.3)
+    is_wide = patches.area > _SMALLEST_WIDE_ROOF  # a bank's face falls apart into small patches
+    falls, rises = ((sign * patches.drops > _WALL) & is_wide[patches.across] for sign in (1, -1))
 
-        is_terrace = (self.area > _SMALLEST_WIDE_ROOF) & (np.minimum(self.down, self.up) > 0.2 * self.outline)
-        return (self.open_length > 0) & steps_down_to(is_terrace & steps_down_to(is_terrace))
+    def steps_down_to(lower: Mask) -> Mask:
+        return patches.length(falls & lower[patches.across]) > patches.length(falls) / 2
+
+    is_terrace = is_wide & (np.minimum(patches.length(falls), patches.length(rises)) > 0.1 * patches.outline)
+    return ((patches.open_length > 0) & steps_down_to(is_terrace & steps_down_to(is_terrace)))[patches.of_cells]
 
 
 def _earthworks(grid: Floats, narrow: Mask, banks: Mask, cell: float) -> Mask:
-    """Narrow objects that are ground: a top terrace, and what rises by banks, as a dam or a bench's corner does."""
-    patches = _Patches(grid, banks, cell)
-    found = patches.is_top_terrace()[patches.of_cells]
-    if banks.any():
-        patches = _Patches(grid, banks, cell, within=narrow)
-        inland, walls = patches.length(), patches.length((patches.drops > _WALL / 2 * cell) & ~patches.is_bank)
-        found |= ((patches.length(patches.is_bank) > 0.25 * inland) & (walls < 0.2 * inland))[patches.of_cells]
-    return found
+    """Narrow objects that rise by banks and not by walls: a dam, a spoil heap, the corner of a bench."""
+    if not banks.any():
+        return banks
+    patches = _Patches(grid, banks, cell, within=narrow)
+    banked, walled = patches.length(patches.is_bank), patches.length((patches.drops > cell) & ~patches.is_bank)
+    return ((banked > 0.25 * patches.length()) & (walled < banked / 5))[patches.of_cells]
 
 
 def _wide_roofs(grid: Floats, banks: Mask, is_covered: Mask, cell: float) -> tuple[Mask, Mask]:
     """Patches with a wall down along much of their outline, and those that may be such but run off the data."""
     patches = _Patches(grid, banks, cell)
-    walled = (patches.down - patches.up) / patches.outline
-    is_raised = (patches.area > _SMALLEST_WIDE_ROOF) & (walled > 0.1) & ~patches.is_top_terrace()
+    down, up = (patches.length((sign * patches.drops > _WALL) & ~patches.is_bank) for sign in (1, -1))
+    walled = (down - up) / patches.outline
+    is_raised = (patches.area > _SMALLEST_WIDE_ROOF) & (walled > 0.1)
     is_roof, is_bare = is_raised & (walled > _WALLED_SHARE), patches.cells(is_covered) * cell**2 < 0.05 * patches.area
     is_unsettled = is_raised & ~is_roof & is_bare & (patches.open_length > 0) & (patches.area < _LARGEST_ROOF)
     return is_roof[patches.of_cells] & np.isfinite(grid), is_unsettled[patches.of_cells]

@@ -16,6 +16,7 @@ from pyproj import CRS
 
 from data.formats import las
 from data.formats.crs import read_crs
+from data.formats.metric_frames import MetricFrame
 from data.lidar.surveys.files import frame_of
 from data.lidar.surveys.settings import SurveySettings
 from data.lidar.surveys.tiles import cell_keys
@@ -75,6 +76,7 @@ class Neighbours:
         self._rows = {path: row for row, path in enumerate(self._paths)}
         self._system = cache(self._read_system)
         self._systems: list[CRS | None] = []
+        self._frames: dict[int, MetricFrame] = {}  # by system; PROJ takes long to make one
 
     def of(self, path: Path) -> tuple[Path, ...]:
         """The files in its coordinate system that join up with it, as far out as its terrain looks."""
@@ -90,7 +92,9 @@ class Neighbours:
 
     def _joining(self, own: int) -> tuple[Path, ...]:
         path, bounds = self._paths[own], self._bounds
-        frame = frame_of(path, las.read_header(path), self._settings)
+        frame = self._frames.get(self._system(own))
+        if frame is None or frame.is_reprojected or frame.crs is None:  # those depend on more than the system
+            frame = self._frames[self._system(own)] = frame_of(path, las.read_header(path), self._settings)
         low, high = frame.bounds(*bounds[own])
         box = np.array([low[:2], high[:2]])
         reach = grown(_on_grid(seen_with(box, self._settings), BLOCK), BLOCK_MARGIN)
@@ -120,7 +124,7 @@ def _mosaic(start: Box, boxes: NDArray[np.float64]) -> Iterator[int]:
 
     Two files that mostly cover the same place are two surveys of it, or a copy, so only one of them is taken.
     """
-    boxes, latest = grown(boxes, 0.5), grown(start, 0.5)  # a line of points has an area too
+    latest = start
     areas, is_free, is_touching = (
         np.ptp(boxes, axis=1).prod(axis=1),
         np.ones(len(boxes), bool),
@@ -133,4 +137,4 @@ def _mosaic(start: Box, boxes: NDArray[np.float64]) -> Iterator[int]:
         if not (is_free & is_touching).any():
             return
         yield (number := int((is_free & is_touching).argmax()))
-        latest = boxes[number]
+        latest, is_free[number] = boxes[number], False

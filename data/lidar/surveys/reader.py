@@ -64,13 +64,14 @@ class _Summary(NamedTuple):
 class _Source:
     """A file, which is read when something of it is first asked for."""
 
-    file: SurveyFile
+    open: Callable[[], SurveyFile]
+    stamp: Hashable
     attributes: Sequence[str]
     labelled: bool = False
 
     @cached_property
     def tiles(self) -> Tiles:
-        return self.file.read_tiles(self.attributes, self.labelled)
+        return self.open().read_tiles(self.attributes, self.labelled)
 
     def summary(self) -> _Summary | None:
         tiles = self.tiles
@@ -81,11 +82,10 @@ class _Source:
         box, joined = np.array([np.min(lows, axis=0), np.max(highs, axis=0)]), np.concatenate(cells)
         sums = np.column_stack([np.diff(tiles.edges), np.add.reduceat(tiles.attributes, tiles.edges[:-1], dtype=float)])
         joined = joined[np.argsort(joined["xyz"][:, 0], kind="stable")]
-        return _Summary(self.file.stamp, box, joined, cell_centres(tiles.keys, tiles.side), sums)
+        return _Summary(self.stamp, box, joined, cell_centres(tiles.keys, tiles.side), sums)
 
-    def rim(self, box: Box) -> Tiles:
+    def rim(self, box: Box, settings: SurveySettings) -> Tiles:
         """The points that a neighbour's windows can reach."""
-        settings = self.file.settings
         return self.tiles.select(~self.tiles.inside(*grown(box, -settings.tile - settings.overlap - CORRECTION_REACH)))
 
 
@@ -100,40 +100,42 @@ class SurveyReader:
         file.require(*self._attributes)
         if labelled:
             file.require_labels()
-        seen = seen_with(file.box, self._settings)
-        found = {path: parts for path in neighbours if (parts := self._read_neighbour(file, path, seen))}
-        own = _Source(file, self._attributes, labelled)
-        if summary := self._summaries.get(file.stamp, own.summary):
-            if found:
-                self._rims.get(file.stamp, partial(own.rim, summary.box))
-            found[file.path] = summary, own.tiles
+        tiles, summaries = self._gather(file, neighbours, labelled)
         self._summaries.trim(_SPARE_BYTES + 20 * file.header.point_count)
         self._rims.trim(_SPARE_BYTES)
         self._blocks.trim(_SPARE_BYTES)
-        # In one order whichever file is read, so that a tile which several share is the same for each.
-        summaries = [found[path][0] for path in sorted(found)]
         terrain = Terrain(cache(partial(self._block, summaries)))
-        if summary is None:
-            return own.tiles, terrain
-        parts = [(summary, tiles) for _, (summary, tiles) in sorted(found.items()) if tiles is not None]
-        for summary, tiles in parts:
-            self._normalise(tiles, summary, summaries)
-        tiles = Tiles.joined([tiles for _, tiles in parts])
-        del own, found, parts
-        if self._settings.above_terrain:
+        if self._settings.above_terrain and summaries:
             terrain.level(tiles)
         return tiles, terrain
 
+    def _gather(self, file: SurveyFile, neighbours: Sequence[Path], labelled: bool) -> tuple[Tiles, list[_Summary]]:
+        """The neighbours come first, so that only one whole file is in memory at a time."""
+        seen = seen_with(file.box, self._settings)
+        found = {path: read for path in neighbours if (read := self._read_neighbour(file, path, seen))}
+        own = _Source(lambda: file, file.stamp(file.las_path), self._attributes, labelled)
+        if (summary := self._summaries.get(own.stamp, own.summary)) is None:
+            return own.tiles, []
+        if found:
+            self._rims.get(own.stamp, partial(own.rim, summary.box, self._settings))
+        found[file.path] = summary, own.tiles
+        # In one order whichever file is read, so that a tile which several share is the same for each.
+        summaries, parts = zip(*(found[path] for path in sorted(found)), strict=True)
+        for summary, part in zip(summaries, parts, strict=True):
+            if part is not None:
+                self._normalise(part, summary, summaries)
+        return Tiles.joined([part for part in parts if part is not None]), list(summaries)
+
     def _read_neighbour(self, of: SurveyFile, path: Path, seen: Box) -> tuple[_Summary, Tiles | None] | None:
         try:
-            source = _Source(of.neighbour(path), self._attributes)
-            if not (summary := self._summaries.get(source.file.stamp, source.summary)):
+            source = _Source(partial(of.neighbour, path), of.stamp(path), self._attributes)
+            if not (summary := self._summaries.get(source.stamp, source.summary)):
                 return None
             if not meet(summary.box, seen):
                 return summary, None
-            rim = self._rims.get(source.file.stamp, partial(source.rim, summary.box))
-        except InputError as error:
-            warn(f"It was classified without a neighbour, so the classes near that file may differ: {error}")
+            rim = self._rims.get(source.stamp, partial(source.rim, summary.box, self._settings))
+        except (InputError, FileNotFoundError) as error:
+            warn(f"{of.path.name} was read without one of its neighbours. {error}")
             return None
         return summary, rim.select(rim.inside(*seen)).as_context()
 
