@@ -60,13 +60,13 @@ def test_stepped_ground_is_ground_and_a_house_on_it_is_not(tmp_path, land, degre
     assert found[house].min() > 3
 
 
-@pytest.mark.parametrize("density", [1, 10])
+@pytest.mark.parametrize("density", [1, 4, 10])
 def test_a_steep_roof_and_its_walls_are_no_bank(tmp_path, density):
     rng = np.random.default_rng(0)
     x, y = rng.uniform(0, 70, (2, density * 70**2))
     roof = (abs(x - 35) < 8) & (abs(y - 35) < 20)
-    wall = np.c_[np.full(30 * density, 27.0), rng.uniform([15, 0], [55, 4], (30 * density, 2))]
-    xyz = np.r_[np.c_[x, y, roof * (4 + 1.2 * (8 - abs(x - 35)))], wall]
+    wall = np.c_[np.full(30 * density, 27.0), rng.uniform([15, 0], [55, 2.5], (30 * density, 2))]
+    xyz = np.r_[np.c_[x, y, roof * (2.5 + 1.2 * np.minimum(8 - abs(x - 35), 20 - abs(y - 35)))], wall]
     found = measured_heights(tmp_path, xyz + rng.normal(0, 0.02, xyz.shape))
     assert np.mean(abs(found - xyz[:, 2]) < 0.5) > 0.99
 

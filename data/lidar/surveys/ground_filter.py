@@ -22,7 +22,6 @@ _WALL = 2.0  # the lowest step that is taken for a building's side
 _SMALLEST_WIDE_ROOF, _LARGEST_ROOF = 200.0, 250.0**2  # square metres
 _WALLED_SHARE = 0.4  # of a wide roof's outline; one in the corner of a survey has walls along half
 _BANK_SLOPE, _SMALLEST_BANK = 0.8, 60.0  # and in square metres
-_STEEPEST_ROOF = 1.8  # 61°
 _MOST_HANGING = 0.04  # of the points around a bank
 _AROUND = np.ones((3, 3), bool)
 
@@ -71,24 +70,27 @@ def find_ground(cells: Cells, cell: float) -> Ground:
         return Ground(corner, lowest, np.full(shape, np.nan, np.float32), is_left, is_left, is_left)
 
     own, filled = tuple((np.floor(lowest[:, :2] / cell) - corner).astype(np.int64).T), _filled(grid)
-    banks = ndimage.binary_dilation(banks & is_left, _AROUND)
+    by_bank = ndimage.binary_dilation((banks > 0) & is_left, _AROUND)
     # A median keeps steps and slopes. It drops lone bumps and dents, and takes back ground that was dropped in error.
     is_ground = np.abs(levelled - ndimage.median_filter(filled, 5, mode="nearest")[own]) < 0.25 * cell
-    is_ground |= (banks & is_left)[own] | ~is_ground.any()
+    is_ground |= (by_bank & is_left)[own] | ~is_ground.any()
     steps = ndimage.binary_dilation(is_left & (grid > ndimage.minimum_filter(grid, 3) + _WALL * cell), _AROUND, 3)
     levels = np.where(is_left, heights, np.nan).astype(np.float32)
-    return Ground(corner, lowest[is_ground], levels, banks, steps, unsettled)
+    return Ground(corner, lowest[is_ground], levels, by_bank, steps, unsettled)
 
 
-def _banks(heights: Floats, tops: Floats, steepness: Floats, hanging: Floats, points: Floats, cell: float) -> Mask:
-    """Steep faces with their lip and foot. Scrub is too rough to be one, and a dormer too small."""
+def _banks(heights: Floats, tops: Floats, steepness: Floats, hanging: Floats, points: Floats, cell: float) -> Floats:
+    """On steep faces, with their lip and foot: the step from cell to cell that their slope accounts for. Elsewhere 0.
+
+    Scrub is too rough to be a bank, and a dormer too small. A steep roof may pass, but its eaves drop further.
+    """
     above, below = ndimage.maximum_filter(heights, 3), ndimage.minimum_filter(heights, 3)
     is_sheet = (hanging <= 0.2 * points) & (tops < above + cell / 2)
     is_smooth = ndimage.uniform_filter(hanging - _MOST_HANGING * points, 7) <= 0
-    # Sparse points show no eaves, so there a bank must be steeper than roofs are.
-    is_steep = is_smooth & (steepness > (_BANK_SLOPE if cell == 1 else _STEEPEST_ROOF)) & (above - below > 1.5 * _BANK_SLOPE * cell)
+    is_steep = is_smooth & (steepness > _BANK_SLOPE) & (above - below > 1.5 * _BANK_SLOPE * cell)
     parts = ndimage.label(ndimage.binary_dilation(is_steep & is_sheet, _AROUND) & is_sheet, _AROUND)[0]
-    return (parts > 0) & (np.bincount(parts.ravel()) * cell**2 > _SMALLEST_BANK)[parts]
+    is_bank = (parts > 0) & (np.bincount(parts.ravel()) * cell**2 > _SMALLEST_BANK)[parts]
+    return is_bank * 1.6 * cell * ndimage.maximum_filter(steepness, 3)
 
 
 def _filled(grid: Floats) -> Floats:
@@ -135,12 +137,15 @@ def _narrow_objects(surface: Floats, cell: float) -> NDArray[np.bool_]:
 class _Patches:
     """Connected cells, and their outlines. Each cell side between two patches is listed once for either of them."""
 
-    def __init__(self, grid: Floats, banks: Mask, cell: float, slope: float = 1.0, within: Mask | None = None) -> None:
+    def __init__(
+        self, grid: Floats, banks: Floats, cell: float, slope: float = 1.0, within: Mask | None = None
+    ) -> None:
         """Cells join up to this `slope`. Given `within`, they join across banks too, and never across its border."""
         heights = _filled(grid)
         index = np.arange(heights.size).reshape(heights.shape)
         first, second = np.append(index[:-1], index[:, :-1]), np.append(index[1:], index[:, 1:])
-        steps, is_bank = heights.flat[first] - heights.flat[second], banks.flat[first] & banks.flat[second]
+        steps = heights.flat[first] - heights.flat[second]
+        is_bank = np.abs(steps) < np.minimum(banks.flat[first], banks.flat[second])
         joined = np.abs(steps) < slope * cell
         if within is not None:
             joined = (joined | is_bank) & (within.flat[first] == within.flat[second])
@@ -163,7 +168,7 @@ class _Patches:
         return np.bincount(self.of_cells[chosen], minlength=self.count)
 
 
-def _top_terraces(grid: Floats, banks: Mask, cell: float) -> Mask:
+def _top_terraces(grid: Floats, banks: Floats, cell: float) -> Mask:
     """A terrace has a step up on one side and a step down on the other. The top one has only the flight below it."""
     patches = _Patches(grid, banks, cell, slope=0.3)
     is_wide = patches.area > _SMALLEST_WIDE_ROOF  # a bank's face falls apart into small patches
@@ -176,16 +181,16 @@ def _top_terraces(grid: Floats, banks: Mask, cell: float) -> Mask:
     return ((patches.open_length > 0) & steps_down_to(is_terrace & steps_down_to(is_terrace)))[patches.of_cells]
 
 
-def _earthworks(grid: Floats, narrow: Mask, banks: Mask, cell: float) -> Mask:
+def _earthworks(grid: Floats, narrow: Mask, banks: Floats, cell: float) -> Mask:
     """Narrow objects that rise by banks and not by walls: a dam, a spoil heap, the corner of a bench."""
     if not banks.any():
-        return banks
+        return np.zeros_like(narrow)
     patches = _Patches(grid, banks, cell, within=narrow)
     banked, walled = patches.length(patches.is_bank), patches.length((patches.drops > cell) & ~patches.is_bank)
     return ((banked > 0.25 * patches.length()) & (walled < banked / 5))[patches.of_cells]
 
 
-def _wide_roofs(grid: Floats, banks: Mask, is_covered: Mask, cell: float) -> tuple[Mask, Mask]:
+def _wide_roofs(grid: Floats, banks: Floats, is_covered: Mask, cell: float) -> tuple[Mask, Mask]:
     """Patches with a wall down along much of their outline, and those that may be such but run off the data."""
     patches = _Patches(grid, banks, cell)
     down, up = (patches.length((sign * patches.drops > _WALL) & ~patches.is_bank) for sign in (1, -1))
