@@ -99,11 +99,6 @@ def _occupied(cells: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.i
     return np.pad(cells[first], ((0, 0), (1, 0))), first, inverse
 
 
-def _voxels(scan: Scan, size: float) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    cells = np.rint(scan.xyz / size).clip(-_MAX_CELL, _MAX_CELL).astype(np.int64)
-    return _occupied(cells - cells.min(axis=0, initial=_MAX_CELL))
-
-
 def _pool(scan: Scan, features: Sequence[str], voxels: NDArray[np.int64], pooling: Pooling) -> list[NDArray[Any]]:
     points, columns = np.bincount(voxels), _columns(scan, features)
     means = [np.bincount(voxels, column) / points for column in columns]
@@ -121,7 +116,8 @@ def voxel_batch(
 
     With `image`, RPVNet's range inputs come too.
     """
-    coords, first, inverse = _voxels(scan, size)
+    cells = np.rint(scan.xyz / size).clip(-_MAX_CELL, _MAX_CELL).astype(np.int64)
+    coords, first, inverse = _occupied(cells - cells.min(axis=0, initial=_MAX_CELL))
     values = _columns(scan.select(first), features) if pooling == "first" else _pool(scan, features, inverse, pooling)
     inputs: dict[str, NDArray[Any]] = {"features": np.stack(values, axis=1, dtype=np.float32), "coords": coords}
     if image is not None:

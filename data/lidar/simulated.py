@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -100,11 +99,6 @@ def simulate(settings: Simulation, split: str, index: int) -> Scan:
     labels = np.array([_IDS[name] for name, _, _ in shapes])[hit]
     scan = Scan.of(xyz, labels, intensity=rng.normal(reflectance[hit], 0.05).clip(0, 1))
     return replace(scan, rings=rings_from_order(scan))
-
-
-def write_kitti_scan(path: Path, scan: Scan) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    np.column_stack([scan.xyz, scan.attributes["intensity"]]).astype("<f4").tofile(path)
 
 
 @dataclass(frozen=True)

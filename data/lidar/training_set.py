@@ -2,29 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from data.lidar.augment import Augmentation, augment
 from data.lidar.batches import Batch
-from data.lidar.scan import Case, Scan
+from data.lidar.scan import Scan
+from data.lidar.scan_files import ScanDataset
+from data.lidar.simulated import SimulatedScans
+from data.lidar.surveys.dataset import SurveyDataset
 
-
-class ScanSource(Protocol):
-    """A split of any dataset."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Case:
-        """For evaluation: the cases together own every point once."""
-
-    def draw(self, index: int, rng: np.random.Generator) -> Scan:
-        """For training: the scan, or a random window of a survey's tile."""
-
-    def sample_name(self, index: int) -> str: ...
-
-    def fingerprint(self) -> str: ...
+# A split of any dataset. Its cases, for evaluation, together own every point once. `draw`, for training, gives a scan
+# or a random window of a survey.
+ScanSource = ScanDataset | SurveyDataset | SimulatedScans
 
 
 @dataclass(frozen=True)

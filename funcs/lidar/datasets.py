@@ -25,16 +25,13 @@ class Splits:
         self.label_map = label_map
         self.run_dir = run_dir
         self.check_files = check_files
+        self._training_splits = ("train", "val") if settings.train_on_val else ("train",)
         self._nuscenes_scans = cache(nuscenes.list_scans)  # parsing the tables is slow
         self._opened: dict[tuple[str, ...], tuple[ScanSource, LeftOut | None]] = {}
 
     @property
     def training(self) -> ScanSource:
         return self.open(*self._training_splits)
-
-    @property
-    def _training_splits(self) -> tuple[str, ...]:
-        return ("train", "val") if self.settings.train_on_val else ("train",)
 
     def open(self, *splits: str) -> ScanSource:
         if splits not in self._opened:

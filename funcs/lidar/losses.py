@@ -37,7 +37,8 @@ def lovasz(probabilities: Tensor, targets: Tensor, repeats: Tensor | None = None
 def dice(probabilities: Tensor, truth: Tensor) -> Tensor:
     """1 - Dice of (B, C, H, W) maps, pooled over the batch and averaged over the classes present."""
     overlap, size = (probabilities * truth).sum((0, 2, 3)), truth.sum((0, 2, 3))
-    return _mean_where(1 - 2 * overlap / (probabilities.sum((0, 2, 3)) + size).clamp(min=1), size > 0)
+    losses, present = 1 - 2 * overlap / (probabilities.sum((0, 2, 3)) + size).clamp(min=1), size > 0
+    return (losses * present).sum() / present.sum().clamp(min=1)
 
 
 def boundary(probabilities: Tensor, truth: Tensor, labelled: Tensor) -> Tensor:
@@ -48,10 +49,6 @@ def boundary(probabilities: Tensor, truth: Tensor, labelled: Tensor) -> Tensor:
         return (F.max_pool2d(outside, 3, stride=1, padding=1) - outside) * labelled
 
     return dice(outline(probabilities), outline(truth))  # the F1 of two soft masks is their Dice
-
-
-def _mean_where(values: Tensor, mask: Tensor) -> Tensor:
-    return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
 def cell_losses(

@@ -6,13 +6,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from data.lidar import waymo
 from data.lidar.batches import Batch
 from data.lidar.label_maps import LabelMap
 from data.lidar.scan_files import SCAN_SUFFIXES
-from data.lidar.simulated import simulate, write_kitti_scan
+from data.lidar.simulated import simulate
 from data.lidar.surveys.augment import NO_AUGMENTATION
 from data.lidar.surveys.dataset import SURVEY_SUFFIXES, SurveyDataset
 from data.lidar.training_set import TrainingSet
@@ -24,7 +25,7 @@ from funcs.lidar.evaluation import PointScores, SemanticKittiScores, WaymoScores
 from funcs.lidar.losses import cell_losses, cross_entropy, range_losses
 from funcs.lidar.networks import CREDITS, build_network, to_batch, training_batch
 from funcs.lidar.settings import LidarSettings
-from funcs.lidar.submissions import NuScenesSubmission, SemanticKittiSubmission
+from funcs.lidar.submissions import Submission
 from models.devices import sent
 
 if TYPE_CHECKING:
@@ -44,9 +45,7 @@ class LidarTask(Task[LidarSettings]):
         "waymo": WaymoScores,
         "las": PointScores,
         "simulated": PointScores,
-        "semantickitti_submission": SemanticKittiSubmission,
-        "scribblekitti_submission": SemanticKittiSubmission,
-        "nuscenes_submission": NuScenesSubmission,
+        "submission": Submission,
     }
     harmless_keys = (
         "root", "ignore_unknown", "inference", "las.output_field", "las.cache_dir", "las.max_points", "maps_in_loader",
@@ -74,9 +73,13 @@ class LidarTask(Task[LidarSettings]):
     def prepare_data(self) -> None:
         if self.settings.submit:
             raise UserError("task.submit is for --mode eval. Train without it.")
-        for index in range(_DEMO_SAMPLES if self.settings.dataset == "simulated" else 0):
-            scan = simulate(self.settings.simulation, "samples", index)
-            write_kitti_scan(self.run_dir / "samples" / f"{index:06d}.bin", scan)
+        if self.settings.dataset == "simulated":
+            with self.replacing("samples", shared=True) as folder:
+                for index in range(_DEMO_SAMPLES):
+                    scan = simulate(self.settings.simulation, "samples", index)
+                    np.column_stack([scan.xyz, scan.attributes["intensity"]]).astype("<f4").tofile(
+                        folder / f"{index:06d}.bin"
+                    )
 
     def derive_facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"class_names": self.settings.label_map.names}
@@ -99,7 +102,7 @@ class LidarTask(Task[LidarSettings]):
     def eval_sets(self) -> Mapping[str, EvalSet]:
         dataset, submit = self.settings.dataset, self.settings.submit
         if submit:
-            return {f"submission_{submit}": EvalSet(self.splits.open(submit), list, f"{dataset}_submission")}
+            return {f"submission_{submit}": EvalSet(self.splits.open(submit), list, "submission")}
         return {"val": EvalSet(self.splits.open("val"), list, dataset)}
 
     def build_model(self) -> nn.Module:

@@ -9,7 +9,7 @@ from models.lidar.layers import Logits, RowNorm
 from models.lidar.packing import PackedGrid
 from models.lidar.sparse_conv import StridedConv, SubmanifoldConv, TransposedConv
 from models.lidar.sparse_grid import SparseGrid
-from models.lidar.transfer import from_level, to_level
+from models.lidar.transfer import points_to_voxels, to_points, voxels_to_points
 
 BASE_WIDTHS = (32, 32, 64, 128, 256, 256, 128, 96, 96)  # the stem, four encoders, four decoders
 BLOCKS = {10: (1,) * 8, 18: (2,) * 8, 34: (2, 3, 4, 6, 2, 2, 2, 2)}  # by depth
@@ -74,9 +74,9 @@ def pack_pyramid(coords: Tensor, device_type: str, point_branch: bool) -> Packed
     for grid in grids:
         grid.submanifold_map((3, 3, 3))
     for level in TAP_LEVELS[:-1]:
-        from_level(grids, level)
+        grids[level].transfers["from"] = voxels_to_points(grids[level], grids[0].coords, 2**level)
         if point_branch:
-            to_level(grids, level)
+            grids[level].transfers["to"] = points_to_voxels(grids[level], grids[0].coords, 2**level)
     return PackedGrid.of(grids[0].finish(device_type))
 
 
@@ -159,6 +159,5 @@ class MinkUNet(nn.Module):
         # Interpolation is linear, so each tap's slice of the head goes first and only class scores travel.
         for tap, weight in enumerate(self.head.weight.split(self.trunk.tap_widths, dim=1)):
             features = self.trunk.run_to_tap(tap, features, grids, skips)
-            scores, level = features @ weight.T, TAP_LEVELS[tap]
-            logits = logits + (from_level(grids, level)(scores) if level else scores)
+            logits = logits + to_points(features @ weight.T, grids, TAP_LEVELS[tap])
         return Logits(logits)

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from models.lidar.layers import Logits, image_layer, point_layer
 from models.lidar.minkunet import TAP_LEVELS, MinkUNet, pyramid, walk_to_tap
 from models.lidar.packing import PackedGrid
-from models.lidar.spvcnn import to_points, to_voxels
-from models.lidar.transfer import pixels_to_points, points_to_pixels
+from models.lidar.transfer import pixels_to_points, points_to_pixels, to_points, to_voxels
 
 
 class ContextBlock(nn.Module):

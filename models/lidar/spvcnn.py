@@ -1,6 +1,5 @@
 """SPVCNN (Tang et al., 2020): MinkUNet with a point branch that keeps full resolution."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,17 +9,7 @@ from torch import Tensor, nn
 from models.lidar.layers import Logits, point_layer
 from models.lidar.minkunet import TAP_LEVELS, MinkUNet, pyramid
 from models.lidar.packing import PackedGrid
-from models.lidar.sparse_grid import SparseGrid
-from models.lidar.transfer import from_level, to_level
-
-
-def to_points(features: Tensor, grids: Sequence[SparseGrid], level: int) -> Tensor:
-    """The points are the finest voxels' representatives, so level 0 needs no transfer."""
-    return from_level(grids, level)(features) if level else features
-
-
-def to_voxels(points: Tensor, grids: Sequence[SparseGrid], level: int) -> Tensor:
-    return to_level(grids, level)(points) if level else points
+from models.lidar.transfer import to_points, to_voxels
 
 
 class SPVCNN(MinkUNet):

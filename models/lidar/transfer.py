@@ -27,18 +27,18 @@ def voxels_to_points(grid: SparseGrid, points: Tensor, stride: int = 1) -> Trans
     return Transfer(voxels[used], rows[used], weights[used], len(grid), len(points))
 
 
-def from_level(grids: Sequence[SparseGrid], level: int) -> Transfer:
-    """From one level of a pyramid to the sites of its finest. The grid keeps it."""
-    if "from" not in grids[level].transfers:
+def to_points(features: Tensor, grids: Sequence[SparseGrid], level: int) -> Tensor:
+    """From one level of a pyramid to the sites of its finest, which stand for the points. The grid keeps the map."""
+    if level and "from" not in grids[level].transfers:
         grids[level].transfers["from"] = voxels_to_points(grids[level], grids[0].coords, 2**level)
-    return grids[level].transfers["from"]
+    return grids[level].transfers["from"](features) if level else features
 
 
-def to_level(grids: Sequence[SparseGrid], level: int) -> Transfer:
+def to_voxels(points: Tensor, grids: Sequence[SparseGrid], level: int) -> Tensor:
     """The other way."""
-    if "to" not in grids[level].transfers:
+    if level and "to" not in grids[level].transfers:
         grids[level].transfers["to"] = points_to_voxels(grids[level], grids[0].coords, 2**level)
-    return grids[level].transfers["to"]
+    return grids[level].transfers["to"](points) if level else points
 
 
 def _corner_keys(points: Tensor, stride: int) -> Tensor:
