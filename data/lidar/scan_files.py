@@ -177,19 +177,19 @@ class ScanDataset:
     """Scans on disk. Without a `label_map` (a test split), every label is 0."""
 
     root: Path
-    files: Sequence[ScanFiles]
+    scans: Sequence[ScanFiles]
     layout: BinLayout
     label_map: LabelMap | None
     find_rings: bool = True
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.scans)
 
     def __getitem__(self, index: int) -> Case:
         return Case.whole(self.sample_name(index), self.draw(index, None))
 
     def draw(self, index: int, rng: np.random.Generator | None) -> Scan:
-        files = self.files[index]
+        files = self.scans[index]
         check_sizes(files, self.layout)
         scans = [read_scan(path, self.layout, self.label_map, self.find_rings) for path in files.scans]
         scan = join(scans) if len(scans) > 1 else scans[0]
@@ -199,7 +199,10 @@ class ScanDataset:
         return replace(scan, labels=self.label_map.to_train(raw, files.labels))
 
     def sample_name(self, index: int) -> str:
-        return self.files[index].name
+        return self.scans[index].name
+
+    def files(self) -> list[Path]:
+        return [path for files in self.scans for path in (*files.scans, files.labels) if path]
 
     def fingerprint(self) -> str:
-        return fingerprint_files(self.root, (p for files in self.files for p in (*files.scans, files.labels) if p))
+        return fingerprint_files(self.root, self.files())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -117,6 +118,9 @@ class SimulatedScans:
 
     def sample_name(self, index: int) -> str:
         return f"simulated {self.split} scan {index}"
+
+    def files(self) -> list[Path]:
+        return []
 
     def fingerprint(self) -> str:
         return f"simulated {self.split} {len(self)} {self.settings.rings}x{self.settings.columns}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -42,6 +43,9 @@ class TrainingSet:
 
     def sample_name(self, index: int) -> str:
         return self.source.sample_name(index)
+
+    def files(self) -> list[Path]:
+        return self.source.files()
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()

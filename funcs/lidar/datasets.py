@@ -12,6 +12,7 @@ from data.lidar.simulated import SimulatedScans
 from data.lidar.surveys import dataset as surveys
 from data.lidar.training_set import ScanSource
 from engines import UserError
+from engines.files import content_digests
 from funcs.lidar.settings import LidarSettings
 
 _LAYOUTS = {"nuscenes": nuscenes.LAYOUT, "waymo": waymo.LAYOUT, "las": surveys.LAYOUT}
@@ -40,6 +41,19 @@ class Splits:
             if left_out and str(left_out) not in said:
                 left_out.warn()
         return self._opened[splits][0]
+
+    def refuse_shared_files(self) -> None:
+        """A scan or survey on both sides would flatter the score, under whatever name."""
+        if self.settings.train_on_val:
+            return
+        train, val = (_whole_clouds(self.open(split)) for split in ("train", "val"))
+        trained = dict(zip(content_digests(train), train, strict=True))
+        for path, content in zip(val, content_digests(val), strict=True):
+            if content in trained and path.is_file() and path.stat().st_size:
+                raise UserError(
+                    f"{path} is for validation, and the same as {trained[content]}, which is for training. Remove one "
+                    "of them or change task.sequences. To train on both splits on purpose, set task.train_on_val=true."
+                )
 
     def describe(self) -> str:
         """The training split, and the validation split if it has been opened."""
@@ -81,3 +95,9 @@ class Splits:
         folders = {"train": "scribbles" if settings.dataset == "scribblekitti" else "labels", "val": "labels"}
         sequences = settings.sequences.get(split, semantickitti.SEQUENCES[split])
         return semantickitti.list_scans(root, sequences, folders.get(split), settings.allow_missing_sequences, left_out)
+
+
+def _whole_clouds(source: ScanSource) -> list[Path]:
+    if isinstance(source, ScanDataset):
+        return [files.scans[0] for files in source.scans]
+    return source.paths if isinstance(source, surveys.SurveyDataset) and source.holds_whole_files else []

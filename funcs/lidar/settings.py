@@ -1,7 +1,9 @@
 """The `task:` section of the lidar recipe. `docs/reference/lidar.md` describes each key."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval, Len, MaxLen, MinLen
@@ -31,6 +33,22 @@ _PASTED = (
     "car", "bicycle", "motorcycle", "truck", "other-vehicle", "person", "bicyclist", "motorcyclist", "bus",
     "construction_vehicle", "trailer", "pedestrian",
 )  # fmt: skip
+_KITTI = ("semantickitti", "scribblekitti")
+_SURVEY_KEYS = (
+    "splits", "augment.survey", "las.above_terrain", "las.tile", "las.overlap", "las.training_window", "las.leave_out",
+    "las.leave_out_withheld", "las.label_field", "las.val_fraction", "las.metres_per_unit", "inference.keep_classes",
+    "inference.keep_unlearnt", "inference.noise_depth", "inference.heights", "inference.terrain_cell",
+)  # fmt: skip
+# Key -> the setting that decides whether it has any effect, and the values for which it has.
+APPLIES_TO = {
+    "root": ("dataset", (*_KITTI, "nuscenes", "waymo", "las")),
+    "sequences": ("dataset", _KITTI),
+    "nuscenes_version": ("dataset", ("nuscenes",)),
+    "frame_lists": ("dataset", ("waymo",)),
+    **dict.fromkeys(_SURVEY_KEYS, ("dataset", ("las",))),
+    "cylinder": ("model.name", ("cylinder3d",)),
+    "inference.range_vote": ("model.name", ("cenet",)),
+}
 
 RawId = Annotated[int, Interval(ge=0, le=MAX_RAW_ID)]
 
@@ -108,6 +126,14 @@ class LidarSettings:
             raise ValueError("task.weigh_by_points and task.class_weights are not for cenet. Remove them.")
         self._check_dataset()
         self._check_classes()
+        self._check_effect()
+
+    def _check_effect(self) -> None:
+        made = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(self)}
+        for key, (decider, values) in APPLIES_TO.items():
+            chosen, read = attrgetter(decider)(self), attrgetter(key)
+            if chosen not in values and read(self) != read(SimpleNamespace(**made)):
+                raise ValueError(f"task.{key} has no effect with task.{decider}={chosen}. Remove it, or change that.")
 
     def _check_dataset(self) -> None:
         known = [*GEOMETRIC_FEATURES, "intensity", *(["elongation"] if self.dataset == "waymo" else [])]
@@ -117,7 +143,7 @@ class LidarSettings:
             raise ValueError(f"task.features holds '{self.las.label_field}', which is the label. Remove it.")
         if self.dataset == "las" and self.model.name in _SENSOR_CENTRED_MODELS:
             raise ValueError(f"task.model.name: {self.model.name} needs a spinning sensor. Use minkunet or spvcnn.")
-        if self.submit and self.dataset not in ("semantickitti", "scribblekitti", "nuscenes"):
+        if self.submit and self.dataset not in (*_KITTI, "nuscenes"):
             raise ValueError(f"task.submit: there is no submission format for {self.dataset}. Use --mode infer.")
         for key, splits in (("sequences", semantickitti.SEQUENCES), ("frame_lists", waymo.FOLDERS)):
             if not set(getattr(self, key)) <= set(splits) or not all(getattr(self, key).values()):
@@ -135,10 +161,8 @@ class LidarSettings:
         if not set(bias := self.inference.class_bias) <= set(names):
             raise ValueError(f"task.inference.class_bias is {bias}; choose its keys from {names}.")
         written = [ids[0] for ids in self.label_map.classes.values()]
-        if (self.inference.heights or self.inference.terrain_cell) and (GROUND not in written or self.dataset != "las"):
-            raise ValueError(
-                f"task.inference.heights and terrain_cell need a survey model with class {GROUND}, ground."
-            )
+        if (self.inference.heights or self.inference.terrain_cell) and GROUND not in written:
+            raise ValueError(f"task.inference.heights and terrain_cell need a model with a ground class, id {GROUND}.")
         weighable = {*names, *_LABEL_MAPS[self.dataset].names}  # task.classes may drop a class that a preset weighs
         if not set(self.class_weights) <= weighable:
             raise ValueError(f"task.class_weights is {self.class_weights}; choose its keys from {names}.")

@@ -39,8 +39,9 @@ class SurveyClassifier:
 
     def __call__(self, model: nn.Module, path: Path, outputs: Outputs) -> dict[str, Any]:
         task, settings, wanted = self._task, self._settings, self._settings.inference
+        neighbours = [Path(other) for other in outputs.item.also_reads]
         with open_survey(path, settings.las_in_effect, settings.bin) as file:
-            tiles, terrain = self._reader.read(file, outputs.item.also_reads)
+            tiles, terrain = self._reader.read(file, neighbours)
             if len(tiles.keys) and (trained := task.facts["surveys"]):
                 for difference in differences(profile_of(tiles, settings.attributes), trained):
                     outputs.warn(f"The survey {difference}. Check the result, or train on surveys like it.")
@@ -73,7 +74,7 @@ class SurveyClassifier:
             "unsettled": int(np.count_nonzero(unsettled)),
             "low_noise": int(np.count_nonzero(noise)),
             "tiles": windows,
-            "neighbours": len(outputs.item.also_reads),
+            "neighbours": len(neighbours),
         }
 
     def _predict(self, model: nn.Module, tiles: Tiles, outputs: Outputs) -> tuple[Prediction, int]:

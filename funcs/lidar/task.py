@@ -82,6 +82,7 @@ class LidarTask(Task[LidarSettings]):
                     )
 
     def derive_facts(self) -> dict[str, Any]:
+        self.splits.refuse_shared_files()
         facts: dict[str, Any] = {"class_names": self.settings.label_map.names}
         if isinstance(source := self.splits.training, SurveyDataset):
             by_density = sorted(source.profiles, key=lambda profile: profile["density"])

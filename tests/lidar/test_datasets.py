@@ -110,6 +110,9 @@ def test_own_label_map_replaces_the_datasets(tmp_path):
         ({"ignore": [2**16]}, r"task.ignore\[0\]"),
         ({"range_image": {"rows": 40}}, "task.range_image.rows"),
         ({"las": {"tile": 10}}, "training_window"),
+        ({"dataset": "simulated", "root": "data"}, "task.root has no effect"),
+        ({"inference": {"heights": True}, "classes": {"ground": [2]}}, "heights has no effect"),
+        ({"cylinder": {"radius": 9}}, "no effect with task.model.name=minkunet"),
         ({"features": ["elongation"]}, "task.features"),
         ({"dataset": "waymo", "submit": "test"}, "no submission format"),
         ({"sequences": {"validation": [8]}}, "train, val, test"),
@@ -123,7 +126,7 @@ def test_settings_name_the_key(keys, message):
 def test_nuscenes_splits_follow_the_official_scenes(tmp_path):
     write_nuscenes(tmp_path, "v1.0-trainval", scenes=(1, 2, 3, 553))
     train, val = (open_split(tmp_path, split, "nuscenes") for split in ("train", "val"))
-    assert [[files.name for files in source.files] for source in (train, val)] == [
+    assert [[files.name for files in source.scans] for source in (train, val)] == [
         ["token1", "token2"],
         ["token3", "token553"],
     ]

@@ -66,6 +66,21 @@ def test_eval_equals_scoring_the_inferred_files(kitti, tmp_path):
     assert len(list(tmp_path.rglob("*.png"))) == 4
 
 
+def test_a_copy_of_a_validation_scan_is_refused_for_training(tmp_path):
+    root = write_kitti(tmp_path / "data")
+    shutil.copy(root / "sequences/08/velodyne/000001.bin", root / "sequences/00/velodyne/000000.bin")
+    with pytest.raises(engines.UserError, match=r"08/velodyne/000001.bin is for validation.*00/velodyne/000000.bin"):
+        train("lidar/semantickitti_small", root)
+
+
+def test_a_corrected_label_file_of_the_same_size_does_not_resume(tmp_path):
+    root = write_kitti(tmp_path / "data")
+    train("lidar/semantickitti_small", root, "train.max_steps=1")
+    np.full(POINTS, 48, "<u4").tofile(root / "sequences/00/labels/000000.label")
+    with pytest.raises(engines.UserError, match="content of its files"):
+        train("lidar/semantickitti_small", root, "train.max_steps=1")
+
+
 def test_tta_averages_probabilities_over_turns_and_a_bias_shifts_the_decision():
     class East(torch.nn.Linear):
         """Fairly sure of class 1 east of the sensor, and all but undecided elsewhere; class 0 tops both."""
@@ -172,7 +187,7 @@ def test_waymo_labels_each_return_in_its_own_file(tmp_path):
 def test_surveys_with_a_users_label_map_keep_order_attributes_and_crs(tmp_path):
     root, config = tmp_path / "data", tmp_path / "mine.yaml"
     for split in ("train", "val"):
-        source = write_survey(root / split / "a.laz", 1500, feet=True, extent=50)
+        source = write_survey(root / split / "a.laz", 1500 + len(split), feet=True, extent=50)
     config.write_text("base: lidar/las\ntask:\n  classes:\n    roof: [6]\n    ground: [2, 208]\n")
     run_dir = train(str(config), root, "train.max_steps=25", "optimizer.lr=0.02")
     write_survey(root / "val/empty.las", 0)

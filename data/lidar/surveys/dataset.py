@@ -17,7 +17,7 @@ from data.lidar.surveys.tiles import Tiles
 from data.lidar.surveys.windows import Windows
 from data.split_names import SplitChoice, find_splits
 from engines.errors import InputError
-from engines.files import digest, file_digest, staged
+from engines.files import content_digests, digest, staged
 
 LAYOUT = "classified .las or .laz files, loose or in train/ and val/"
 _LAS_SUFFIXES = (".las", ".laz")
@@ -73,6 +73,7 @@ class SurveyDataset:
         self.label_map = label_map
         self.left_out = LeftOut(root)
         self.paths, part = list_surveys(root, splits, settings.val_fraction, choice, self.left_out)
+        self.holds_whole_files = part == (0, 1)
         self.folders = list(self._cached(part, cache))
         self.tiles: list[tuple[int, int]] = []  # (file, tile)
         self.profiles: list[Profile] = []
@@ -103,7 +104,7 @@ class SurveyDataset:
         neighbours, reader = Neighbours(self.paths, settings), SurveyReader(settings, self.attributes)
         reading = (settings.tile, settings.metres_per_unit, settings.label_field, list(self.attributes), part)
         points = (settings.above_terrain, list(settings.leave_out), settings.leave_out_withheld)
-        contents = {path: file_digest(path) for path in self.paths}
+        contents = dict(zip(self.paths, content_digests(self.paths), strict=True))
         for path in self.paths:
             others = neighbours.of(path)
             identity = (_CACHE_FORMAT, [contents[file] for file in (path, *others)], reading, points)
@@ -146,6 +147,9 @@ class SurveyDataset:
     def sample_name(self, index: int) -> str:
         file, tile = self.tiles[index]
         return f"{self.paths[file].relative_to(self.root).as_posix()} tile {tile}"
+
+    def files(self) -> list[Path]:
+        return self.paths
 
     def fingerprint(self) -> str:
         return fingerprint_files(self.root, self.paths)
