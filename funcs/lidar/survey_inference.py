@@ -10,7 +10,7 @@ from torch import nn
 
 from data.lidar.label_maps import BUILDING, GROUND, LOW_NOISE, UNCLASSIFIED
 from data.lidar.scan import Piece
-from data.lidar.surveys.files import SurveyFile, open_survey
+from data.lidar.surveys.files import SurveyFile, open_survey, waveform_files
 from data.lidar.surveys.ground_model import GroundModel
 from data.lidar.surveys.profile import differences, profile_of
 from data.lidar.surveys.reader import Recent, SurveyReader
@@ -39,7 +39,8 @@ class SurveyClassifier:
 
     def __call__(self, model: nn.Module, path: Path, outputs: Outputs) -> dict[str, Any]:
         task, settings, wanted = self._task, self._settings, self._settings.inference
-        neighbours = [Path(other) for other in outputs.item.also_reads]
+        waveforms = waveform_files(path)
+        neighbours = [other for other in map(Path, outputs.item.also_reads) if other not in waveforms]
         with open_survey(path, settings.las_in_effect, settings.bin) as file:
             tiles, terrain = self._reader.read(file, neighbours)
             if len(tiles.keys) and (trained := task.facts["surveys"]):
@@ -66,7 +67,10 @@ class SurveyClassifier:
                 fields["confidence"][tiles.file_rows[labels > 0]] = confidence[labels > 0]
             if wanted.heights or wanted.terrain_cell:
                 fields |= self._ground_products(file, tiles, terrain, codes, unsettled, outputs)
-            file.write_copy(outputs.path("labels", file.copy_suffix), codes, fields)
+            target = outputs.path("labels", file.copy_suffix)
+            for source in waveforms if file.header.global_encoding.waveform_data_packets_external else ():
+                outputs.path("waveforms", "", target.with_suffix(source.suffix).name)  # the copy writes it
+            file.write_copy(target, codes, fields)
         return {
             "points": len(codes),
             "classes": class_counts(labels, task.label_map),

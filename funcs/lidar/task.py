@@ -149,11 +149,14 @@ class LidarTask(Task[LidarSettings]):
         items = [item for item in items if not inference.is_label_file(item.path)]
         if self.settings.dataset != "las":
             return [replace(i, also_reads=waymo.both_returns(i.path)) if i.path.suffix == ".npy" else i for i in items]
+        from data.lidar.surveys.files import waveform_files
         from data.lidar.surveys.neighbours import Neighbours
 
         self.prepare_inference()
         neighbours = Neighbours([path for path in others if ".labels." not in path.name], self.settings.las)
-        return [replace(item, also_reads=neighbours.of(item.path), alone=True) for item in items]
+        return [
+            replace(item, also_reads=neighbours.of(item.path) + waveform_files(item.path), alone=True) for item in items
+        ]
 
     def read_input(self, item: InferInput) -> Path | inference.LoadedScan:
         """The model decides what a file is. A survey is too large to read ahead and pass between processes."""

@@ -12,7 +12,7 @@ import engines
 from data.lidar.label_maps import SEMANTICKITTI
 from data.lidar.scan import Scan
 from engines import UserError, load_config
-from engines.configuration.config_files import to_values
+from engines.configuration.values import to_values
 from engines.main import main
 from engines.saving.upgrade import Stored, upgrade
 from funcs.lidar import import_checkpoint as importer

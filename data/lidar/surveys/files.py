@@ -38,6 +38,11 @@ def frame_of(path: Path, header: laspy.LasHeader, settings: SurveySettings) -> M
     return frame
 
 
+def waveform_files(path: Path) -> tuple[Path, ...]:
+    """Those beside a cloud, which a copy of it needs too."""
+    return tuple(file for file in map(path.with_suffix, (".wdp", ".WDP", ".wdz")) if file.is_file())
+
+
 class SurveyFile:
     """`path` is the user's file, and `las_path` that file or its conversion, which has values in `given` alone."""
 
