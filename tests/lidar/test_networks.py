@@ -171,5 +171,5 @@ def test_scans_that_share_a_forward_get_what_they_get_alone(name):
         alone = [next(_probabilities(*arguments, [scan])) for scan in scans]
         torch.testing.assert_close(list(_probabilities(*arguments, scans)), alone, rtol=0, atol=1e-6)
         pieces = [Piece(scan, np.ones(len(scan), bool)) for scan in (scans[0].select(np.arange(0)), scans[0])]
-        empty, labels = predict_each(*arguments, pieces)
+        (empty, _), (labels, _) = predict_each(*arguments, pieces)
     assert (len(empty), labels.tolist()) == (0, (alone[0].argmax(dim=1) + 1).tolist())
