@@ -62,12 +62,15 @@ def prepare_scenes(
                 folder.withdraw(path.parent.name, path.stem)
         reports = [job.run() for job in jobs]
         shutil.rmtree(output / _WORK, ignore_errors=True)
+    if folder.aside.exists():
+        logger.warning(f"Files that were in the way, and not as Stepkeel wrote them, are now in {folder.aside}.")
     return reports
 
 
 class _OutputFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.overwrite, self._written = path, overwrite, Written(path)
+        self.aside = unused_path(path / ".kept")
 
     def report(self, split: str, scene_name: str) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):
@@ -80,15 +83,12 @@ class _OutputFolder:
         pattern = re.compile(re.escape(scene_name) + r"\.\d{4,}\.\d{3,}\.pt")
         names = [f"reports/{split}/{scene_name}.{suffix}" for suffix in ("json", "png")]
         names += [f"{split}/{path.name}" for path in (self.path / split).glob("*.pt") if pattern.fullmatch(path.name)]
-        aside = unused_path(self.path / ".kept")
         for name in names:
             if self.overwrite or self._written.is_free(name):
                 (self.path / name).unlink(missing_ok=True)
             else:
-                (aside / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(self.path / name, aside / name)
-        if aside.exists():
-            logger.warning(f"Some files of {scene_name} were changed, or not known as Stepkeel's. They are in {aside}.")
+                (self.aside / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(self.path / name, self.aside / name)
 
     def add(self, files: Mapping[str, Path]) -> None:
         """Moves each here under its name, in their order."""
