@@ -22,6 +22,7 @@ PROBE_POINTS, PROBE_VIEWS = 4000, 6
 _RATIO = 1.012
 _STEPS = 1 - _RATIO ** -np.arange(-96, 97.0)
 _IN_PLACE = len(_STEPS) // 2
+_NEARBY = 6  # steps, within which the top of a peak is sought
 _THUMBNAIL_SIDE = 256
 _NO_CLASS = 255
 _FEWEST_POINTS = 50
@@ -96,8 +97,14 @@ def _best_height(curves: list[tuple[Floats, NDArray[np.intp]]]) -> tuple[float |
         # Less three standard errors, so that a height at which few points are left in view cannot win by chance.
         sure = np.where((points >= _FEWEST_POINTS) & np.isfinite(curve), curve - 3 / np.sqrt(points.clip(min=1)), -1)
         if sure.max() > 0.1:
-            best = int(np.median(np.flatnonzero(sure >= sure.max() - 0.005)))
-            is_better = abs(best - _IN_PLACE) > 1 and sure[best] > np.nan_to_num(curve[_IN_PLACE]) + 0.05
+            # Along a street, only far points stay in view of a large move, and they agree at any height.
+            lead = (sure - np.median(sure[sure > -1])) * np.sqrt(points / points.max())
+            near = np.where(np.abs(np.arange(len(sure)) - np.where(sure > -1, lead, -1).argmax()) <= _NEARBY, sure, -1)
+            best = int(np.median(np.flatnonzero(near >= near.max() - 0.005)))
+            here = np.nan_to_num(curve[_IN_PLACE])
+            # Where views differ little at any height, a small gain may still halve their disagreement.
+            is_halved = curve[best] > here + 0.05 and 1 - curve[best] < (1 - here) / 2
+            is_better = abs(best - _IN_PLACE) > 1 and (sure[best] > here + 0.05 or is_halved)
             return _peak(curve, best), is_better
     return None, False
 

@@ -14,6 +14,9 @@ from data.formats import las
 from data.fusion.cameras import Camera, Lens
 from data.fusion.metashape import write_calibration
 from data.fusion.omega_phi_kappa import write_poses
+from data.fusion.options import PrepareOptions
+from data.fusion.scene_views import aligned_views
+from data.fusion.scenes import open_scene
 from data.fusion.synthetic_files import write_village
 from tests.fusion.builders import LOOKING_DOWN, infer
 
@@ -65,6 +68,17 @@ def test_a_cloud_that_no_shift_mends_is_refused(village, tmp_path, motion, cause
     site = with_cloud(village[0], tmp_path / "site", (village[1].xyz - middle) @ motion.T + middle)
     (line,), _ = infer(site, tmp_path / "out")
     assert re.search(f"The photos do not fit.*{cause}", line["error"]) and not list((tmp_path / "out").glob("*.laz"))
+
+
+@pytest.mark.parametrize("scene", ["val/seq07", "train/seq01"])
+def test_a_real_street_three_metres_too_low_is_raised(shared_data, tmp_path, scene):
+    """A car's photos differ little from one to the next, so they agree fairly well at any height."""
+    folder = shared_data / "streets/kitti" / scene
+    for photo in (folder / "images").iterdir():
+        Image.new("L", (16, 5), 1).save(tmp_path / f"{photo.stem}.png")
+    options = PrepareOptions(scores=str(tmp_path), sample_points=4000, height_offset=-3)
+    views = aligned_views(open_scene(folder, options), options, tmp_path)
+    assert views.offset.tolist() == [0, 0, pytest.approx(0, abs=0.3)]
 
 
 @pytest.mark.parametrize("slope", [0, 0.3])
