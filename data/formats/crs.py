@@ -4,7 +4,6 @@ import io
 import warnings
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import laspy
@@ -15,8 +14,6 @@ from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin, TiffTags
 from pyproj.crs import CompoundCRS
 from pyproj.exceptions import CRSError
-
-from engines.errors import InputError
 
 # GeoTIFF's keys, and three of their values.
 _MODEL_TYPE, _GEOGRAPHIC_CRS, _PROJECTED_CRS = 1024, 2048, 3072
@@ -123,12 +120,3 @@ def looks_like_degrees(low: NDArray[np.float64], high: NDArray[np.float64], scal
     extent = high - low
     on_globe = (np.abs([low[:2], high[:2]]) <= (360, 90)).all() and 0 < extent[:2].max() < 2
     return bool(on_globe and (extent[2] > 50 * extent[:2].max() or scales[2] >= 1000 * scales[0]))
-
-
-def metres_per_unit(path: Path, header: laspy.LasHeader) -> tuple[float, float] | None:
-    """(horizontal, vertical), or None if the file states no unit. Degrees are refused."""
-    system, (across, up) = read_crs(header), stated_units(header)
-    in_degrees = system.is_geographic if system else states_degrees(header)
-    if in_degrees or (across is None and looks_like_degrees(header.mins, header.maxs, header.scales)):
-        raise InputError(f"{path} is in degrees of longitude and latitude. Reproject it, for example to its UTM zone.")
-    return (across, up or across) if across else None
