@@ -23,14 +23,19 @@ _USUAL_MODES = {
 DEFAULT_DECAY = {"adamw": 0.01, "adam": 0.0, "sgd": 0.0}  # torch's
 
 
-def usual_mode(metric: str | None) -> Literal["max", "min"] | None:
-    """What a metric's name says: min for `dice_loss`, max for `dice`, None for `quality`."""
+def modes_named_in(metric: str | None) -> list[str]:
+    """For each word of a metric's name that has a usual direction, that direction. None at all for a negated one."""
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", (metric or "").rpartition("/")[2]).lower()
     words = re.findall(r"[a-z0-9]+", name)
-    if {"neg", "negative", "minus"} & set(words):
-        return None
     modes = [mode for word in words for mode, pattern in _USUAL_MODES.items() if re.fullmatch(pattern, word)]
-    return "min" if "min" in modes else "max" if modes else None
+    is_negated = {"neg", "negative", "minus"} & set(words)
+    return [] if is_negated else ["min"] if words[-1:] in (["loss"], ["error"], ["err"]) else modes
+
+
+def usual_mode(metric: str | None) -> Any:
+    """What a metric's name says: min for `dice_loss`, max for `dice`, None for `quality` and `l1_accuracy`."""
+    modes = set(modes_named_in(metric))
+    return modes.pop() if len(modes) == 1 else None
 
 
 Count = Annotated[int, Ge(1)]

@@ -17,6 +17,7 @@ from engines.configuration.presets import DEFAULT_PRESET
 from engines.configuration.task_lookup import import_task_class
 from engines.errors import UserError
 from engines.evaluate.evaluator import Evaluator, Results, chosen_sets
+from engines.evaluate.same_split import require_same_split
 from engines.infer.folder_job import FolderInference, Line
 from engines.infer.inputs import default_output_dir
 from engines.infer.predictor import Predictor, bind_task, forward_size, run_dir_of
@@ -41,7 +42,7 @@ from engines.saving.mirror import Mirror
 from engines.saving.run_folder import RunFolder, is_run
 from engines.task import Task
 from engines.train.loop import Training, TrainResult
-from engines.train.setup import require_same_split, set_up
+from engines.train.setup import set_up
 
 Mode = Literal["train", "eval", "infer"]
 
@@ -133,8 +134,8 @@ class Engine:
         with ExitStack() as stack:
             if not (sets := chosen_sets(task, ranks, in_training=False)):
                 raise UserError("There is no evaluation set. Check eval.sets and the task's data settings.")
-            if self._checkpoint and task.held_out.redrawn & sets.keys():
-                ranks.on_main(partial(require_same_split, task, self._checkpoint, self._accept_changes))
+            if self._checkpoint and not self._accept_changes:
+                ranks.on_main(partial(require_same_split, task, self._checkpoint, sets))
             evaluator = stack.enter_context(closing(Evaluator(task, sets, ranks, batch_size)))
             ranks.on_main(partial(stack.enter_context, locked(output_dir, "evaluating into")))
             results = evaluator.run(predictor.forward, output_dir, stack.enter_context(StopRequest()))

@@ -1,5 +1,7 @@
 """Which samples were held out: drawn once for a run, and then stored by name in each checkpoint."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,17 @@ class HeldOut:
     def split(
         self, split: str, names: Sequence[str], draw: Draw, groups: Sequence[Any] | None, files: Sequence[Path] | None
     ) -> tuple[list[int], list[int]]:
-        contents = [each[:16] for each in content_digests(files)] if files else []
-        units = _units(len(names), [groups or (), [each if each != "unreadable" else None for each in contents]])
+        names = [str(name) for name in names]
+        groups = [_label(group) for group in groups] if groups is not None else [None] * len(names)
+        contents = [each[:16] for each in content_digests(files)] if files is not None else []
+        if len(groups) != len(names) or len(contents) not in (0, len(names)):
+            raise UserError(f"hold_out has {len(names)} names, and takes as many groups and files.")
+        for name, times in Counter(names).most_common(1):
+            if times > 1:
+                raise UserError(
+                    f"hold_out has {times} samples named '{name}'. Name each by its path below the data's root."
+                )
+        units = _units(len(names), [groups, [each if each != "unreadable" else None for each in contents]])
         held = self._stored(split, names, contents) if split in self.record else None
         if held is None:
             units = units if self._was_stored else list(range(len(names)))
@@ -45,7 +56,7 @@ class HeldOut:
         return train, held
 
     def _stored(self, split: str, names: Sequence[str], contents: Sequence[str]) -> list[int] | None:
-        """None for data that has nothing in common with the run's."""
+        """None for data whose files have nothing in common with the run's."""
         record = self.record[split]
         places = {name: index for index, name in enumerate(names)}
         if not all(name in places for name in record["names"]):  # an export's, or renamed files
@@ -58,17 +69,19 @@ class HeldOut:
         ]
         if None not in found:
             return sorted({index for index in found if index is not None})
-        if any(key in places for key in (*stored_contents, *record["witnesses"])):
+        if not contents or any(key in places for key in (*stored_contents, *record["witnesses"])):
             raise UserError(
                 f"{found.count(None):,} of the samples that this run held out as '{split}' are gone, such as "
-                f"{record['names'][found.index(None)]}. Put them back, or start a new run; train.init_from keeps the "
-                "weights, though they have then seen some of its validation samples."
+                f"{record['names'][found.index(None)]}. Put them back, under the same names, or start a new run; "
+                "train.init_from keeps the weights, though they have then seen some of its validation samples."
             )
         return None
 
 
 def draw_share(names: Sequence[str], share: float, candidates: list[int]) -> list[int]:
     """At least one on each side."""
+    if not 0 < share < 1:
+        raise UserError(f"hold_out was given the share {share}; it must be above 0 and below 1.")
     if len(candidates) < 2:
         raise UserError("No sample can be held out: they are all copies of each other, or of one group. Add others.")
     count = min(max(round(share * len(candidates)), 1), len(candidates) - 1)
@@ -78,6 +91,12 @@ def draw_share(names: Sequence[str], share: float, candidates: list[int]) -> lis
 def without_names(record: Mapping[str, Any]) -> dict[str, Any]:
     """For an export: a file's name may name a patient."""
     return {split: entry | {"names": list(map(_hidden, entry["names"]))} for split, entry in record.items()}
+
+
+def _label(group: Any) -> Hashable | None:
+    """A tensor hashes by its address, and a table's missing value is NaN."""
+    value = group.item() if hasattr(group, "item") else group
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _hidden(name: str) -> str:

@@ -74,6 +74,7 @@ class Task(Generic[SettingsT]):
     run_dir: Path
     device: torch.device
     num_workers = 0  # train.num_workers, or what stands for it on this device
+    bound_settings: tuple[Any, Any] | None = None  # the engine's note of the settings before and after its launch
     overwrite = False  # --overwrite
 
     def __init__(self, settings: SettingsT | None = None) -> None:
@@ -115,7 +116,7 @@ class Task(Generic[SettingsT]):
         Samples with the same entry in `groups` (a patient), or with identical `files`, stay on one side. `draw` is the
         share to hold out, or a function that chooses among indices, of which there is one for each such group.
         """
-        choose = draw if callable(draw) else partial(draw_share, names, draw)
+        choose = draw if callable(draw) else partial(draw_share, list(map(str, names)), draw)
         return self.held_out.split(split, names, choose, groups, files)
 
     def replacing(self, name: str, shared: bool = False) -> AbstractContextManager[Path]:

@@ -47,7 +47,6 @@ class Ranking(EvalFunc):
 
     def score(self, model, batch, indices):
         self.auroc.update(model(batch[0])[:, 0].sigmoid(), batch[1])
-        return {}
 
     def summarise(self, totals, num_samples):
         return {"auroc": self.auroc.compute()}  # over the whole set, on any number of processes

@@ -9,13 +9,13 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engines.config import DEFAULT_DECAY, Config, OptimizerConfig, usual_mode
+from engines.config import DEFAULT_DECAY, Config, OptimizerConfig, Private, usual_mode
 from engines.configuration import privacy
 from engines.configuration.fsdp_flags import apply_fsdp_flags
 from engines.configuration.presets import DEFAULT_PRESET, Preset, layers_of, merged, read_layers
 from engines.configuration.schema import build, checked, known_keys, leaves, overlaid, parsed
 from engines.configuration.task_lookup import import_task_class, upgrade_of
-from engines.configuration.values import as_text, assign, flatten, is_within, plain, to_values, value_at
+from engines.configuration.values import as_text, assign, differences, flatten, is_within, plain, to_values, value_at
 from engines.configuration.yaml_values import as_typed
 from engines.errors import UserError
 from engines.files import digest
@@ -58,8 +58,8 @@ class Launch:
         self._own_keys = {key for layer in layers if not isinstance(layer, Preset) for key in flatten(layer)}
         if isinstance(source, Config):
             self._own_keys = set(source.record.chosen)
-        if task and (task.was_given_settings or task.settings != task.Settings()):
-            layers.insert(0, {"task": as_text(plain(task.settings))})
+        if task and (own := own_settings(task)):
+            layers.insert(0, {"task": as_text(own)})
         self._files = reduce(merged, layers)
 
     @property
@@ -108,6 +108,17 @@ class Launch:
         self._settle_conflicts(values, files, held, files if isinstance(self.source, Config) else base)
 
         record = values.pop("record", {})
+        # What was private stays so, unless a file now sets the key.
+        in_files = (
+            [] if isinstance(self.source, Config) else [key for key in flatten(files) if not is_within(key, held)]
+        )
+        earlier = to_values(self.source) if isinstance(self.source, Config) else stored
+        private = {
+            key: Private(**entry)
+            for key, entry in value_at(earlier, "record.private", {}).items()
+            if not any(is_within(each, [key]) for each in in_files)
+        }
+        privacy.fill_in(values, private)
         config = build(values, settings_type)
         given = {key: self._said(key) for key in self._overrides if key != "task_class"}
         config.record.overridden = (record.get("overridden", {}) if isinstance(self.source, Config) else held) | given
@@ -115,13 +126,7 @@ class Launch:
         usual, now = to_values(Config(optimizer=OptimizerConfig(config.optimizer.name))), to_values(config)
         own = {key for key in self._own_keys if value_at(now, key) != value_at(usual, key, ...)}
         config.record.chosen = sorted(own.union(given) - {"name", "task_class"})
-        earlier = (
-            self.source.record.private if isinstance(self.source, Config) else value_at(stored, "record.private", {})
-        )
-        in_files = (
-            () if isinstance(self.source, Config) else [key for key in flatten(files) if not is_within(key, held)]
-        )
-        privacy.note_private(config, leaves(values, schema), earlier, in_files)
+        privacy.note_private(config, leaves(values, schema), private)
         return config
 
     def in_files(self, key: str) -> Any:
@@ -165,6 +170,17 @@ class Launch:
         launched, own = self._launcher.get("precision"), self._overrides.get("precision") or files.get("precision")
         if launched and own not in (launched, None, "auto"):
             raise UserError(f"precision is {own}, but the launcher has --mixed_precision {launched}. Make them agree.")
+
+
+def own_settings(task: "Task") -> dict[str, Any]:
+    """What the program has set on a task object, without what an earlier launch has laid over that."""
+    now = plain(task.settings)
+    if task.bound_settings is None:
+        return now if task.was_given_settings or task.settings != task.Settings() else {}
+    own, bound = copy.deepcopy(task.bound_settings)
+    for key in differences(bound, now):
+        assign(own, key, value_at(now, key))
+    return own
 
 
 def _split(override: str) -> tuple[str, str]:

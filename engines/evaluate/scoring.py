@@ -68,6 +68,7 @@ class SetScorer:
         )
         usual_workers = max(task.num_workers, loader.num_workers)
         self._workers = usual_workers if config.num_workers is None else config.num_workers
+        self._start_worker = loader.start_worker
         self._reader = SetReader(name, eval_set, task.config.seed)
         self._loader: Loader | None = None
         self._known_sums: set[str] = set()
@@ -83,7 +84,9 @@ class SetScorer:
                 if self._is_noisy:  # the probe cannot tell, but over one sample a mean is the sum
                     self._rounds = replace(self._rounds, per_batch=1, listed=None)
             prefetch = self._task.config.train.prefetch
-            self._loader = Loader.prepared(self._ranks, self._reader, self._rounds, self._workers, prefetch)
+            self._loader = Loader.prepared(
+                self._ranks, self._reader, self._rounds, self._workers, prefetch, self._start_worker
+            )
         return self._loader
 
     def close(self) -> None:
@@ -153,7 +156,7 @@ class SetScorer:
                 f"Ran out of memory while scoring {len(indices)} sample(s) of the evaluation set '{self._name}'. "
                 "Lower eval.batch_size or free some memory, and run again."
             ) from error
-        return totals.from_batch(scored, item.request.number, indices)
+        return totals.from_batch({} if scored is None else scored, item.request.number, indices)
 
     def _summarise(
         self, func: EvalFunc[Task], parts: Sequence[dict[str, Any]], joined_metrics: Any, changed: Collection[str]
@@ -166,6 +169,11 @@ class SetScorer:
             raise UserError(
                 f"score() changes {min(split)} and summarise() reads it, but there it holds only one rank's samples. "
                 "Return those values from score(), as sums, lists or PerSample."
+            )
+        if not merged and type(func).summarise is EvalFunc.summarise:
+            raise UserError(
+                f"The eval func of the set '{self._name}' returns nothing to score. To report a torchmetrics object, "
+                "subclass EvalFunc, update it in score() and return its compute() from summarise()."
             )
         metrics = jsonable({"num_samples": count, **summary})
         return metrics, sum_check.averaged(merged, metrics, count)

@@ -8,8 +8,9 @@ import copy
 import math
 import random
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any, NoReturn
 
@@ -49,6 +50,20 @@ def as_stream(name: str, given: Any) -> Stream:
     return Stream(loader.dataset, loader.collate_fn, transform=getattr(given, "transform", None))
 
 
+def worker_start(loader: DataLoader[Any] | None) -> Callable[[int], None] | None:
+    return (
+        partial(_init_worker, loader.worker_init_fn, loader.dataset)
+        if loader is not None and loader.worker_init_fn
+        else None
+    )
+
+
+def _init_worker(init: Callable[[int], None], dataset: Any, worker_id: int) -> None:
+    """It will look for its dataset in the worker's info, which holds the engine's reader."""
+    object.__setattr__(data.get_worker_info(), "dataset", dataset)
+    init(worker_id)
+
+
 def _refuse(name: str, cause: str) -> NoReturn:
     raise UserError(f"The DataLoader '{name}' {cause}")
 
@@ -77,6 +92,7 @@ class Epochs:
         values = [value for sampler in samplers for value in getattr(sampler, "__dict__", {}).values()]
         self.has_generator = any(isinstance(value, _GENERATORS) for value in values)
         self._is_plain = self.is_even and type(samplers[1]) in _PLAIN and not self.has_generator
+        self._most_listed = max(20 * len(loader.dataset), 100_000)  # type: ignore[arg-type]
         self._listing, self._counting = self._listed_from(0), self._listed_from(0)
         self._kept: dict[int, list[list[Any]]] = {}
         first = self.batches(0)
@@ -108,7 +124,14 @@ class Epochs:
             for each in _samplers(sampler):
                 if hasattr(each, "set_epoch"):
                     each.set_epoch(epoch)
-            batches = ([index.tolist() if hasattr(index, "tolist") else index for index in batch] for batch in sampler)
+            batches, room = [], math.inf if hasattr(self.samplers[-1], "__len__") else self._most_listed
+            for batch in sampler:
+                batches.append([index.tolist() if hasattr(index, "tolist") else index for index in batch])
+                if (room := room - len(batches[-1])) < 0:
+                    _refuse(
+                        self.name,
+                        "seems never to end. Have its sampler stop after each epoch: the engine starts it again.",
+                    )
             yield [batch for batch in batches if batch]
 
     def batches(self, epoch: int) -> list[list[Any]]:
@@ -183,6 +206,13 @@ class ListedSet(EvalSet):
     batch_size: int | None = None
     batches: list[list[int]] | None = None  # a batch sampler's own
     num_workers: int = 0
+    start_worker: Callable[[int], None] | None = None
+
+
+def scored_samples(eval_set: EvalSet) -> Any:
+    """Its dataset, less what a DataLoader's sampler leaves out."""
+    is_part = isinstance(eval_set, ListedSet) and len(eval_set.indices) < len(eval_set.dataset)
+    return data.Subset(eval_set.dataset, eval_set.indices) if is_part else eval_set.dataset  # type: ignore[attr-defined]
 
 
 def as_eval_set(name: str, given: Any, seed: int) -> EvalSet:
@@ -209,4 +239,5 @@ def as_eval_set(name: str, given: Any, seed: int) -> EvalSet:
         batch_size=loader.batch_size,
         batches=batches,
         num_workers=loader.num_workers,
+        start_worker=worker_start(loader),
     )

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from engines.config import Config
 from engines.errors import UserError
-from engines.feeding.data_loaders import Epochs, ListedBatching, as_stream, loader_in
+from engines.feeding.data_loaders import Epochs, ListedBatching, as_stream, loader_in, worker_start
 from engines.feeding.fingerprints import Fingerprint, fingerprint
 from engines.feeding.plan import Batching, SlotSampler, Timeline
 from engines.feeding.reading import SampleReader, share_of
@@ -51,8 +51,8 @@ class Feeds:
         for name, size in sizes.items():
             self._streams[name] = replace(self._streams[name], batch_share=(size or 1) / self.batch_size)
         # A DataLoader says how many workers it can take, so the device's default does not apply to it.
-        asked = (config.train.num_workers or 0) if self._given else num_workers
-        self._workers = max([asked, *(loader.num_workers for loader in self._given.values())])
+        usual = max((loader.num_workers for loader in self._given.values()), default=num_workers)
+        self._workers = usual if config.train.num_workers is None else config.train.num_workers
         self._config = config = replace(config, train=replace(config.train, batch_size=self.batch_size))
         self.readers: dict[str, SampleReader | StreamingReader] = {
             name: (StreamingReader if isinstance(each.dataset, IterableDataset) else SampleReader)(name, each, config)
@@ -108,7 +108,7 @@ class Feeds:
         found = {}
         for name, reader in self.readers.items():
             for source, (dataset, weight) in reader.sources.items():
-                parts = fingerprint(dataset, self._workers > 0)
+                parts = fingerprint(dataset, self._workers > 0, worker_start(self._given.get(name)))
                 parts |= {"order": self.epochs[name].order} if name in self.epochs else {}
                 found[f"{name}/{source}" if source else name] = parts | ({"weight": weight} if source else {})
         return found
@@ -172,7 +172,7 @@ class Feeds:
                 sampler,
                 self._workers,
                 train.prefetch,
-                getattr(self._given.get(name), "worker_init_fn", None),
+                worker_start(self._given.get(name)),
             )
         self._loaders.append(loader)
         return iter(loader)

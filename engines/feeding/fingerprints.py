@@ -6,7 +6,7 @@ A fingerprint has some of these parts, and two are compared on those that both h
     files     a digest of the content of its `files()`
     indices   a digest of a Subset's, whose dataset's digest is then `whole`
     order     a digest of a sampler's first epoch
-    values    `_summary` of tensors and arrays, whole
+    values    `_summary` of tensors, arrays and tables, whole
     probe     `_summary` of a few seeded samples, for a dataset that has nothing better
 """
 
@@ -34,6 +34,7 @@ Summary = list[Any]  # a digest of the shapes and text, then [projection, norm] 
 _PROBED = 16
 _MOST_ARRAYS = 64
 _BLOCK = 1 << 16
+_WHOLE_TABLE_BYTES = 1 << 28  # of a larger table, evenly spread rows count
 # Of an array's norm. Decoding and resizing a picture may differ by a grey level here and there; a stored tensor cannot.
 _TOLERANCE = {"probe": 3e-3, "values": 1e-6}
 _WHAT_DIFFERS = {
@@ -48,12 +49,21 @@ _WHAT_DIFFERS = {
 }
 
 
-def fingerprint(dataset: Any, has_workers: bool) -> Fingerprint:
+def fingerprint(dataset: Any, has_workers: bool, start_worker: Any = None) -> Fingerprint:
     """A dataset that is read by workers is probed in one too: it may open a file that must not be open at a fork."""
     if isinstance(dataset, IterableDataset):
         return {"samples": None} | (_declared(dataset) or {})
     probe = _Probe(dataset)
-    return {"samples": len(dataset)} | (_declared(dataset) or {"probe": in_worker(probe) if has_workers else probe()})
+    content = _declared(dataset) or {"probe": in_worker(probe, start_worker) if has_workers else probe()}
+    return {"samples": len(dataset)} | subset_part(dataset) | content
+
+
+def subset_part(dataset: Any) -> Fingerprint:
+    """Which of its dataset's samples a Subset takes."""
+    if not isinstance(dataset, Subset):
+        return {}
+    inner = subset_part(dataset.dataset).get("indices", "")
+    return {"indices": digest(np.asarray(dataset.indices, np.int64).tobytes(), inner)[:16]}
 
 
 def _declared(dataset: Any) -> Fingerprint | None:
@@ -64,14 +74,36 @@ def _declared(dataset: Any) -> Fingerprint | None:
     if found:
         return found
     if type(dataset) is Subset and (inner := _declared(dataset.dataset)):
-        indices = digest(np.asarray(dataset.indices, np.int64).tobytes(), inner.get("indices", ""))[:16]
-        return {"whole" if key == "digest" else key: part for key, part in inner.items()} | {"indices": indices}
+        return {"whole" if key == "digest" else key: part for key, part in inner.items()} | subset_part(dataset)
     if type(dataset) is ConcatDataset and all(parts := [_declared(part) or {} for part in dataset.datasets]):
         return None if any("values" in part for part in parts) else {"digest": digest(repr(parts))[:16]}
     if type(dataset) is TensorDataset or isinstance(dataset, torch.Tensor | np.ndarray):
         return {"values": [_summary(getattr(dataset, "tensors", dataset), exact_integers=True)]}
     is_table = isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
-    return {"digest": dataset._fingerprint} if is_table else None
+    return {"values": _table_values(dataset)} if is_table else None
+
+
+def _table_values(table: Any) -> list[Summary]:
+    """A `datasets` table's own fingerprint changes with its files' times, and with the code that made it."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def leaves(array: Any) -> list[Any]:
+        if isinstance(array, pa.ExtensionArray | pa.DictionaryArray):
+            return leaves(array.storage if isinstance(array, pa.ExtensionArray) else array.dictionary_decode())
+        if isinstance(array, pa.StructArray):
+            return [leaf for field in array.flatten() for leaf in leaves(field)]
+        if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+            return leaves(array.value_lengths()) + leaves(array.flatten())
+        if pa.types.is_string(array.type):  # a file's folder may move
+            array = pc.replace_substring_regex(array, r"^/\S*/", "")
+        values = array.to_numpy(zero_copy_only=False)
+        return [torch.tensor(values) if values.dtype.kind in "biuf" else digest(repr(values.tolist()))]
+
+    stride = table.data.nbytes // _WHOLE_TABLE_BYTES + 1
+    rows = table.with_format("arrow").select(range(0, len(table), stride))
+    batches = rows.iter(max(len(rows) // 16, 1024))
+    return [_summary([leaves(column.combine_chunks()) for column in batch.columns], True) for batch in batches]
 
 
 class _Probe:
@@ -86,8 +118,13 @@ class _Probe:
         spans = [range(place * size // count, (place + 1) * size // count) for place in range(count)]
         indices = [span[derive_seed("probe", span.start) % len(span)] for span in spans]
         found = list(map(self._read, indices))
-        # A dataset with a generator of its own gives other samples each time, and they tell nothing.
-        return found if all(self._read(index) == seen for index, seen in zip(indices[:2], found, strict=False)) else []
+        if list(map(self._read, indices[:2])) == found[:2]:
+            return found
+        # It draws from a generator of its own. What is the same in two readings, such as a label, still tells.
+        pairs = zip(found, map(self._read, indices), strict=True)
+        return [
+            one and other and [a if a == b else None for a, b in zip(one, other, strict=False)] for one, other in pairs
+        ]
 
     def _read(self, index: int) -> Summary | None:
         seed_host(derive_seed("probe", index))
@@ -139,8 +176,9 @@ def _projection(array: Any) -> list[float]:
 def _agree(old: Sequence[Summary | None], new: Sequence[Summary | None], tolerance: float) -> bool:
     for one, other in zip(old, new, strict=False):
         if one and other:
-            pairs = zip(one[1:], other[1:], strict=False)
-            if one[0] != other[0] or any(abs(a[0] - b[0]) > tolerance * max(a[1], b[1]) for a, b in pairs):
+            pairs = [(a, b) for a, b in zip(one[1:], other[1:], strict=False) if a and b]
+            has_moved = any(abs(a[0] - b[0]) > tolerance * max(a[1], b[1]) for a, b in pairs)
+            if has_moved or (one[0] and other[0] and one[0] != other[0]):
                 return False
     return True
 

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from engines.config import Config
-from engines.configuration.launch import ConfigSource, load_config
+from engines.configuration.launch import ConfigSource, load_config, own_settings
 from engines.configuration.presets import find_presets
 from engines.configuration.privacy import naming_hidden_paths
 from engines.configuration.task_lookup import import_task_class
+from engines.configuration.values import plain
 from engines.errors import UserError
 from engines.files import Written, digest
 from engines.held_out import HeldOut
@@ -41,6 +42,7 @@ from engines.task import Task, overrides
 
 def bind_task(config: Config, task: Task | None, run_dir: Path, device: torch.device) -> Task:
     task = task or import_task_class(config.task_class)(config.task)
+    task.bound_settings = own_settings(task), plain(config.task)
     task.settings, task.config, task.run_dir, task.device = config.task, config, run_dir, device
     task.num_workers = worker_count(task)
     return task

@@ -13,10 +13,11 @@ from engines.files import digest, file_digest
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("engines", "funcs", "models", "data")
+_THE_ENGINES = ("run_dir", "overwrite", "was_given_settings", "num_workers")
 
 
 def code_digest(task: object) -> str:
-    """Stepkeel's source, the task's modules and whatever they import from the same project.
+    """Stepkeel's source, the task's modules and what they import from the same project, and its plain attributes.
 
     The methods count as they are loaded too, since a notebook has no file, and a file may be newer than its import.
     """
@@ -27,7 +28,14 @@ def code_digest(task: object) -> str:
     for kind in ancestors:
         if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
             _follow_imports(kind.__module__, Path(file), files)
-    return digest(_own_source(), *loaded, *(file_digest(files[name]) for name in sorted(files)))
+    own = {name: value for name, value in vars(task).items() if name not in _THE_ENGINES and _is_plain(value)}
+    return digest(_own_source(), repr(own), *loaded, *(file_digest(files[name]) for name in sorted(files)))
+
+
+def _is_plain(value: object) -> bool:
+    """Such as a threshold that was passed to the task's constructor."""
+    items = value if isinstance(value, tuple | list) else [value]
+    return 0 < len(items) <= 100 and all(isinstance(item, str | int | float | Path) for item in items)
 
 
 @cache

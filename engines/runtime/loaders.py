@@ -82,10 +82,13 @@ def loader_options(device: torch.device, num_workers: int, prefetch: int, start_
     }
 
 
-def in_worker(func: Callable[[Any], Any]) -> Any:
+def in_worker(func: Callable[[Any], Any], start_worker: Any = None) -> Any:
     """`func(None)`, in a loader worker of its own."""
     dataloader = DataLoader(
-        _Answers(func), batch_sampler=[[None]], collate_fn=itemgetter(0), **loader_options(torch.device("cpu"), 1, 1)
+        _Answers(func),
+        batch_sampler=[[None]],
+        collate_fn=itemgetter(0),
+        **loader_options(torch.device("cpu"), 1, 1, start_worker),
     )
     with closing(Loader(dataloader)) as loader:
         return next(iter(loader))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +19,9 @@ def keep_secret(texts: Iterable[str]) -> None:
     _secrets.update(texts)
 
 
-def without_secrets(text: str) -> str:
-    for secret in sorted(_secrets, key=len, reverse=True):
+def without_secrets(text: str, pattern: str = ".+") -> str:
+    """Those that match the pattern."""
+    for secret in sorted(filter(re.compile(pattern, re.DOTALL).fullmatch, _secrets), key=len, reverse=True):
         text = text.replace(secret, "<from the environment>")
     return text
 

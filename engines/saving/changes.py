@@ -3,16 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from engines.config import Config
 from engines.configuration.launch import ConfigSource, Launch
 from engines.configuration.presets import merged, read_yaml
-from engines.configuration.privacy import LOCAL_PATH, stored_values
+from engines.configuration.privacy import LOCAL_PATH, check_of, stored_values
 from engines.configuration.task_lookup import import_task_class, require_trusted
-from engines.configuration.values import as_text, assign, differences, is_within, value_at
+from engines.configuration.values import as_text, assign, differences, is_within, to_values, value_at
 from engines.errors import UserError
 from engines.runtime.run_log import log
 from engines.saving.checkpoints import CONFIG, Checkpoint
@@ -87,19 +86,14 @@ def config_to_use(launch: Launch, checkpoint: Checkpoint, mode: str, accept_chan
     _refuse(
         checkpoint, [f"{key}: {changes[key]}" for key in changes if not is_within(key, free)], accept_changes, advice
     )
-    values = stored_values(asked)
+    values = to_values(asked)
     kept = ["task_class", "record", *own_keys] if mode == "export" else free  # an export states how it was trained
     for key in _changes(trained, asked, launch):
         if not is_within(key, kept) and (key not in changes or mode == "export"):
             while value_at(trained, key, ...) is ... and "." in key:  # an entry that a mapping has gained
                 key = key.rpartition(".")[0]
             assign(values, key, value_at(trained, key))
-    config = launch.bare().config(values)
-    for key, private in asked.record.private.items():  # what this launch was given, and the environment lacks
-        if private.template and value_at(values, key) == value_at(stored_values(asked), key):
-            *sections, last = key.split(".")
-            setattr(reduce(getattr, sections, config), last, reduce(getattr, key.split("."), asked))
-    return config
+    return launch.bare().config(values)
 
 
 def _changes(stored: Mapping[str, Any], config: Config, launch: Launch) -> dict[str, str]:
@@ -108,12 +102,15 @@ def _changes(stored: Mapping[str, Any], config: Config, launch: Launch) -> dict[
         filled = stored_values(launch.bare().config(stored)) | {"task_class": stored.get("task_class")}
         stored = merged(stored, filled)
     before, after = ({**each, "precision": each.get("precision") or "no"} for each in (stored, stored_values(config)))
-    found = differences(before, after)
-    for key, private in value_at(stored, "record.private", {}).items():
-        if private.get("template") and key in config.record.private:  # compared by hash, which an export lacks
-            found = {name: change for name, change in found.items() if not is_within(name, [key])}
-            if private.get("check") not in (None, "", config.record.private[key].check):
-                found[key] = f"{json.loads(private['template'])} has another value"
+    found, now = differences(before, after), to_values(config)
+    private = {key: each for key, each in value_at(stored, "record.private", {}).items() if each.get("template")}
+    for key in private.keys() | {key for key, each in config.record.private.items() if each.template}:
+        # Compared by hash, and never shown. An export has none, and takes any value.
+        found = {name: change for name, change in found.items() if not is_within(name, [key])}
+        old = private[key].get("check") if key in private else check_of(key, value_at(stored, key))
+        is_withheld = key in private and value_at(now, key) == json.loads(private[key]["template"])
+        if old and not is_withheld and old != check_of(key, value_at(now, key)):
+            found[key] = "the text from the environment has another value"
     return {key: change for key, change in found.items() if LOCAL_PATH not in change.partition(" -> ")[0]}
 
 

@@ -30,14 +30,8 @@ from engines.saving.scoreboard import HISTORY, METRICS
 METRICS_LOG, EVENTS, STATUS = "metrics.jsonl", "logs/events.jsonl", "status.json"
 REPORT, TRACKER_RUNS, _TEXT_LOG = "report.html", "logs/tracker_runs.json", "logs/train.log"
 LOGS = (METRICS_LOG, EVENTS, STATUS, TRACKER_RUNS, _TEXT_LOG)
-# What --restart moves, beside the listed files. Checkpoints and results hold lists of their own.
-_RUNS_OWN = (
-    f"{CHECKPOINTS}/epoch_*_step_*",
-    f"{CHECKPOINTS}/frozen_*",
-    f"{HISTORY}/*_step_*",
-    "logs/*/events.out.*",
-    "logs/wandb",
-)
+# What --restart moves whole, beside the files that are on a list.
+_RUNS_OWN = (f"{CHECKPOINTS}/epoch_*_step_*", f"{CHECKPOINTS}/frozen_*", f"{HISTORY}/*_step_*")
 _SAVED_STATES = ("running", "finished", "paused", "interrupted")  # recorded at a step that has a checkpoint
 
 
@@ -122,16 +116,22 @@ class RunFolder:
         """The run's own files. Whatever else is here, such as the user's data, stays."""
         real, written = self.path.resolve(), written_in(self.path)
         paths = [path for pattern in _RUNS_OWN for path in real.glob(pattern)]
-        paths += [
-            marker.parent for pattern in (f"eval/*/{METRICS}", f"infer/*/{JOURNALS}") for marker in real.glob(pattern)
-        ]
-        paths += [real / name for name in (*written.names(), f"eval/{LISTS}", LISTS)]
+        for folder in (real, real / "eval", *real.glob("infer/*")):
+            paths += [folder / name for name in (*Written(folder).names(), JOURNALS, LISTS)]
+        if written.is_adopted:  # results that are on no list
+            markers = (
+                marker for pattern in (f"eval/*/{METRICS}", f"infer/*/{JOURNALS}") for marker in real.glob(pattern)
+            )
+            paths = [*(marker.parent for marker in markers), *paths]
+        if is_run(real):
+            name = str(read_yaml(real / CONFIG).get("name")).replace("/", "-")
+            paths += [path for folder in {name, "run"} for path in (real / "logs" / folder).glob("events.out.*")]
         # The newest checkpoint goes last, so that a crash halfway leaves nothing older to resume.
         steps = {folder: step for step, folder in by_step(real / CHECKPOINTS).items()}
         if not (steps or written.names(CONFIG)):
             return
         aside = unused_path(real.with_name(f"{real.name}.{time.strftime('%Y%m%d-%H%M%S')}"))
-        for path in sorted(filter(os.path.lexists, paths), key=lambda path: (path not in steps, steps.get(path, 0))):
+        for path in filter(os.path.lexists, sorted(paths, key=lambda path: (path not in steps, steps.get(path, 0)))):
             (target := aside / path.relative_to(real)).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)
             with suppress(OSError):

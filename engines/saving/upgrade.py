@@ -18,7 +18,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any
 
-from engines.config import FORMAT_VERSION, usual_mode
+from engines.config import FORMAT_VERSION, modes_named_in, usual_mode
 from engines.configuration.schema import known_keys
 from engines.configuration.task_lookup import renamed_task, upgrade_of
 from engines.configuration.values import assign, value_at
@@ -79,7 +79,7 @@ def is_outdated(values: dict[str, Any]) -> bool:
 def _engine_settings(config: dict[str, Any], overridden: list[str]) -> None:
     saving = config.setdefault("checkpoint", {})
     if saving.get("best_metric") and not saving.get("best_mode") and not usual_mode(saving["best_metric"]):
-        saving["best_mode"] = "max"
+        saving["best_mode"] = "min" if "min" in modes_named_in(saving["best_metric"]) else "max"
     if saving.get("every_minutes") is None and "checkpoint.every_minutes" not in overridden:
         saving.pop("every_minutes", None)  # the old default, which never saved a long epoch
 

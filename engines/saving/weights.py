@@ -95,14 +95,14 @@ def save_weights(
         if add_files:
             add_files(staging)
             for path in staging.rglob("*config.json"):  # which name the folder that a model was loaded from
-                path.write_text(json.dumps(redact(json.loads(path.read_bytes())), indent=2), encoding="utf-8")
+                path.write_text(json.dumps(redact.facts(json.loads(path.read_bytes())), indent=2), encoding="utf-8")
         for file, tensors in model_files(state_dict).items():
             # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
             write_tensors(
                 {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, staging / file
             )
         for name, text in describing_files(
-            redact.config(), redact(jsonable(facts)), None if held_out is None else without_names(held_out)
+            redact.config(), redact.facts(jsonable(facts)), None if held_out is None else without_names(held_out)
         ).items():
             (staging / name).write_text(text, encoding="utf-8")
         checkpoints.publish(staging, folder, {})

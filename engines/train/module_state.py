@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -146,7 +147,17 @@ class HeldModules:
 
     def _modules(self) -> dict[str, nn.Module]:
         """Those with something of their own: not the model, its parts, or a mere wrapper of them."""
-        found = {name: each for name, each in vars(self._task).items() if isinstance(each, nn.Module)}
+        held = dict(vars(self._task))
+        for name, value in vars(self._task).items():  # in lists and dicts, which may be long ones of data
+            items = (
+                value.items()
+                if isinstance(value, dict)
+                else enumerate(value)
+                if isinstance(value, list | tuple)
+                else ()
+            )
+            held |= {f"{name}[{key!r}]": item for key, item in islice(items, 100)}
+        found = {name: each for name, each in held.items() if isinstance(each, nn.Module)}
         inside = set(self._model.modules()) if found else set()
         return {
             name: module

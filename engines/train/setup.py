@@ -2,22 +2,17 @@
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch.utils.data import Subset
-
-from engines.config import Config
-from engines.configuration.values import is_within
 from engines.errors import UserError
 from engines.evaluate.evaluator import chosen_sets
-from engines.feeding.data_loaders import ListedSet
+from engines.feeding.data_loaders import ListedSet, scored_samples
 from engines.feeding.feeds import Feeds
-from engines.feeding.fingerprints import changed_data, fingerprint
+from engines.feeding.fingerprints import Fingerprint, changed_data, fingerprint
 from engines.files import content_digests
 from engines.held_out import HeldOut
 from engines.runtime.devices import precision_on
@@ -27,11 +22,13 @@ from engines.runtime.run_log import log
 from engines.runtime.seeding import derive_seed, seed_all
 from engines.runtime.storage import jsonable
 from engines.saving.changes import changed_length, changed_settings, refuse_to_resume
-from engines.saving.checkpoints import CHECKPOINTS, Checkpoint
+from engines.saving.checkpoints import CHECKPOINTS, MANIFEST, Checkpoint
 from engines.saving.frozen_weights import FrozenWeights
+from engines.saving.locating import find_checkpoint
 from engines.saving.saver import Saver
 from engines.saving.upgrade import Stored
 from engines.task import EvalSet, Task, overrides
+from engines.train.idle_keys import noting_reads, refuse_idle_keys
 from engines.train.initial_model import new_model, resumed_model
 from engines.train.objectives import unpaired_streams
 from engines.train.prepared import Prepared
@@ -65,7 +62,7 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
         refuse_to_resume(checkpoint, changes, accept_changes)
     read: set[str] = set()
     drawn_earlier = task.held_out.record  # by a task object that has served another run, and may have kept its split
-    with _noting_reads(config, read):
+    with noting_reads(config, read):
         _prepare_data(task, ranks, stored)
 
     places = loop_state.get("streams", {})
@@ -89,13 +86,13 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     unless_given = stored.manifest["micro_batch_size"] if checkpoint else 2 if searches else whole_share
     feeds.split_into(wanted if isinstance(wanted, int) else unless_given)
 
-    with _noting_reads(config, read):
+    with noting_reads(config, read):
         flipped = stored.state.get("flipped_by_init", {})
         build = partial(resumed_model, task, checkpoint, flipped) if checkpoint else partial(new_model, task, feeds)
         built = ranks.main_first(partial(_seeded, task, "init", build))
         prepared = _seeded(task, "optimizers", partial(Prepared, task, built, ranks, feeds.timeline, step, precision))
     new_keys = [key for key in config.record.chosen if not checkpoint or any(each.startswith(key) for each in changes)]
-    _refuse_idle_keys(new_keys, set().union(*ranks.gather(read)))
+    refuse_idle_keys(task, new_keys, set().union(*ranks.gather(read)), has_eval_sets=bool(eval_sets))
     if checkpoint:
         replanned = bool(changes) or total_steps != stored.manifest["total_steps"]
         restore(checkpoint, stored.state, prepared, replanned, accept_changes)
@@ -110,21 +107,6 @@ def set_up(task: Task, ranks: Ranks, checkpoint: Checkpoint | None, accept_chang
     if fault := unpaired_streams(task.objectives(), feeds):
         raise shared(UserError(fault))
     return Setup(feeds, eval_sets, prepared, updater, saver, step, inputs, loop_state, rescored)
-
-
-def require_same_split(task: Task, checkpoint: Checkpoint, accept_changes: bool) -> None:
-    """For a run that did not store which samples it held out: drawn again, they are the same only on the same data."""
-    if stored := checkpoint.read(type(task)).manifest.get("data"):
-        feeds = Feeds(_seeded(task, "data", task.streams), task.config, num_workers=task.num_workers)
-        changes = changed_data(stored, feeds.fingerprints())
-    else:
-        changes = ["is not recorded"]
-    if changes and not accept_changes:
-        raise UserError(
-            f"{checkpoint.folder} does not store which samples were held out, and its training data {changes[0]}. A "
-            "new draw might score samples that it was trained on. Restore the data, choose other eval.sets, or pass "
-            "--accept_changes."
-        )
 
 
 def _seeded(task: Task, purpose: str, func: Callable[[], T]) -> T:
@@ -176,21 +158,29 @@ def _precision(task: Task, ranks: Ranks, stored: Stored) -> str:
 
 def _inputs(task: Task, feeds: Feeds, eval_sets: Mapping[str, EvalSet], manifest: Mapping[str, Any]) -> dict[str, Any]:
     """The manifest's record of what the run is made from."""
-    train, workers = task.config.train, task.config.eval.num_workers
-    has_workers = bool(task.num_workers if workers is None else workers)
-    start = Path(train.init_from or "").expanduser()
+    workers = task.num_workers if task.config.eval.num_workers is None else task.config.eval.num_workers
+
+    def scored(each: EvalSet) -> Fingerprint:
+        loader = each if isinstance(each, ListedSet) else ListedSet(None)
+        return fingerprint(scored_samples(each), bool(workers or loader.num_workers), loader.start_worker)
+
+    is_under_way = 0 < manifest.get("step", 0) < feeds.timeline.total_steps  # its source may have trained on since
+    start = None if is_under_way else _identity(task.config.train.init_from)
     return {
         "batch_size": feeds.batch_size,
         "data": feeds.fingerprints(),
-        "eval_data": {
-            name: fingerprint(
-                Subset(each.dataset, each.indices) if isinstance(each, ListedSet) else each.dataset,
-                has_workers or bool(getattr(each, "num_workers", 0)),
-            )
-            for name, each in eval_sets.items()
-        },
-        "started_from": content_digests([start])[0] if start.is_file() else manifest.get("started_from"),
+        "eval_data": {name: scored(each) for name, each in eval_sets.items()},
+        "started_from": start or manifest.get("started_from"),
     }
+
+
+def _identity(source: str | None) -> str | None:
+    """Of the weights in a local `train.init_from`."""
+    path = Path(source or "").expanduser()
+    if not (source and path.exists()):
+        return None
+    is_ours = (path / CHECKPOINTS).is_dir() or (path / MANIFEST).is_file()
+    return find_checkpoint(path, None).identity if is_ours else content_digests([path])[0]
 
 
 def _changed_inputs(
@@ -199,28 +189,9 @@ def _changed_inputs(
     """In what is trained on, and in what is scored."""
     trained = [f"training data {change}" for change in changed_data(manifest["data"], inputs["data"])]
     if is_finished and manifest.get("started_from") not in (None, inputs["started_from"]):
-        trained.append("train.init_from: the file holds other weights")
+        trained.append("train.init_from holds other weights")
     scored = changed_data(manifest["eval_data"], inputs["eval_data"]) if manifest["eval_data"] is not None else []
     return trained, [f"evaluation set {change}" for change in scored]
-
-
-@contextmanager
-def _noting_reads(config: Config, read: set[str]) -> Iterator[None]:
-    with recording_reads(config.optimizer) as optimizer, recording_reads(config.schedule) as schedule:
-        yield
-    read |= {f"optimizer.{name}" for name in optimizer} | {f"schedule.{name}" for name in schedule}
-    if config.schedule.name == "constant":  # which is true of any task, whatever its own schedulers do
-        read.add("schedule.name")
-
-
-def _refuse_idle_keys(chosen: Sequence[str], read: Collection[str]) -> None:
-    for key in chosen:
-        if key.startswith(("optimizer.", "schedule.")) and not is_within(key, read):
-            message = (
-                f"{key} is set, and can have no effect: neither the task nor its optimizers and schedule "
-                f"read it. Leave it out, or use self.config.{key} in the task."
-            )
-            raise shared(UserError(message))
 
 
 def _frozen_weights(task: Task, prepared: Prepared, checkpoint: Checkpoint | None) -> FrozenWeights | None:

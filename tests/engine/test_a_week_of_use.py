@@ -155,7 +155,13 @@ class Week(RuleBasedStateMachine):
     def nothing_of_theirs_is_lost(self):
         kept = {path.read_bytes() for path in self.home.rglob("*") if path.is_file() and path.stat().st_size < 99}
         assert [text for text in self.theirs.values() if text.encode() not in kept] == []
-        ours = ("_step_", "eval", "report.html", "00.txt")  # may go along with what Stepkeel moves aside
+        ours = (
+            "_step_",
+            "metrics.json",
+            "from_0.txt",
+            "report.html",
+            "00.txt",
+        )  # may go along with what Stepkeel moves aside
         assert all(path.exists() for path in self.theirs if not any(word in str(path) for word in ours))
 
 

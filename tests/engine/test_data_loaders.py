@@ -1,11 +1,19 @@
 """DataLoaders and `set_epoch`, beyond what the conformance test holds to a plain loop."""
 
+import itertools
 import random
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 from engines import Engine, EvalFunc, PerSample, Stream, Task, UserError
 from engines.runtime.storage import read_json_lines
@@ -122,6 +130,7 @@ def weighted():
     [
         (lambda: DataLoader(Rows(), batch_sampler=Unseeded()), None, "seed=0", "Seed its sampler's generator"),
         (lambda: DataLoader(Rows(), sampler=DistributedSampler(Rows(), 2, 0)), None, "seed=0", "out by rank"),
+        (lambda: DataLoader(Rows(), 64, sampler=itertools.repeat(0)), None, "seed=0", "never to end"),
         (lambda: DataLoader(Rows(), batch_size=None), None, "seed=0", "batch_size=None"),
         (lambda: DataLoader(Rows(), 4), None, "train.batch_size=2", "batches of 4 are the global ones"),
         (weighted, lambda loader: loader.sampler.weights.mul_(2), "seed=0", "changes the sampler"),
@@ -146,3 +155,28 @@ def test_an_evaluation_loader_is_scored_in_the_sets_order(train, options):
 def test_an_evaluation_loader_that_would_miss_or_repeat_samples_is_refused(train, options):
     with pytest.raises(UserError, match=r"unscored|twice"):
         train(Watching(weighted, DataLoader(Rows(), 3, **options)))
+
+
+def test_a_hook_that_changes_what_a_tasks_own_collate_reads_is_refused(train):
+    class Scaling(Watching):
+        def collate(self, samples):
+            return torch.stack(samples) * self.scale
+
+    task = Scaling(lambda: DataLoader(Rows(), 4, collate_fn=task.collate), hook=lambda _: setattr(task, "scale", 2))
+    task.scale = 1
+    with pytest.raises(UserError, match="set_epoch"):
+        train(task)
+
+
+def test_worker_init_fn_finds_its_dataset_in_training_and_evaluation(train):
+    class Opened(Rows):
+        def __getitem__(self, index):
+            return torch.tensor([index, self.handle])
+
+    def loader():
+        return DataLoader(
+            Opened(), 8, num_workers=1, worker_init_fn=lambda _: setattr(get_worker_info().dataset, "handle", 7)
+        )
+
+    train(task := Watching(loader, loader()))
+    assert task.seen == [(0, [[row, 7] for row in range(8)])]

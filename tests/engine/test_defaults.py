@@ -43,7 +43,13 @@ class OwnOptimizer(Line):
 
 @pytest.mark.parametrize(
     ("task", "key"),
-    [(OwnOptimizer, "optimizer.lr=0.001"), (Line, "optimizer.momentum=0.5"), (Line, "schedule.milestones=[1]")],
+    [
+        (OwnOptimizer, "optimizer.lr=0.001"),
+        (Line, "optimizer.momentum=0.5"),
+        (Line, "schedule.milestones=[1]"),
+        (Line, "train.init_strict=false"),
+        (Line, "checkpoint.best_metric=mse"),
+    ],
 )
 def test_a_key_that_nothing_reads_is_refused(train, task, key):
     with pytest.raises(UserError, match=f"{key.partition('=')[0]} is set, and can have no effect"):
@@ -64,17 +70,20 @@ def test_keys_that_another_layer_makes_idle_or_wrong():
 class Rolled(Line):
     def build_model(self):
         self.prior = nn.Module()
+        self.listed = [nn.Linear(1, 1).requires_grad_(False)]
         self.prior.register_buffer("p", torch.arange(4.0))
         return super().build_model()
 
     def loss(self, model, batch, step):
+        self.listed[0].bias.add_(1)
         self.prior.p.copy_(self.prior.p.roll(1))  # its sum stays the same
         return (model(batch) - self.prior.p[0]).square().mean()
 
 
 def test_a_held_module_is_resumed_whatever_its_sums(train):
     train(Rolled(), steps=2)
-    assert train(Rolled(), steps=3).task.prior.p.tolist() == [1, 2, 3, 0]
+    task = train(Rolled(), steps=3).task
+    assert task.prior.p.tolist() == [1, 2, 3, 0] and task.listed[0].bias > 2
 
 
 class Nested(Line):

@@ -137,7 +137,7 @@ def test_the_lowest_error_is_the_best(tmp_path):
     [
         ("mse val/loss RMSE dice_loss top1_error valLoss hd95 pa_mpjpe perplexity", "min"),
         ("accuracy val/miou mAP top5 f1 psnr loss_set/dice", "max"),
-        ("quality neg_mse", None),
+        ("quality neg_mse l1_accuracy loss_dice", None),
     ],
 )
 def test_the_mode_that_a_name_suggests(names, mode):

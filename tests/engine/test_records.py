@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import pickle
 import resource
 import shutil
 import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +14,14 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, random_split
 
 import engines
-from engines import Engine, InferInput, Task, UserError
+from engines import Engine, EvalSet, InferInput, Stream, Task, UserError
+from engines.configuration.privacy import stored_values
 from engines.feeding.fingerprints import changed_data, fingerprint
 from engines.files import content_digests, file_digest, replacing, walk
 from tests.support import notes
@@ -294,7 +298,7 @@ def test_no_secret_is_stored_and_no_path_is_shared(monkeypatch, command, tmp_pat
     with pytest.raises(UserError, match=r"pass task\.token=VALUE"):
         f"{stranger.config.task.token}"
     monkeypatch.setenv("TOKEN", "another")
-    with pytest.raises(UserError, match=r"task\.token: .* has another value") as refusal:
+    with pytest.raises(UserError, match=r"task\.token: .*has another value") as refusal:
         engine().train()
     assert SECRET not in str(refusal.value)
 
@@ -303,3 +307,121 @@ def test_a_task_object_that_keeps_its_split_stores_it_in_each_run():
     task = notes.Notes()
     first, second = (engine(task=task, run_dir=name).train().checkpoint / "held_out.json" for name in "ab")
     assert first.read_text() == second.read_text()
+
+
+def test_class_names_that_look_like_paths_or_variables_survive_an_export(monkeypatch, tmp_path):
+    monkeypatch.setenv("SIZE", "medium")
+    monkeypatch.setenv("TOKEN", SECRET)
+    settings = {"source": "${oc.env:SIZE}", "token": "${oc.env:TOKEN}", "root": "https://h/d?t=${oc.env:TOKEN}"}
+    config, names = engines.load_config(notes.CONFIG | {"task": settings}), ["/m/09x0r", "medium dog", "a/b"]
+    assert SECRET not in str(stored_values(config))
+    engines.save_weights("shared", config, {"names": names, "from": [f"{tmp_path}/x", f"key {SECRET}"]}, {})
+    facts = json.loads(Path("shared/facts.json").read_text())
+    assert facts == {"names": names, "from": ["<local path>/x", "key <from the environment>"]}
+
+
+@dataclass
+class Checked(notes.NoteSettings):
+    def __post_init__(self):
+        if self.source not in ("", "tiny"):
+            raise ValueError(f"task.source is {self.source}")
+
+
+class Checking(notes.Notes):
+    Settings = Checked
+
+
+@pytest.mark.parametrize("was_set", [True, False])
+def test_text_from_the_environment_is_checked_and_compared_by_its_value(monkeypatch, command, was_set):
+    task = {"root": "alice_study", "source": "${oc.env:ARCH,tiny}"}
+    put("mine.yaml", yaml.safe_dump(notes.CONFIG | {"task": task, "task_class": f"{__name__}.Checking"}))
+    monkeypatch.setenv("ARCH", "tiny") if was_set else monkeypatch.delenv("ARCH", raising=False)
+    engine("train", "train.max_steps=2").train()
+    monkeypatch.setenv("ARCH", "tiny")
+    assert engine().train().step == 4 and engine("eval").config.task.source == "tiny"
+    command("export", "--run_dir", "run", "--config", "mine.yaml", "--output_dir", "shared")
+    assert holding("tiny", "shared") == []
+
+
+def test_hold_out_takes_arrays_and_refuses_what_it_cannot_store():
+    groups = torch.arange(12) // 3
+    for given_groups in (groups, list(groups), groups.numpy()):
+        train, held = Task().hold_out(range(12), 0.25, groups=given_groups)
+        assert len(held) == 3 and len({index // 3 for index in held}) == 1 and len(train) == 9
+    for names, share, given_groups in (("aab", 0.5, None), ("abc", 20, None), ("abc", 0.5, [1])):
+        with pytest.raises(UserError, match="hold_out"):
+            Task().hold_out(names, share, groups=given_groups)
+    (task := Task()).hold_out("abcd", 0.5)
+    with pytest.raises(UserError, match="are gone"):
+        task.hold_out("efgh", 0.5)
+
+
+class RandomSplit(notes.Notes):
+    eval_func_maps = {"val": lambda model, batch: {"rmse": batch[1].sum()}}
+
+    def streams(self):
+        whole = notes.Numbers(list(walk(Path(self.settings.root))), 1)
+        self.halves = random_split(whole, [0.75, 0.25], torch.Generator().manual_seed(0))
+        return {"train": Stream(self.halves[0])}
+
+    def eval_sets(self):
+        self.streams()
+        return {"val": EvalSet(self.halves[1])}
+
+
+def test_a_random_split_that_has_drifted_is_not_scored():
+    trained = engine(task=RandomSplit()).train().best_metrics["val/rmse"]
+    assert engine("eval", task=RandomSplit()).eval()["val"]["rmse"] == trained
+    notes.fill(Path("alice_study"), 1, first=50)
+    with pytest.raises(UserError, match="other samples of its dataset"):
+        engine("eval", task=RandomSplit()).eval()
+
+
+def test_a_table_is_known_by_its_values():
+    rows = {"text": ["a", "b/c"], "ids": [[1, 2], [3]], "score": [0.5, None], "file": ["/here/a.png", "/here/b.png"]}
+    table = Dataset.from_dict(rows)
+    assert not differs(table, Dataset.from_dict(rows | {"file": ["/there/a.png", "/there/b.png"]}).map(dict))
+    for change in ({"text": ["a", "d/c"]}, {"ids": [[1], [2, 3]]}, {"score": [0.6, None]}):
+        assert differs(table, Dataset.from_dict(rows | change))
+    assert differs(table, table.select([1, 0]))
+
+
+def test_labels_tell_datasets_apart_whose_own_generator_varies_the_rest():
+    class Jittered(Noisy):
+        def __getitem__(self, index):
+            return np.random.default_rng().normal(size=9), self.rows[index]
+
+    assert differs(Jittered([0, 1, 2]), Jittered([0, 1, 3])) and not differs(Jittered([0, 1]), Jittered([0, 1]))
+
+
+def test_a_task_can_be_pickled_while_its_reads_are_recorded():
+    class Pickling(notes.Notes):
+        def prepare_data(self):
+            self.copied = pickle.loads(pickle.dumps(self.config))
+
+    assert (trained := engine(task=Pickling())).train() and trained.task.copied == trained.config
+
+
+def test_a_task_objects_own_values_are_in_the_stamp_and_no_override_sticks_to_it():
+    engine("train", "task.scale=2", task=(task := notes.Notes())).train()
+    assert engine(task=task, run_dir="other").config.task.scale == 1
+    task.settings.source = "changed"
+    assert engine(task=task, run_dir="other").config.task.source == "changed"
+
+    class Cut(notes.Notes):
+        def infer(self, model, loaded, outputs):
+            return {"cut": self.cut}
+
+    for cut in (0.3, 0.9):
+        (task := Cut()).cut = cut
+        assert engine("infer", task=task).infer("run/samples")[0]["cut"] == cut
+
+
+def test_restart_leaves_other_tools_results():
+    engine("train", "log.trackers=[tensorboard]").train()
+    engine("eval").eval(), engine("infer").infer("run/samples")
+    theirs = [put(f"run/{name}") for name in ("eval/val/a.md", "eval/tool/metrics.json", "logs/keras/events.out.1")]
+    engine(restart=True).train()
+    (aside,) = Path().glob("run.*")
+    assert all(path.exists() for path in theirs) and not list(Path("run").glob("logs/mine/*"))
+    assert (aside / "eval/val/metrics.json").exists() and (aside / "infer/samples/predictions.jsonl").exists()

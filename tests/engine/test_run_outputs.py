@@ -27,7 +27,7 @@ def photos_run(tmp_path_factory):
     for name, colour in [(HOSTILE, "red"), ("plain", "blue")]:
         (root / "data" / name).mkdir(parents=True)
         for number in range(5):
-            Image.new("RGB", (20, 20), colour).save(root / "data" / name / f"{number}.png")
+            Image.new("RGB", (20, 20 + number), colour).save(root / "data" / name / f"{number}.png")
     overrides = [f"task.root={root / 'data'}", "train.max_steps=3", "log.histograms=true", "train.ema_decay=0.5"]
     engines.Engine("image/smoke", overrides=overrides, run_dir=root / "run").train()
     return root / "run"

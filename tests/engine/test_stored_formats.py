@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from engines.config import FORMAT_VERSION
 from tests.support import toy
 from tests.support.processes import assert_same_weights
 
@@ -12,7 +13,7 @@ STORED = Path(__file__).with_name("stored")
 OVERRIDES = ("train.ema_decay=0.9", "optimizer.eps=1e-3")
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_evaluates_and_resumes_to_todays_result(reference, tmp_path, command, version):
     run_dir = shutil.copytree(STORED / f"format_{version}", tmp_path / "run")
     assert "num_samples 101" in command(*toy.use("eval", run_dir))

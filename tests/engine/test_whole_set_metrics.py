@@ -64,7 +64,6 @@ class Hoarding(EvalFunc):
 
     def score(self, model, batch, indices):
         self.scores += batch[0].tolist()
-        return {}
 
     def summarise(self, totals, num_samples):
         return {"count": len(self.scores)}
