@@ -20,7 +20,6 @@ from engines.config import Config
 from engines.errors import UserError
 from engines.eval_func import EvalFuncLike
 from engines.files import Written, walk
-from engines.files.written import files_in
 from engines.held_out import Draw, HeldOut, draw_share
 from engines.hooks import Run, Scheduled
 from engines.infer_io import InferInput, Outputs
@@ -125,12 +124,6 @@ class Task(Generic[SettingsT]):
         It is refused if that holds a changed file or, unless it is `shared` with the user, anyone else's.
         """
         return _new_folder(Written(self.run_dir, overwrite=self.overwrite).replacing(name, shared))
-
-    def has_written(self, name: str) -> bool:
-        """Whether `replacing` has made that folder, and it is unchanged."""
-        written, folder = Written(self.run_dir), self.run_dir / name
-        names = {f"{name}/{inner}" for inner in files_in(folder)}
-        return bool(names) and names == set(written.names(name)) and all(map(written.is_free, names))
 
     def fill_caches(self, rank: int, ranks: int) -> None:
         """Compute this rank's share of what the datasets will read, such as frozen features, on `self.device`.
