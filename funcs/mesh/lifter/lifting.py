@@ -20,10 +20,10 @@ LEVEL_DOWN = torch.tensor([0.0, 1, 0])  # one picture does not say how its camer
 
 def load_lifter(source: str | None) -> Lifter:
     if source is None:
-        with torch.device("meta"):  # which draws no random numbers
+        with torch.random.fork_rng(devices=[]):  # the weights that are drawn here are replaced
             lifter = Lifter(LifterSizes())
-        lifter.load_state_dict(load_file(LIFTER_FILE), assign=True)
-        return lifter.float()
+        lifter.load_state_dict(load_file(LIFTER_FILE))
+        return lifter
     if not isinstance(trained := engines.load(source, device="cpu").model, Lifter):
         raise engines.UserError(f"task.lifter: {source} is not a run of mesh/lifter. Name one, or leave the key unset.")
     return trained
