@@ -46,7 +46,7 @@ def main(clip, work_dir):
     bend = knee_angles(joints[:, BODY_JOINTS[LIMBS]]).max()
     swing = path_lengths(joints[:, 7:9] - joints[:, :1]).max()
     print(
-        f"Below the picture, the knees bend by at most {bend:.0f}°, and an ankle travels {swing:.2f} m about the pelvis"
+        f"Out of frame, knees bend by at most {bend:.0f}°, and an ankle travels {swing:.2f} m about the pelvis"
     )
     return not (moved <= 0.1 and bend < 30)
 
