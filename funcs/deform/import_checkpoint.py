@@ -16,7 +16,7 @@ DRDM = Release(
     credit="DRDM is by Zheng et al.: Deformation-Recovery Diffusion Model, Medical Image Analysis 110:103987 (2026).",
     url="https://github.com/jianqingzheng/def_diff_rec",
     terms="The authors publish these weights in their repository, which is under the Apache License 2.0. The scans "
-    "that they were trained on have terms of their own, which the paper's sources state.",
+    "that they were trained on have terms of their own.",
 )
 # The authors' setting for lung CT. The preset is theirs for cardiac MR.
 VOLUMES = {"grid": {"shape": [128, 128, 128]}, "diffusion": {"scale": 1.0}, "inference": {"variants": {"strength": 64}}}

@@ -19,7 +19,7 @@ from funcs.deform.stages.levels import slab_normal
 from funcs.deform.stages.linear import FINE_VOXELS, ROUGH_VOXELS, align
 from funcs.deform.stages.pose import Pose, find_pose
 from funcs.deform.stages.refinement import refine
-from funcs.deform.stages.simplest import Need
+from funcs.deform.stages.simplest import Need, can_be_judged
 from funcs.deform.stages.sliding import with_still_parts
 from models.deform.diffusion import evenly_spaced_times, recover
 from models.deform.fields import axis_lengths
@@ -133,7 +133,7 @@ def _finished(first: _State, state: _State, wanted: InferenceSettings, device: t
     """The stages after the network."""
     refines, start = "refine" in wanted.stages and wanted.refine.steps > 0, state
     with torch.autocast(device.type, enabled=False):
-        if wanted.stop_early and not (wanted.uses_network or refines):
+        if wanted.stop_early and not (wanted.uses_network or refines) and can_be_judged(state.pair):
             state = _simplest(first, state, wanted, device)
         elif "deformable" in wanted.stages:
             field = fit_deformable(state.pair, state.field, wanted.deformable, device)

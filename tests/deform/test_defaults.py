@@ -42,6 +42,12 @@ def test_a_freer_transform_is_fitted_where_the_pair_needs_it(tmp_path, scale, be
     assert line["stopped_at"] == stage
 
 
+def test_scattered_slices_always_get_a_field(tmp_path):
+    image, mask = organ(SHAPE)[0], np.indices(SHAPE)[0] % 12 < 2
+    line = register(tmp_path, fixed=(image,), moving=(image,), fixed_mask=(mask.astype(np.uint8),))
+    assert line["stopped_at"] == "deformable"
+
+
 def test_a_core_slides_and_the_wall_stays(tmp_path):
     x, y = np.indices(SHAPE).astype(float)
     core = abs(x - 48) < 28

@@ -1,5 +1,6 @@
 """Stopping at the simplest transform that explains a pair. A freer one would erase real change, or match noise."""
 
+from scipy import ndimage
 from torch import Tensor
 
 from data.deform.pairs import Pair
@@ -12,8 +13,15 @@ from funcs.deform.stages.similarity import OTHER_CONTRAST
 # head. Between two people it adds 0.06 or more, and for a shallow breath 0.025 to a quality of 0.9.
 LEAST_GAIN, LEAST_GAIN_OF_REST = 0.01, 0.035
 LOCAL_CHANGE = 0.02  # the share of regions, those that gain most, that are left out: a lesion is no misalignment
+LEAST_INNER = 0.25  # the share of a mask's voxels whose neighbours must all be in it
 ONE_SUBJECT = 0.6  # the quality under a coarse field; two people stay below 0.5
 AFFINE_GAIN = 1.02  # as a factor: a few parameters cannot match noise, however little of the images agrees
+
+
+def can_be_judged(pair: Pair) -> bool:
+    """An edge takes three voxels to measure, so a mask of scattered slices hides most of what a field gains."""
+    masks = [scan.mask for scan in (pair.fixed, pair.moving) if scan.mask is not None]
+    return all(ndimage.binary_erosion(mask, border_value=1).sum() > LEAST_INNER * mask.sum() for mask in masks)
 
 
 class Need:
