@@ -20,6 +20,7 @@ from itertools import count, islice
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits
 
 import engines
 from benchmarks.gpu_cases import CASES
@@ -110,9 +111,10 @@ def measure(case, folder, is_toy):
             item.failure for each in steps_read for items in each.values() for item in items if item.failure
         ]:
             raise RuntimeError(failures[0])
-        started = time.perf_counter()
-        feeds.first_micro_batches()
-        read = feeds.micro_batch_size / (time.perf_counter() - started)
+        with threadpool_limits(1):  # as in a worker
+            started = time.perf_counter()
+            feeds.first_micro_batches()
+            read = feeds.micro_batch_size / (time.perf_counter() - started)
 
     seconds = 0 if is_toy else SECONDS_TIMED
     ours = timed(setup.updater.step, steps_read, task.device, seconds)

@@ -66,7 +66,8 @@ class SetScorer:
             lockstep=lockstep,
             listed=None if config.batch_size or limit else loader.batches,
         )
-        usual_workers = max(task.num_workers, loader.num_workers)
+        asked = (task.config.train.num_workers or 0) if loader is eval_set else task.num_workers  # as in training
+        usual_workers = max(asked, loader.num_workers)
         self._workers = usual_workers if config.num_workers is None else config.num_workers
         self._start_worker = loader.start_worker
         self._reader = SetReader(name, eval_set, task.config.seed)

@@ -21,7 +21,7 @@ from engines.runtime.batches import Loaded
 from engines.runtime.private_apis import end_workers, stop_watching_workers, workers_of
 from engines.runtime.ranks import Ranks
 from engines.runtime.signals import exit_with_parent, leave_signals_to_parent, signals_held_back, worker_start_method
-from engines.task import Task, overrides
+from engines.task import Task
 
 _MOST_WORKERS = 4  # by default: each stream and evaluation set has its own, and each of them its batches
 _SHARED = Path("/dev/shm")  # where workers hand over their batches
@@ -55,15 +55,11 @@ def _start_worker(then: Callable[[int], object] | None, worker_id: int) -> None:
 
 
 def worker_count(task: Task) -> int:
-    """Unless the config says, a GPU is fed by the spare cores, where workers ask nothing new of the task.
-
-    A spawned one must be able to pickle it, and no worker sees what a hook changes in a dataset.
-    """
+    """Unless the config says, spare cores feed a GPU. Only where they fork: spawning asks that a dataset be pickled."""
     train = task.config.train
     if train.num_workers is not None:
         return train.num_workers
-    has_hooks = any(overrides(task, hook) for hook in ("before_step", "after_step", "after_evaluation"))
-    if task.device.type == "cpu" or sys.platform != "linux" or worker_start_method() != "fork" or has_hooks:
+    if task.device.type == "cpu" or sys.platform != "linux" or worker_start_method() != "fork":
         return train.cpu_workers
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     room = shutil.disk_usage(_SHARED).total // _SHARED_BYTES_PER_WORKER if _SHARED.is_dir() else 0

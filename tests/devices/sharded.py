@@ -16,11 +16,11 @@ from engines.runtime.ranks import leave_process_group
 from tests.devices.check import RESULTS
 from tests.support import toy
 
-OPTIMIZERS = ("sgd", "adamw")
+# Without the larger eps, Adam turns the rounding error of a gradient that should be zero into a whole step.
+OPTIMIZERS = {"sgd": (), "adamw": ("optimizer.eps=1e-3",)}
 SHORT = (
     *("train.max_steps=2", "schedule.warmup_steps=0", "schedule.warmup_epochs=0", "schedule.warmup_fraction=0"),
     *("eval.max_samples=1", "eval.every_steps=null", "eval.every_epochs=null", "log.trackers=[]"),
-    "optimizer.eps=1e-3",  # or Adam turns the rounding error of a gradient that should be zero into a whole step
 )
 UNSCORED = ("eval.sets=[]", "checkpoint.best_metric=null")
 
@@ -45,7 +45,7 @@ def compare_presets(arguments):
     rank = int(os.environ["RANK"])
     for preset in presets:
         half = f"train.micro_batch_size={math.ceil(engines.load_config(preset).train.batch_size / 2)}"
-        options = [(*SHORT, half, f"optimizer.name={name}") for name in OPTIMIZERS]
+        options = [(*SHORT, half, f"optimizer.name={name}", *own) for name, own in OPTIMIZERS.items()]
         run_dir = Path(folder, preset)
         together = [trained(preset, run_dir, *options[0], sharded=True)]
         own_dir = with_data_of(run_dir, rank)
@@ -58,7 +58,7 @@ def compare_presets(arguments):
             max(float((weights[name] - alone[name]).abs().max()) for name in alone)
             for weights in (together[rank], together[1 - rank])
         )
-        os.write(1, f"compared {preset} {OPTIMIZERS[rank]} {apart} {control}\n".encode())
+        os.write(1, f"compared {preset} {list(OPTIMIZERS)[rank]} {apart} {control}\n".encode())
     leave_process_group()
 
 

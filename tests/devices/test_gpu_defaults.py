@@ -113,19 +113,16 @@ def test_a_run_of_format_1_stays_in_full_precision():
     assert config.precision in (None, "no") and not config.train.tf32
 
 
-class Curriculum(toy.ToyTask):
-    def before_step(self, model, run):
-        self.difficulty = run.step
-
-
-def workers(device, *overrides, task=toy.ToyTask, cores=16, ranks=1, shared=2**34, start="fork"):
+def workers(device, *overrides, cores=16, ranks=1, shared=2**34, start="fork"):
     with (
         mock.patch("os.sched_getaffinity", return_value=range(cores)),
         mock.patch.object(shutil, "disk_usage", return_value=SimpleNamespace(total=shared)),
         mock.patch.object(loaders, "worker_start_method", return_value=start),
         mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(ranks)),
     ):
-        return bind_task(engines.load_config(toy.CONFIG, overrides), task(), Path(), torch.device(device)).num_workers
+        return bind_task(
+            engines.load_config(toy.CONFIG, overrides), toy.ToyTask(), Path(), torch.device(device)
+        ).num_workers
 
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="workers are a default on Linux alone")
@@ -138,7 +135,7 @@ def test_spare_cores_feed_a_gpu_where_that_is_safe():
     ]
     assert [workers("cpu"), workers("cpu", "train.cpu_workers=1"), workers("cuda", "train.cpu_workers=1")] == [0, 1, 4]
     assert [workers("cuda", "train.num_workers=0"), workers("cuda", "train.num_workers=9")] == [0, 9]
-    assert workers("cuda", shared=2**26) == workers("cuda", start="spawn") == workers("cuda", task=Curriculum) == 0
+    assert workers("cuda", shared=2**26) == workers("cuda", start="spawn") == 0
 
 
 @pytest.mark.parametrize(
