@@ -20,6 +20,7 @@ from models.lidar.cenet import neighbour_vote
 TTA_TURNS = (
     (0, 1.0), (1, 0.95), (-1, 1.05), (2, 1.025), (-2, 0.975), (6, 0.96), (-6, 1.04), (7, 1.01), (-7, 0.99), (8, 1.0),
 )  # fmt: skip
+_HIGHEST_GROUND = 3.0  # metres above the estimated terrain
 _CELLS_PER_FORWARD = 300_000  # points or pixels; scans share a forward up to this many
 
 
@@ -64,6 +65,10 @@ def predict_each(
         turned = [scan.moved(eighths * math.pi / 8, scale) for scan in scans]
         for total, more in zip(totals, _probabilities(model, settings, classes, turned), strict=True):
             total += more
+    if settings.dataset == "las" and settings.las.above_terrain and "ground" in classes:
+        # A window of nothing but flat roof looks like ground to the network, and the terrain knows better.
+        for total, scan in zip(totals, scans, strict=True):
+            total[:, classes.index("ground")] *= torch.from_numpy(scan.xyz[:, 2] < _HIGHEST_GROUND).to(total.device)
     results = []
     for piece, rows in zip(pieces, usable, strict=True):
         labels, confidence = Prediction.blank(len(rows))

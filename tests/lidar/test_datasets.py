@@ -195,6 +195,13 @@ def test_surveys_hold_out_their_eastern_part_and_name_vendor_codes(tmp_path, cap
     assert "208" in caplog.text
 
 
+def test_a_real_survey_has_the_tiles_that_stored_runs_counted(shared_data, tmp_path):
+    source = open_split(shared_data / "aerial", "val", "las", tmp_path, ignore_unknown=True)
+    cloud = laspy.read(source.paths[0])
+    counts = np.unique((cloud.xyz - cloud.header.mins)[:, :2].round(6) // 50, axis=0, return_counts=True)[1]
+    assert [sum(own.sum() for _, own in source[index].pieces) for index in range(len(source))] == counts.tolist()
+
+
 def test_a_changed_survey_is_read_again_and_one_too_large_is_refused(tmp_path):
     for count in (500, 700):
         write_survey(tmp_path / "val/a.las", count)

@@ -95,6 +95,15 @@ def test_tta_averages_probabilities_over_turns_and_a_bias_shifts_the_decision():
     assert predict(East(1, 1), LidarSettings(inference=InferenceSettings({"road": -0.2})), classes, west).item() == 1
 
 
+def test_nothing_high_above_the_terrain_is_ground():
+    class Level(torch.nn.Linear):
+        def forward(self, features, coords):
+            return Logits(torch.tensor([0, 5.0, 1, 2]).expand(len(features), 4))
+
+    piece = Piece(Scan.of(np.array([[0, 0, 1.0], [0, 0, 8]]), intensity=np.zeros(2)), np.ones(2, bool))
+    assert predict(Level(1, 1), LidarSettings("las"), ["ground", "tree", "roof"], piece).tolist() == [1, 3]
+
+
 def test_semantickitti_submission_has_folder_entries_and_raw_ids(kitti, tmp_path):
     metrics = evaluate(kitti[1], tmp_path, "task.submit=test")["submission_test"]
     assert metrics["missing_sequences"] == [str(number) for number in range(12, 22)]

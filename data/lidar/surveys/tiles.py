@@ -93,7 +93,7 @@ class Tiles:
         """The points between two quantiles of x, on a grid that starts at `corner`."""
         xyz, keys, east = np.empty_like(self.xyz), np.empty(len(self.xyz), np.int64), np.empty(len(self.xyz))
         for span, places in self:
-            places[:, :2] = (places[:, :2] - corner[:2]).round(5).clip(min=0)
+            places[:, :2] = (places[:, :2] - corner[:2]).round(5)
             keys[span], east[span] = cell_keys(places, self.side), places[:, 0]
             xyz[span] = places - cell_centres(keys[span], self.side)
         low, high = np.quantile(east, part) if len(east) else (0, 0)
