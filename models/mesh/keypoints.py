@@ -74,6 +74,12 @@ class Keypoints:
         return np.zeros(LIMBS.stop - LIMBS.start) if self.depths is None else self.depths
 
     @property
+    def is_upright(self) -> bool:
+        """Whether the torso is within 45° of the picture's vertical."""
+        across, down = self.pixels[HIPS].mean(0) - self.pixels[SHOULDERS].mean(0)
+        return bool(down > abs(across))
+
+    @property
     def box(self) -> np.ndarray:
         """Left, top, right and bottom of the points that are in frame."""
         seen = self.pixels[self.confidences > 0] if self.confidences.any() else self.pixels

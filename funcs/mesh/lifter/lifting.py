@@ -10,7 +10,7 @@ from torch import Tensor
 
 import engines
 from models.mesh.fit import Fitter, Placed
-from models.mesh.keypoints import Keypoints, to_rays
+from models.mesh.keypoints import HIPS, Keypoints, to_rays
 from models.mesh.lifter import Lifter, LifterSizes
 from models.mesh.rest_pose import rested, unseen_bones
 
@@ -43,6 +43,8 @@ def lift_and_fit(
     with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
         rotations = lifter(*(tensor.to(device) for tensor in inputs)).cpu()
         placed = fitter(rotations, inputs[0], inputs[1], shapes)
-        unseen = torch.from_numpy(unseen_bones(inputs[1].numpy())).float()
+        # Someone who is seen to dive or tumble has no likeliest pose. Without hips, nothing says that they do.
+        stands = np.array([seen.is_upright or not seen.confidences[HIPS].all() for seen in people])
+        unseen = torch.from_numpy(unseen_bones(inputs[1].numpy()) & stands[:, None, None]).float()
         placed.rotations = rested(fitter.body, placed.rotations, unseen, LEVEL_DOWN.expand(len(people), 3))
     return placed

@@ -117,8 +117,11 @@ class PhotoPipeline(nn.Module):
 
     def forward(self, image: Image.Image, intrinsics: np.ndarray) -> Detections:
         people, bodiless = self.people(Picture(image), *self.boxes(image))
+        # The model doubts any leg of someone who dives or tumbles, and standing is no likelier there than its guess.
         keypoints = [
             replace(seen, confidences=seen.confidences * ~hidden_legs(seen.confidences, seen.visibilities))
+            if seen.is_upright
+            else seen
             for _, _, seen in people
         ]
         placed = self._sized(keypoints, self.fit(keypoints, intrinsics), intrinsics)
