@@ -22,7 +22,7 @@ from funcs.mesh.photo.settings import PhotoSettings
 from models.mesh.body import Body
 from models.mesh.fit import Fitter, Placed
 from models.mesh.girth import fit_girth
-from models.mesh.keypoints import SURE_SCORE, Keypoints, hidden_legs, to_rays
+from models.mesh.keypoints import HIPS, SHOULDERS, SURE_SCORE, Keypoints, hidden_legs, to_rays
 from models.mesh.lifter import Lifter
 from models.mesh.stature import CHILD_SCORE, has_childs_head, with_height
 
@@ -30,6 +30,7 @@ BUDGETED_PEOPLE, SMALL_GROUP = 4, 5  # a small group shares the looks of this ma
 MOST_DOUBTFUL, SMALLEST_DOUBTFUL = 3, 40  # boxes below the threshold that are looked into; their long side, in pixels
 LEAST_SCORE, FEWEST_POINTS = 0.12, 4  # below either, there is nothing to fit a body to
 EMPTY_SCORE = 0.4  # about the most that the keypoint model gives a box with nobody in it
+LEG_ROOM = 1.4  # torso lengths; standing legs have about 1.7
 SMALLEST_OUTLINE = 80  # pixels of a person's size
 
 
@@ -41,6 +42,15 @@ class Person(NamedTuple):
 
 def can_be_fitted(seen: Keypoints) -> bool:
     return seen.score >= LEAST_SCORE and (seen.confidences > 0).sum() >= FEWEST_POINTS
+
+
+def _without_hidden_legs(person: Person) -> Keypoints:
+    """The model also doubts the legs of someone who tumbles, or whose box has room for them; those are kept."""
+    seen = person.keypoints
+    shoulders, hips = seen.pixels[SHOULDERS].mean(0), seen.pixels[HIPS].mean(0)
+    if not seen.is_upright or person.box[3] - hips[1] > LEG_ROOM * np.linalg.norm(hips - shoulders):
+        return seen
+    return replace(seen, confidences=seen.confidences * ~hidden_legs(seen.confidences, seen.visibilities))
 
 
 class PhotoPipeline(nn.Module):
@@ -117,13 +127,7 @@ class PhotoPipeline(nn.Module):
 
     def forward(self, image: Image.Image, intrinsics: np.ndarray) -> Detections:
         people, bodiless = self.people(Picture(image), *self.boxes(image))
-        # The model doubts any leg of someone who dives or tumbles, and standing is no likelier there than its guess.
-        keypoints = [
-            replace(seen, confidences=seen.confidences * ~hidden_legs(seen.confidences, seen.visibilities))
-            if seen.is_upright
-            else seen
-            for _, _, seen in people
-        ]
+        keypoints = [_without_hidden_legs(person) for person in people]
         placed = self._sized(keypoints, self.fit(keypoints, intrinsics), intrinsics)
         return Detections(
             people=posed(self.fitter.body, placed, intrinsics),
