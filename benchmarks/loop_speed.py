@@ -69,7 +69,7 @@ def resnet():
 CASES = {  # batch size, warm-up steps, timed steps, rounds
     "tensors": (partial(mlp, TensorDataset, 8192), 16, 50, 1024, 61),
     "table": (partial(mlp, table, 8192), 64, 20, 128, 41),
-    "samples": (partial(mlp, Samples, 8192), 16, 50, 512, 9),  # a class of one's own, which is seeded sample by sample
+    "samples": (partial(mlp, Samples, 8192), 16, 50, 512, 31),  # a class of one's own: seeded sample by sample
     "resnet": (resnet, 16, 2, 4, 5),
 }
 
