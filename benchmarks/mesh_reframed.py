@@ -45,9 +45,7 @@ def main(clip, work_dir):
     joints = main_person(predictor, [image.crop((0, 0, width, bottom)) for image in images], Path(work_dir, "upper"))
     bend = knee_angles(joints[:, BODY_JOINTS[LIMBS]]).max()
     swing = path_lengths(joints[:, 7:9] - joints[:, :1]).max()
-    print(
-        f"Out of frame, knees bend by at most {bend:.0f}°, and an ankle travels {swing:.2f} m about the pelvis"
-    )
+    print(f"Out of frame, knees bend by at most {bend:.0f}°, and an ankle travels {swing:.2f} m about the pelvis")
     return not (moved <= 0.1 and bend < 30)
 
 

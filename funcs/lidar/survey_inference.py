@@ -12,7 +12,7 @@ from data.lidar.label_maps import BUILDING, GROUND, LOW_NOISE, UNCLASSIFIED
 from data.lidar.scan import Piece
 from data.lidar.surveys.files import SurveyFile, open_survey, waveform_files
 from data.lidar.surveys.ground_model import GroundModel
-from data.lidar.surveys.profile import differences, profile_of
+from data.lidar.surveys.profile import differences, is_too_sparse, profile_of
 from data.lidar.surveys.reader import Recent, SurveyReader
 from data.lidar.surveys.terrain import Terrain
 from data.lidar.surveys.tiles import Tiles
@@ -115,6 +115,11 @@ class SurveyClassifier:
         self, tiles: Tiles, terrain: Terrain, before: NDArray[np.uint16], found: NDArray[np.uint16], outputs: Outputs
     ) -> NDArray[np.bool_]:
         unsettled, is_own = np.zeros(len(found), bool), tiles.file_rows >= 0
+        if len(found) and is_too_sparse(tiles.density(), self._task.facts["surveys"]):
+            outputs.warn(
+                "Every point keeps its class: the survey is too sparse to show the shapes that the model knows."
+            )
+            return ~unsettled
         for span, xyz in tiles if self._settings.las.above_terrain else ():
             unsettled[span] = terrain.is_unsettled(xyz)
         # A file of nothing but roof looks like level ground, and only its own classes say otherwise.

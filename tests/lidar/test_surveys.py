@@ -181,6 +181,14 @@ def test_unfamiliar_surveys_get_a_warning_that_names_the_cause(run_dir, tmp_path
     assert lines["all_noise.las"]["kept"] == COUNT
 
 
+def test_a_survey_too_sparse_to_show_any_shape_keeps_its_classes(run_dir, tmp_path):
+    xyz, classes = village()
+    write(tmp_path / "in/scattered.las", (xyz[:200] - xyz[0]) * [20, 20, 1] + xyz[0], classes[:200])
+    line = infer(run_dir, tmp_path / "in", tmp_path / "out")["scattered.las"]
+    assert line["unsettled"] == 200 and any("too sparse" in warning for warning in line["warnings"])
+    assert np.array_equal(laspy.read(output(tmp_path, line, "labels")).classification, classes[:200])
+
+
 @pytest.mark.parametrize(("epsg", "unit"), [(32618, 1), (2263, US_FOOT)])
 def test_the_raster_and_heights_are_in_the_files_system_and_units(run_dir, tmp_path, epsg, unit):
     xyz, classes = village()

@@ -13,6 +13,7 @@ Profile = dict[str, Any]  # JSON values
 _QUANTILES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
 _SAMPLED_POINTS = 200_000
 _DENSITY_FACTOR = 4
+_SCATTERED = 0.05  # points a square metre, at which a house is a point or two
 _BRIGHTNESS_GAP = 0.12  # mean difference of the inner quantiles, in which a file's mean is 0.46 and the top is 1
 
 
@@ -21,6 +22,11 @@ def profile_of(tiles: Tiles, attributes: Sequence[str]) -> Profile:
     sample = tiles.attributes[:: len(tiles.xyz) // _SAMPLED_POINTS + 1]
     quantiles = np.quantile(np.nan_to_num(sample), _QUANTILES, axis=0).T.round(4).tolist()
     return {"density": round(tiles.density(), 3), "quantiles": dict(zip(attributes, quantiles, strict=True))}
+
+
+def is_too_sparse(density: float, trained: Sequence[Profile]) -> bool:
+    known = min((other["density"] for other in trained), default=0)
+    return density < min(_SCATTERED, known / _DENSITY_FACTOR)
 
 
 def differences(profile: Profile, trained: Sequence[Profile]) -> Iterator[str]:
