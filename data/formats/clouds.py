@@ -48,7 +48,8 @@ def read_points(path: Path, max_points: int | None = None) -> Points:
 @contextmanager
 def naming_damage(path: Path, kind: str, *own_errors: type[Exception]) -> Iterator[None]:
     """Turns what a parser raises into an error about the file."""
-    damage = (LookupError, ValueError, TypeError, ArithmeticError, struct.error, *own_errors)
+    damage: tuple[type[Exception], ...] = (LookupError, ValueError, TypeError, ArithmeticError, struct.error)
+    damage += own_errors
     try:
         yield
     except InputError:

@@ -88,7 +88,8 @@ def table_groups(
             columns[table] = table.group_columns(gives_labels=table.path in labelling)
     offered = {name for found in columns.values() for name in found}
     for name in offered if keys.group_column else filter(offered.__contains__, GROUP_COLUMNS):
-        folder_splits, groups = _folder_splits(tree, keys.splits), {}
+        folder_splits = _folder_splits(tree, keys.splits)
+        groups: dict[Key, str] = {}
         for table in (table for table in columns if name in columns[table]):
             heading, column = columns[table][name]
             for entry, key, _ in _located(table, folder_splits, keys, LeftOut(tree.root)):

@@ -20,7 +20,7 @@ _FARTHEST = 64  # from the training data's range, in lengths of it: a hot pixel 
 def as_array(planes: Planes) -> NDArray[np.float32]:
     """(bands, H, W)."""
     if planes[0].mode == "RGB":
-        return (np.asarray(planes[0], np.float32) / 255).transpose(2, 0, 1)
+        return (np.asarray(planes[0], np.float32) / np.float32(255)).transpose(2, 0, 1)
     return np.stack([np.asarray(plane) for plane in planes])
 
 
@@ -103,7 +103,7 @@ class ScaledRaster:
         raster, alpha = self.raster, self.alpha
         has_palette = raster.palette is not None
         stored = raster.read(box, None if has_palette else size)  # a palette's indices cannot be averaged
-        missing = np.False_
+        missing: NDArray[np.bool_] | np.bool_ = np.False_
         if raster.no_data is not None:
             missing = stored[[0] if has_palette else list(self.indices)] == raster.no_data
         if raster.palette is not None:
@@ -116,7 +116,7 @@ class ScaledRaster:
             missing = missing | unusable
         if unusable.any():
             values[unusable] = np.nan
-        opacities = [~missing.all(axis=0)] if missing.any() else []
+        opacities: list[Any] = [~missing.all(axis=0)] if missing.any() else []
         if raster.has_mask:
             opacities.append(raster.read_mask(box, (values.shape[2], values.shape[1])))
         if alpha is not None:  # only 8 bits have one meaning: deeper files mark the opaque with 1, 255 or 65535
