@@ -207,9 +207,9 @@ def test_files_passed_over_are_counted_by_ending(tmp_path, logged):
 
 
 def test_a_folder_is_one_input_and_a_long_one_can_be_stopped(tmp_path, logged):
-    class Series(Single):
-        stop_at = None
+    seen, stop_at = [], 3  # as attributes of the task, these would count as its settings
 
+    class Series(Single):
         def infer_inputs(self, folder):
             return [InferInput(path.name, path, alone=True) for path in folder.iterdir() if path.is_dir()]
 
@@ -218,20 +218,19 @@ def test_a_folder_is_one_input_and_a_long_one_can_be_stopped(tmp_path, logged):
 
         def infer_batch(self, model, loaded, outputs):
             self.sizes.append(len(loaded))
-            self.seen = []
+            seen.clear()
             for path in outputs[0].progress(loaded[0], unit="slice"):
-                self.seen.append(int(path.read_text()))
-                if self.seen[-1] == self.stop_at:
+                seen.append(int(path.read_text()))
+                if seen[-1] == stop_at:
                     signal.raise_signal(signal.SIGTERM)
-            return [{"value": sum(self.seen)}]
+            return [{"value": sum(seen)}]
 
     source, task = tmp_path / "in", Series()
     fill(source / "a", [1, 2]), fill(source / "b", [3, 4, 5]), fill(source, [0])
-    task.stop_at = 3
     with pytest.raises(Interrupted):
         infer(task, source)
-    assert task.seen == [3]
-    task.stop_at = None
+    assert seen == [3]
+    stop_at = None
     assert values(infer(task, source)) == [3, 12] and task.sizes == [1] and "1 file passed over (1 .txt)" in logged[-1]
     fill(source / "a", [1, 7])
     assert values(infer(task, source)) == [8, 12] and task.sizes == [1]

@@ -83,7 +83,7 @@ def test_state_comes_back_from_its_files_with_the_same_types_and_values(state):
 
 
 TODAY = to_values(load_config("lidar/smoke"))
-MOVED = {"tta": st.booleans(), "range_vote": st.booleans(), "pictures": st.booleans()}
+MOVED = {"tta": st.booleans(), "pictures": st.booleans()}
 
 
 @given(st.fixed_dictionaries({}, optional=MOVED), st.sets(st.sampled_from([*MOVED, "voxel_size"])), st.booleans())

@@ -99,7 +99,7 @@ def test_names_that_are_not_utf_8(tmp_path, command, caplog, monkeypatch):
     for folder, colour in [(name, "red"), ("plain", "blue")]:
         (root / folder).mkdir(parents=True)
         for number in range(4):
-            Image.new("RGB", (9, 9), colour).save(root / folder / f"{name}{number}.png")
+            Image.new("RGB", (9, 9 + number), colour).save(root / folder / f"{name}{number}.png")
     train = ("--mode", "train", "--config", "image/smoke", "--run_dir", run_dir, f"task.root={root}")
     for arguments in (["--run_dir", root], [f"name={name}"]):
         assert "not UTF-8" in command(*train, *arguments, code=2)
